@@ -1,0 +1,135 @@
+"""Every setting once: its default, its limits and its help text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ppo import parsing
+from ppo.errors import InputError, suggest
+from ppo.parsing import choice, count, optional, real, truth
+
+RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
+
+
+def setting(default: Any, parse: parsing.Parser, group: str, text: str) -> Any:
+    metadata = {"parse": parse, "group": group, "help": text}
+    return field(default_factory=lambda: parse(default), metadata=metadata | {"default": default})
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of a run. Each is a flag, a key in a TOML file, and a keyword of `train`."""
+
+    env: Any = setting(
+        None, optional(parsing.name_or_object), RUN, "an id, module:Id or path/file.py:Class"
+    )
+    steps: int = setting(100_000, count(1), RUN, "total over all environments: 100000, 100k, 1e5")
+    seed: int | None = setting(
+        None, optional(count(0, 2**63 - 1)), RUN, "drawn and recorded if not given"
+    )
+    stop_at_return: float | None = setting(
+        None, optional(real()), RUN, "stop once the recent mean training return reaches this"
+    )
+    eval_episodes: int = setting(10, count(0), RUN, "fresh episodes that score the final policy")
+    init_from: str | None = setting(
+        None, optional(parsing.name_or_object), RUN, "start from this run's or file's policy"
+    )
+
+    num_envs: int = setting(16, count(1, 10**6), ENVIRONMENT, "copies of the environment")
+    workers: int | None = setting(
+        None, optional(count(0)), ENVIRONMENT, "processes; one a core if not given, 0 for none"
+    )
+    backend: str = setting(
+        "subprocess", choice("subprocess", "native", "envpool"), ENVIRONMENT,
+        "subprocess, native (the suite's own vector class) or envpool",
+    )  # fmt: skip
+    env_kwargs: dict[str, Any] = setting(
+        None, parsing.mapping, ENVIRONMENT, "the environment's arguments, as JSON"
+    )
+    wrapper: tuple[Any, ...] = setting(
+        (), parsing.names_or_objects, ENVIRONMENT,
+        "file.py:Class, or Gymnasium's, as in 'FrameStackObservation(4)'; repeatable",
+    )  # fmt: skip
+    max_episode_steps: int | None = setting(
+        None, optional(count(1)), ENVIRONMENT, "a time limit, in place of the environment's"
+    )
+    step_timeout: float | None = setting(
+        None, optional(real(0, above=True)), ENVIRONMENT, "seconds before a step counts as hung"
+    )
+    max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
+
+    rollout_length: int = setting(128, count(1), LEARNING, "steps of each copy between updates")
+    minibatch_size: int = setting(256, count(1), LEARNING, "rows in a gradient step")
+    epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
+    lr: float = setting(1e-3, real(0), LEARNING, "Adam's learning rate")
+    lr_schedule: str = setting(
+        "linear", choice("linear", "constant"), LEARNING, "linear (to zero) or constant"
+    )
+    gamma: float = setting(0.99, real(0, 1), LEARNING, "discount")
+    gae_lambda: float = setting(0.95, real(0, 1), LEARNING, "GAE's lambda")
+    clip: float = setting(0.2, real(0, above=True), LEARNING, "clip range of the probability ratio")
+    entropy_coef: float = setting(0.0, real(0), LEARNING, "weight of the entropy bonus")
+    value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
+    max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
+    target_kl: float | None = setting(
+        None, optional(real(0, above=True)), LEARNING, "end an update once an epoch's KL passes this"
+    )
+
+    hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the tanh layers")
+    separate_critic: bool = setting(False, truth, NETWORK, "give the value its own trunk")
+    recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
+    encoder: Any = setting(
+        None, optional(parsing.name_or_object), NETWORK, "your own first layers: file.py:Class"
+    )
+    engine: str = setting(
+        "auto", choice("auto", "compiled", "torch"), NETWORK, "auto, compiled or torch"
+    )
+    device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
+
+
+SETTINGS = {item.name: item.metadata for item in fields(Config)}
+DEFAULTS = Config()
+
+# What other trainers call the same things, for error messages only.
+OTHER_NAMES = {
+    "learning_rate": "lr",
+    "total_timesteps": "steps",
+    "timesteps": "steps",
+    "n_steps": "rollout_length",
+    "batch_size": "minibatch_size",
+    "ent_coef": "entropy_coef",
+    "vf_coef": "value_coef",
+    "clip_range": "clip",
+    "environment": "env",
+    "env_id": "env",
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_value(name: str, value: Any, parse: parsing.Parser) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        expected, *hint = error.args
+        raise InputError(f"{name} must be {expected}, not {value!r:.60}.{''.join(hint)}") from None
+
+
+def parse_argument(name: str, value: Any) -> Any:
+    """`value`, checked and converted as the setting `name` is."""
+    return parse_value(name, value, SETTINGS[name]["parse"])
+
+
+def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and convert settings. Keys may have `-` or `_`, in any letter case."""
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+        if name not in SETTINGS:
+            raise InputError(f"there is no setting {key!r}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}")
+        if name in settings:
+            raise InputError(f"{name} is set twice.")
+        settings[name] = parse_argument(name, value)
+    return settings

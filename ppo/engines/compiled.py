@@ -1,0 +1,109 @@
+"""PPO's update on the compiled kernels."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.linalg  # noqa: F401 (loads the BLAS that numba calls, so that it can be limited)
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from ppo.engines import kernels
+from ppo.engines.base import FIGURES, Batch, Objective
+from ppo.engines.compiled_actor import announcing_compilation
+from ppo.engines.flat import FlatNetwork
+from ppo.policy.actor_critic import ActorCritic
+from ppo.policy.batches import flat_actions, to_numpy
+from ppo.policy.normalizer import CLIP
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class CompiledEngine:
+    def __init__(self, policy: ActorCritic) -> None:
+        self.policy, self.network = policy, FlatNetwork(policy)
+        self.grads = np.zeros(self.network.size, np.float32)
+        self.moments = np.zeros((2, self.network.size), np.float32)
+        self.steps = 0
+        self._capacity = 0
+
+    @contextlib.contextmanager
+    def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
+        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
+        self._rows, self._settings = self._prepare(batch), np.array(objective, np.float64)
+        before = self.moments.copy(), self.steps
+        # On products this small, BLAS threads cost more than they save, and spin while workers step.
+        try:
+            with _blas().limit(limits=1), announcing_compilation():
+                yield
+        except BaseException:
+            self.moments, self.steps = before
+            raise
+        self.network.write(self.params)
+
+    def step(self, indices: Tensor, lr: float) -> None:
+        self.gradient(indices, self._totals)
+        self.steps += 1
+        kernels.adam(self.params, self.grads, self.moments, self.steps, lr, self._settings, self._totals)
+
+    def gradient(self, indices: Tensor, totals: np.ndarray) -> None:
+        rows = indices.numpy()
+        if len(rows) > self._capacity:
+            self._allocate(len(rows))
+        kernels.gradient(
+            self.params, self.network.layers, self.network.columns, rows, *self._rows,
+            self._settings, self._activations, self._deltas, self.grads, totals,
+        )  # fmt: skip
+
+    def totals(self) -> np.ndarray:
+        return self._totals.copy()
+
+    def is_healthy(self, indices: Tensor) -> bool:
+        probe = np.zeros(len(FIGURES))
+        self.gradient(indices, probe)
+        return all(np.isfinite(a).all() for a in (probe, self.params, self.moments, self.grads))
+
+    def state(self) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self.policy.named_parameters()}
+        first, second = (self.network.views(moment) for moment in self.moments)
+        pairs = zip(first, second, strict=True)
+        return {names[p]: [self.steps, m.copy(), v.copy()] for (p, m), (_, v) in pairs}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved = {p: state[name] for name, p in self.policy.named_parameters() if name in state}
+        for index, moment in enumerate(self.moments, 1):
+            for parameter, view in self.network.views(moment):
+                view[...] = saved[parameter][index] if parameter in saved else 0
+        self.steps = max((entry[0] for entry in saved.values()), default=0)
+
+    def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """Normalized features, flat actions, masks, and (old log-prob, advantage, scaled return)."""
+        observations, layout = self.policy._observations, self.policy._actions
+        shift, scale = self.network.norms()
+        features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
+        features -= shift[:-1]
+        features /= scale[:-1]
+        np.clip(features, -CLIP, CLIP, out=features)
+        rows = len(features)
+        # The kernels index by these without checking.
+        actions = to_numpy(flat_actions(layout, batch.actions, rows))
+        actions = np.where(layout.choices, np.clip(actions, layout.low, layout.high), actions)
+        masks = np.ones((rows, layout.mask_size), bool)
+        if batch.masks is not None:
+            masks[:] = to_numpy(batch.masks)
+        targets = np.empty((rows, 3), np.float32)
+        targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs), batch.advantages
+        targets[:, 2] = (batch.returns - shift[-1]) / scale[-1]
+        return features, np.ascontiguousarray(actions, np.float32), masks, targets
+
+    def _allocate(self, rows: int) -> None:
+        layers = self.network.layers
+        used = rows * (layers[-1, kernels.WRITES] + 1)
+        spare = max(rows * layers[-1, kernels.INPUTS], 3 * layers[-2, kernels.OUTPUTS])
+        self._activations, self._deltas = np.zeros(used, np.float32), np.zeros(used + spare, np.float32)
+        self._capacity = rows

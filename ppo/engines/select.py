@@ -1,0 +1,44 @@
+"""Choose an engine for a policy. numba is imported only if the compiled one is chosen."""
+
+from typing import Any
+
+import numpy as np
+
+from ppo.config import parse_argument
+from ppo.engines.autograd import AutogradEngine
+from ppo.engines.base import Engine
+from ppo.engines.flat import FlatNetwork, obstacle
+from ppo.engines.torch_actor import TorchActor
+from ppo.errors import InputError
+from ppo.vector.stepper import Description
+
+
+def choose_engine(policy: Any, wanted: str) -> str:
+    """ "compiled" or "torch"."""
+    wanted = parse_argument("engine", wanted)
+    if wanted == "torch":
+        return wanted
+    reason = obstacle(policy)
+    if reason and wanted == "compiled":
+        raise InputError(f"the compiled engine can't run this policy: {reason}. Use --engine auto.")
+    return "torch" if reason else "compiled"
+
+
+def make_engine(policy: Any, engine: str) -> Engine:
+    if engine == "torch":
+        return AutogradEngine(policy)
+    from ppo.engines.compiled import CompiledEngine
+
+    return CompiledEngine(policy)
+
+
+def make_actor(policy: Any, engine: str, envs: Description, memory: np.ndarray | None) -> Any:
+    if engine == "torch":
+        return TorchActor(policy, envs, memory)
+    from ppo.engines.compiled_actor import CompiledActor
+
+    network = FlatNetwork(policy)
+    arrays = network.read(), network.layers, network.columns, network.norms()
+    actor = CompiledActor(*arrays, policy._observations)
+    actor.load()
+    return actor

@@ -1,0 +1,107 @@
+"""Acting through a policy's own `act` method."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo.errors import InputError
+from ppo.importing import accepts
+from ppo.policy.actor_critic import ActorCritic
+from ppo.policy.batches import map_leaves, states_tensor, to_numpy
+from ppo.vector.stepper import Description
+from ppo.vector.tape import Tape
+
+RESULTS = "a", "log_pi_a", "ent", "v"
+
+
+def device_of(policy: Any) -> torch.device:
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return torch.device("cpu") if parameter is None else parameter.device
+
+
+def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any]:
+    """`policy.act` with the extras that are in use, and its three figures as (rows,)."""
+    extras = {name: value for name, value in extras.items() if value is not None}
+    try:
+        result = policy.act(*args, **extras)
+    except TypeError:
+        if refused := [name for name in extras if not accepts(policy.act, name)]:
+            raise InputError(f"the policy's act() must take `{refused[0]}`, which is in use.") from None
+        raise
+    if isinstance(result, tuple) and not hasattr(result, "_fields"):
+        result = dict(zip(RESULTS, result, strict=False))
+    elif not isinstance(result, Mapping):
+        result = {k: getattr(result, k) for k in (*RESULTS, "memory") if hasattr(result, k)}
+    if missing := [name for name in RESULTS if name not in result]:
+        raise InputError(f"act() must return {', '.join(RESULTS)}; {missing[0]} is missing.")
+    figures = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
+    for name, values in figures.items():
+        if values.shape not in ((rows,), (rows, 1)):
+            raise InputError(
+                f"act() returned {name} of shape {tuple(values.shape)}, where ({rows},) is due. "
+                "Sum over the action's dimensions."
+            )
+    return {**result, **{name: values.reshape(rows) for name, values in figures.items()}}
+
+
+class TorchActor:
+    portable = False
+
+    def __init__(self, policy: Any, description: Description, memory: np.ndarray | None) -> None:
+        self.policy, self.device = policy, device_of(policy)
+        self.observations, self.actions = description[:2]
+        self._first_memory = memory
+        self._takes_noise = isinstance(policy, ActorCritic) and accepts(policy.act, "noise")
+        # (T + 1, n, size): what goes into each step, before any clearing for a new episode.
+        self.memory: np.ndarray | None = None
+
+    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
+        self._tape, self._noise = tape, noise
+        if size := getattr(self.policy, "memory_size", 0):
+            self.memory = np.zeros((tape.length + 1, tape.num_envs, size), np.float32)
+            if self._first_memory is not None and self._first_memory.shape[1] == size:
+                self.memory[0] = self._first_memory
+        return self._act
+
+    def memory_into(self, t: int) -> np.ndarray | None:
+        """The memory for step t: none of it survives the end of an episode."""
+        if self.memory is None or t == 0:
+            return None if self.memory is None else self.memory[0]
+        tape = self._tape
+        ended = tape.terminated[t - 1] | tape.truncated[t - 1] | tape.invalid[t - 1]
+        return self.memory[t] * ~ended[:, None]
+
+    def values(self, leaves: list[np.ndarray], steps: Any, envs: Any) -> np.ndarray:
+        """The values of the observations that followed these steps of these environments."""
+        memory = None if self.memory is None else self.memory[steps + 1, envs]
+        rows = len(leaves[0])
+        mask = np.ones((rows, self.actions.mask_size), bool) if self._tape.events.masked else None
+        noise = np.zeros((rows, self.actions.width), np.float32)
+        return to_numpy(self._call(leaves, mask, memory, noise)["v"])
+
+    def _act(self, t: int) -> bool:
+        tape = self._tape
+        leaves = [array[t] for array in tape.obs]
+        mask = tape.masks[t] if tape.events.masked else None
+        if self.observations.complaint(leaves):
+            return False
+        if mask is not None and not self.actions.has_choice(mask).all():
+            return False
+        result = self._call(leaves, mask, self.memory_into(t), self._noise[t])
+        tape.log_probs[t], tape.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
+        if not np.isfinite(tape.log_probs[t]).all():
+            return False
+        tape.actions[t] = self.actions.flatten(map_leaves(to_numpy, result["a"]), tape.num_envs)
+        if self.memory is not None:
+            self.memory[t + 1] = to_numpy(result["memory"])
+        return True
+
+    @torch.no_grad()
+    def _call(self, leaves: Any, mask: Any, memory: Any, noise: Any) -> dict[str, Tensor]:
+        inputs = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
+        states = states_tensor(self.observations, leaves)
+        states, extras = map_leaves(lambda x: torch.as_tensor(x, device=self.device), (states, inputs))
+        return call_act(self.policy, len(leaves[0]), states, **extras)

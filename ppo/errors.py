@@ -1,0 +1,58 @@
+"""The exceptions that the trainer raises, and helpers for their messages."""
+
+import contextlib
+import difflib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """A setting, name, space or file is wrong. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """Something failed while running. The command line exits with status 1."""
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A sentence that names the option nearest to `word`, or nothing when none is near."""
+    by_lowercase = {option.lower(): option for option in options}
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` from the first frame that is not the trainer's own."""
+    ours = (Path(__file__).parent, Path(contextlib.__file__))
+    frames = error.__traceback__
+    while frames and any(Path(frames.tb_frame.f_code.co_filename).is_relative_to(p) for p in ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+@contextlib.contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Report an exception as the user's traceback, followed by a line that names `what`."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise RunError(f"{user_traceback(error)}\n{what} raised {describe(error)}") from error
+
+
+def missing_package(purpose: str, requirement: str) -> InputError:
+    return InputError(f'{purpose} needs a package that is missing: pip install "{requirement}"')
+
+
+def notice(message: str) -> None:
+    """Tell the user something that even a quiet run must not hide."""
+    # A closed terminal must not end the run.
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)

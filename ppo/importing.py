@@ -1,0 +1,118 @@
+"""Turn a name such as `package.module:Class` or `folder/file.py:Class` into the object."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ppo.errors import InputError, suggest, user_code
+
+# Stands, in a saved config, for an object that only the user's program can supply again.
+PLACEHOLDER = "<python "
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """(module or file, attribute). The first is empty for a name with no colon."""
+    # A drive letter has a colon too, and so may a wrapper's arguments.
+    match = re.match(r"((?:[A-Za-z]:[\\/])?[^:]*\.py|[\w./\\-]+):(?![\\])(.*)", name, re.DOTALL)
+    return (match[1], match[2]) if match else ("", name)
+
+
+def absolute_name(name: str) -> str:
+    """The same name, in a form that holds from any working directory."""
+    place, attribute = split_name(name)
+    if not place.endswith(".py"):
+        return name
+    return f"{Path(place).expanduser().resolve()}:{attribute}"
+
+
+def name_of(thing: Any) -> str:
+    """A name by which another process can import `thing`, or else a placeholder."""
+    if isinstance(thing, str):
+        return absolute_name(thing)
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    name = getattr(thing, "__qualname__", type(thing).__name__)
+    if not module or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
+        return f"{PLACEHOLDER}{name}>"
+    if module.__package__ or not getattr(module, "__file__", None):
+        return f"{module.__name__}:{name}"
+    return absolute_name(f"{module.__file__}:{name}")
+
+
+def import_place(place: str) -> ModuleType:
+    """Import a module by its dotted name or its path."""
+    with user_code(f"importing {place}"):
+        return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+
+
+def import_object(name: str) -> Any:
+    place, attribute = split_name(name)
+    if not place:
+        raise InputError(f"{name!r} should look like module:Class or path/file.py:Class.")
+    module = import_place(place)
+    if not hasattr(module, attribute):
+        raise InputError(f"{place} has no {attribute!r}.{suggest(attribute, vars(module))}")
+    return getattr(module, attribute)
+
+
+def accepts(function: Any, keyword: str) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # compiled code may have no signature
+        return True
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _import_module(name: str) -> ModuleType:
+    # An installed command, unlike `python script.py`, doesn't look in the working directory.
+    _add_to_path(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        raise InputError(
+            f"there is no module {name!r}. To name a file, write path/file.py:Class."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        neighbors = (file.name for file in path.parent.glob("*.py"))
+        raise InputError(f"there is no file {path}.{suggest(path.name, neighbors)}")
+    _add_to_path(path.parent)
+    importlib.invalidate_caches()
+    if path.stem.isidentifier() and _origin(path.stem) == path:
+        return importlib.import_module(path.stem)
+    # The file's own name means another module, so it gets one that is the same in every process.
+    name = "user_file_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _origin(module: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(module)
+    except ValueError:  # imported already, with no spec
+        return None
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def _add_to_path(folder: Path) -> None:
+    # At the end, so that a neighboring file can't hide a library that is imported later.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

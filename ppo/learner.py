@@ -1,0 +1,146 @@
+"""The PPO update: epochs, schedule and diagnostics."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ppo.advantages import compute_gae
+from ppo.config import DEFAULTS, parse_argument, parse_value
+from ppo.engines.base import FIGURES, Batch, Objective
+from ppo.engines.select import choose_engine, make_engine
+from ppo.errors import InputError, RunError
+from ppo.minibatch import random_sample
+from ppo.parsing import real
+from ppo.policy.actor_critic import ActorCritic
+from ppo.rollout import Rollout
+from ppo.seeds import derive_seed
+
+# Rows on which the new weights are tried before they are kept.
+PROBE_ROWS = 16
+
+
+class PPO:
+    """Clipped PPO with Adam, for an `ActorCritic` or any module with a compatible `act`.
+
+    The keywords mean what the flags of `ppo train` do, and are attributes that may be changed
+    between updates. `engine` tells which engine was chosen.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        *,
+        lr: float = DEFAULTS.lr,
+        lr_schedule: str = DEFAULTS.lr_schedule,
+        epochs: int = DEFAULTS.epochs,
+        minibatch_size: int = DEFAULTS.minibatch_size,
+        gamma: float = DEFAULTS.gamma,
+        gae_lambda: float = DEFAULTS.gae_lambda,
+        clip: float = DEFAULTS.clip,
+        entropy_coef: float = DEFAULTS.entropy_coef,
+        value_coef: float = DEFAULTS.value_coef,
+        max_grad_norm: float = DEFAULTS.max_grad_norm,
+        target_kl: float | None = DEFAULTS.target_kl,
+        engine: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        self.policy = policy
+        self.lr = parse_argument("lr", lr)
+        self.lr_schedule = parse_argument("lr_schedule", lr_schedule)
+        self.epochs = parse_argument("epochs", epochs)
+        self.minibatch_size = parse_argument("minibatch_size", minibatch_size)
+        self.gamma = parse_argument("gamma", gamma)
+        self.gae_lambda = parse_argument("gae_lambda", gae_lambda)
+        self.clip = parse_argument("clip", clip)
+        self.entropy_coef = parse_argument("entropy_coef", entropy_coef)
+        self.value_coef = parse_argument("value_coef", value_coef)
+        self.max_grad_norm = parse_argument("max_grad_norm", max_grad_norm)
+        self.target_kl = parse_argument("target_kl", target_kl)
+        self.engine = choose_engine(policy, engine)
+        self._engine = make_engine(policy, self.engine)
+        self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
+
+    def update(self, rollout: Rollout, progress: float = 0.0) -> dict[str, float]:
+        """Learn from a rollout. `progress`, from 0 to 1, drives the learning-rate schedule.
+
+        Returns the losses, entropy, KL, clip fraction and gradient norm as means over the steps
+        taken, with the explained variance and the learning rate. If it diverges, it raises
+        `RunError`; after that or an interrupt, the policy and the optimizer are as they were.
+        """
+        progress = parse_value("progress", progress, real(0, 1))
+        lr = self.lr * (1 - progress) if self.lr_schedule == "linear" else self.lr
+        advantages, returns = compute_gae(rollout, self.gamma, self.gae_lambda)
+        valid = np.flatnonzero(rollout.valid)
+        if not len(valid):
+            return dict.fromkeys([*FIGURES, "explained_variance"], float("nan")) | {"lr": lr}
+        sequences = None if rollout.memory is None else rollout.sequences()
+        batch = _batch(rollout, advantages.ravel(), returns.ravel(), valid, sequences)
+        order_before = self._rng.bit_generator.state
+        try:
+            figures = self._run_epochs(batch, sequences or valid, float(lr))
+        except BaseException:
+            self._rng.bit_generator.state = order_before
+            raise
+        self._absorb(rollout, batch.returns, valid)
+        explained = _explained_variance(rollout.values.ravel()[valid], batch.returns[valid])
+        return figures | {"explained_variance": explained, "lr": lr}
+
+    def _run_epochs(self, batch: Batch, rows: Any, lr: float) -> dict[str, float]:
+        engine, steps, kl = self._engine, 0, FIGURES.index("kl")
+        objective = Objective(self.clip, self.value_coef, self.entropy_coef, self.max_grad_norm)
+        with engine.updating(batch, objective):
+            for _ in range(self.epochs):
+                steps_before, kl_before = steps, engine.totals()[kl] if self.target_kl else 0
+                for indices in random_sample(rows, self.minibatch_size, self._rng):
+                    engine.step(indices, lr)
+                    steps += 1
+                limit = self.target_kl and kl_before + self.target_kl * (steps - steps_before)
+                if limit and engine.totals()[kl] > limit:
+                    break
+            totals = engine.totals()
+            if not (np.isfinite(totals).all() and engine.is_healthy(indices[:PROBE_ROWS])):
+                raise RunError(
+                    "the update diverged to NaN or infinity, and the weights from before it "
+                    f"are kept.\nLower --lr, which is {self.lr:g}."
+                )
+        return dict(zip(FIGURES, (totals / steps).tolist(), strict=True))
+
+    def _absorb(self, rollout: Rollout, returns: np.ndarray, valid: np.ndarray) -> None:
+        """Statistics move only now, so that the epochs saw the policy that collected the data."""
+        if hasattr(self.policy, "update_normalizers"):
+            states = rollout.states if len(valid) == len(returns) else rollout.states[valid]
+            self.policy.update_normalizers(states, returns[valid])
+        if isinstance(self.policy, ActorCritic):
+            self.policy.trained_steps += len(valid)
+            self.policy._needs_mask = rollout.masks is not None
+
+    def _state(self) -> dict[str, Any]:
+        return {"adam": self._engine.state(), "order": self._rng.bit_generator.state}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._engine.restore(state["adam"])
+        self._rng.bit_generator.state = state["order"]
+
+
+def _batch(
+    rollout: Rollout, advantages: np.ndarray, returns: np.ndarray, valid: np.ndarray, sequences: Any
+) -> Batch:
+    if not np.isfinite(returns[valid]).all():
+        raise InputError("the rollout's rewards or values hold NaN or infinity; nothing was learned.")
+    # Over the whole rollout and not each minibatch, where a single row would have no spread.
+    counted = advantages[valid].astype(np.float64)
+    advantages = ((advantages - counted.mean()) / (counted.std() + 1e-8)).astype(np.float32)
+    starts = None
+    if sequences:
+        starts = torch.zeros(len(returns), dtype=torch.bool)
+        starts[[int(sequence[0]) for sequence in sequences]] = True
+    return Batch(
+        rollout.states, rollout.actions, rollout.log_probs_old, advantages, returns,
+        rollout.masks, rollout.memory, starts,
+    )  # fmt: skip
+
+
+def _explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
+    variance = returns.var(dtype=np.float64)
+    return float(1 - (returns - values).var(dtype=np.float64) / variance) if variance else np.nan

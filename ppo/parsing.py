@@ -1,0 +1,129 @@
+"""Read values as people type them. Each parser raises ValueError with what it expected."""
+
+import ast
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+
+from ppo.errors import suggest
+
+Parser = Callable[[Any], Any]
+
+SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
+TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
+TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def _decimal(value: Any, expected: str) -> Decimal:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError(expected)
+    text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[1-9]\d{0,2}([, \xa0\u202f]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    factor = SUFFIXES.get(text[-1:])
+    try:
+        number = Decimal(text[:-1]) * factor if factor else Decimal(text)
+    except (InvalidOperation, ArithmeticError):
+        raise ValueError(expected + (", with a point for decimals" * ("," in text))) from None
+    if not number.is_finite() or number.adjusted() > 300:
+        raise ValueError(expected)
+    return number
+
+
+def count(least: int, most: int = 10**15) -> Parser:
+    def parse(value: Any) -> int:
+        number = _decimal(value, "a whole number, such as 64, 100k or 1e6")
+        if number != number.to_integral_value():
+            raise ValueError("a whole number")
+        if not least <= number <= most:
+            raise ValueError(f"at least {least}" if number < least else f"at most {most:,}")
+        return int(number)
+
+    return parse
+
+
+def real(least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> Parser:
+    def parse(value: Any) -> float:
+        number = float(_decimal(value, "a finite number"))
+        if number < least or (above and number == least):
+            raise ValueError(f"above {least:g}" if above else f"at least {least:g}")
+        if number > most:
+            raise ValueError(f"at most {most:g}")
+        return number
+
+    return parse
+
+
+def choice(*options: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in options:
+            raise ValueError(f"one of {', '.join(options)}", suggest(word, options))
+        return word
+
+    return parse
+
+
+def optional(parser: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        unset = isinstance(value, str) and value.strip().lower() in ("none", "null", "auto", "")
+        return None if value is None or unset else parser(value)
+
+    return parse
+
+
+def truth(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in TRUTHS:
+        raise ValueError("true or false")
+    return TRUTHS[word]
+
+
+def sizes(value: Any) -> tuple[int, ...]:
+    """Layer widths: [64, 64], "64 64", "64,64", "64x64" or 64."""
+    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    words = [word for item in items for word in re.split(r"[\s,;x\[\]()]+", str(item)) if word]
+    return tuple(count(1, 65_536)(word) for word in words)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    """A table, or JSON, or a Python dict written out."""
+    if isinstance(value, str):
+        for read in (json.loads, ast.literal_eval):
+            try:
+                value = read(value.strip() or "{}")
+                break
+            except (ValueError, SyntaxError, TypeError):
+                continue
+    value = {} if value is None else value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("""a JSON object, such as '{"size": 5}'""")
+    return dict(value)
+
+
+def name_or_object(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value).strip()
+    if isinstance(value, numbers.Number | list | dict):
+        raise ValueError("a name")
+    return value
+
+
+def names_or_objects(value: Any) -> tuple[Any, ...]:
+    items = value if isinstance(value, list | tuple) else [value] if value else []
+    return tuple(map(name_or_object, items))
+
+
+def device(value: Any) -> str:
+    word = str(value).strip().lower()
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", word):
+        nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda", "mps"])
+        raise ValueError("cpu, cuda, cuda:N or mps", nearest)
+    return word

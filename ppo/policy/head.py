@@ -1,0 +1,103 @@
+"""The distribution over flat actions: independent categorical and Gaussian columns."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo.spaces.actions import ActionLayout
+
+INITIAL_STD = 0.6
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# Finite, so that a forbidden action's probability times its log is 0 and not NaN.
+FORBIDDEN = -1e30
+
+
+class ActionHead(nn.Module):
+    """Turns a network's outputs into actions, log-probs and entropies.
+
+    Sampling is a function of `noise`, one number a column from the layout's `draw_noise`, so that both engines
+    and any number of workers make the same choices.
+    """
+
+    gaussian: Tensor
+    categorical: Tensor
+    order: Tensor
+    mean_outputs: Tensor
+    logit_outputs: Tensor
+    mask_entries: Tensor
+    exists: Tensor
+    start: Tensor
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, layout: ActionLayout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.log_std = nn.Parameter(torch.full((layout.num_gaussian,), math.log(INITIAL_STD)))
+        widths = np.maximum(layout.choices, 1)
+        first_output = widths.cumsum() - widths
+        first_mask = layout.choices.cumsum() - layout.choices
+        gaussian, categorical = np.flatnonzero(layout.choices == 0), np.flatnonzero(layout.choices)
+        # Categorical columns are padded to the widest, so that they take one softmax together.
+        slots = np.arange(layout.choices.max())
+        exists = slots < layout.choices[categorical, None]
+        tables = {
+            "gaussian": gaussian,
+            "categorical": categorical,
+            "order": np.argsort(np.concatenate([categorical, gaussian])),
+            "mean_outputs": first_output[gaussian],
+            "logit_outputs": (first_output[categorical, None] + slots) * exists,
+            "mask_entries": (first_mask[categorical, None] + slots) * exists,
+            "exists": exists,
+            "start": layout.offset[categorical],
+            "center": layout.offset[gaussian],
+            "scale": layout.scale[gaussian],
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, torch.from_numpy(table), persistent=False)
+
+    def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        """Flat actions in the environment's units: sampled, or the likeliest if there's no noise."""
+        parts = []
+        if self.layout.mask_size:
+            log_p = self._log_softmax(outputs, mask)
+            index = log_p.argmax(2) if noise is None else _pick(log_p, noise[:, self.categorical])
+            parts.append(self.start + index)
+        if self.layout.num_gaussian:
+            z = outputs[:, self.mean_outputs]
+            if noise is not None:
+                z = z + self.log_std.exp() * noise[:, self.gaussian]
+            parts.append(self.center + self.scale * z)
+        return torch.cat(parts, dim=1)[:, self.order] if len(parts) > 1 else parts[0]
+
+    def score(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-prob of flat `actions` and the entropy, both (rows,)."""
+        log_prob = entropy = outputs.new_zeros(len(outputs))
+        if self.layout.mask_size:
+            log_p = self._log_softmax(outputs, mask)
+            index = (actions[:, self.categorical] - self.start).long()
+            log_prob = log_p.gather(2, index[..., None]).sum((1, 2))
+            entropy = -(log_p.exp() * log_p).sum((1, 2))
+        if self.layout.num_gaussian:
+            z = (actions[:, self.gaussian] - self.center) / self.scale
+            deviation = (z - outputs[:, self.mean_outputs]) / self.log_std.exp()
+            log_width = (self.log_std + self.scale.log() + LOG_ROOT_TWO_PI).sum()
+            log_prob = log_prob - 0.5 * deviation.square().sum(1) - log_width
+            entropy = entropy + log_width + 0.5 * self.layout.num_gaussian
+        return log_prob, entropy
+
+    def _log_softmax(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """(rows, categorical columns, most choices)."""
+        allowed = self.exists if mask is None else self.exists & mask[:, self.mask_entries]
+        return outputs[:, self.logit_outputs].masked_fill(~allowed, FORBIDDEN).log_softmax(2)
+
+
+def _pick(log_p: Tensor, uniform: Tensor) -> Tensor:
+    """The first choice whose cumulative probability passes `uniform`."""
+    probabilities = log_p.exp()
+    cumulative = probabilities.cumsum(2)
+    passed = (cumulative > uniform[..., None] * cumulative[..., -1:]) & (probabilities > 0)
+    # Rounding may leave none passed; the likeliest is then taken, which is never forbidden.
+    return torch.where(passed.any(2), passed.byte().argmax(2), log_p.argmax(2))

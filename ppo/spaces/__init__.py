@@ -1,0 +1,1 @@
+"""Gymnasium spaces as arrays. Nothing here imports torch."""

@@ -1,0 +1,175 @@
+"""Any action space as a row of columns, each a categorical choice or a Gaussian number."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ppo.errors import InputError
+from ppo.spaces import tree
+
+# An integer box with more values than this is treated as a number and rounded.
+MAX_INTEGER_CHOICES = 32
+# People write the dtype's largest number when they mean no bound.
+UNBOUNDED = 1e18
+UNBOUNDED_INTEGER = 2**31 - 1
+
+
+class ActionLayout:
+    """Flat actions are (rows, width) arrays in the environment's own units.
+
+    For each column, `choices` is its number of categories, or 0 if it is Gaussian. A categorical
+    action is `offset + index`, and a Gaussian one `offset + scale * z` for the network's z.
+    A column takes `max(choices, 1)` of the network's outputs, and `choices` entries of a mask.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = tree.plain_space(space, "action")
+        self.paths, self.leaves = zip(*tree.walk(self.space), strict=True)
+        self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
+        columns = [_columns(leaf) for leaf in self.leaves]
+        ends = np.cumsum([len(leaf_columns[0]) for leaf_columns in columns]).tolist()
+        self.slices = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self.low, self.high, self.choices, self.offset, self.scale, self.whole = map(
+            np.concatenate, zip(*columns, strict=True)
+        )
+        self.width = ends[-1]
+        self.mask_size = sum(self.choices.tolist())
+        self.num_gaussian = int((self.choices == 0).sum())
+        self.num_outputs = self.mask_size + self.num_gaussian
+        self._rounds = bool((self.whole & (self.choices == 0)).any())
+
+    def bound(self, flat: np.ndarray) -> np.ndarray:
+        """The nearest actions that are in the space."""
+        if not self.num_gaussian:
+            return flat
+        flat = np.minimum(np.maximum(flat, self.low), self.high)
+        return np.where(self.whole, np.rint(flat), flat) if self._rounds else flat
+
+    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """(*shape, width): uniform for categorical columns, standard normal for Gaussian ones."""
+        noise = np.empty((*shape, self.width), np.float32)
+        gaussian = self.choices == 0
+        noise[..., gaussian] = rng.standard_normal((*shape, self.num_gaussian), np.float32)
+        noise[..., ~gaussian] = rng.random((*shape, self.width - self.num_gaussian), np.float32)
+        return noise
+
+    def to_leaves(self, flat: np.ndarray) -> list[np.ndarray]:
+        """A new batch for each leaf, in its own shape and dtype."""
+        return [
+            flat[:, columns].astype(leaf.dtype).reshape(len(flat), *leaf.shape)
+            for leaf, columns in zip(self.leaves, self.slices, strict=True)
+        ]
+
+    def to_batch(self, flat: np.ndarray) -> Any:
+        return tree.nest(self.space, self.to_leaves(flat))
+
+    def to_list(self, flat: np.ndarray) -> Any:
+        """One action for each row, of the type that `space.sample()` gives."""
+        space: Any = self.space
+        if type(space) is spaces.Discrete:  # the usual cases skip the general machinery
+            return flat.astype(space.dtype).ravel()
+        if len(space.shape or ()) == 1:
+            return flat.astype(space.dtype)
+        batches = [
+            [batch[i, ...] for i in range(len(flat))] if isinstance(leaf, spaces.Box) else batch
+            for leaf, batch in zip(self.leaves, self.to_leaves(flat), strict=True)
+        ]
+        return [tree.nest(space, row) for row in zip(*batches, strict=True)]
+
+    def split(self, actions: Any) -> list[Any]:
+        return [tree.pick(actions, "action", path) for path in self.paths]
+
+    def flatten(self, actions: Any, rows: int) -> np.ndarray:
+        """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
+        flat = np.empty((rows, self.width))
+        try:
+            for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
+                name = tree.label("actions", path)
+                batch = tree.as_numbers(self._batch_of(actions, path), (rows, *leaf.shape), name)
+                flat[:, columns] = values = batch.reshape(rows, -1)
+                fine = self._allowed(leaf, values, columns)
+                if not fine.all():
+                    offender = tree.first_offender(batch, fine.reshape(batch.shape), name)
+                    raise InputError(f"{offender}, outside {leaf}")
+        except InputError as error:
+            raise InputError(f"got {error}.") from None
+        return flat
+
+    def _batch_of(self, actions: Any, path: tree.KeyPath) -> Any:
+        if self.is_nested and isinstance(actions, list):  # one action an environment
+            return [tree.pick(action, "action", path) for action in actions]
+        return tree.pick(actions, "actions", path)
+
+    def _allowed(self, leaf: spaces.Space, values: np.ndarray, columns: slice) -> np.ndarray:
+        if isinstance(leaf, spaces.Box):  # clipped later
+            return ~np.isnan(values)
+        inside = (values >= self.low[columns]) & (values <= self.high[columns])
+        return inside & (values == np.rint(values)) if values.dtype.kind == "f" else inside
+
+    def convert_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """A mask as booleans of shape (*batch, mask_size).
+
+        It comes flat, or in the parts that `space.sample(mask)` takes, where None allows all.
+        """
+        if _has_parts(mask, self.space):
+            mask = np.concatenate(self._mask_parts(mask, batch), axis=-1)
+        return tree.as_numbers(mask, (*batch, self.mask_size), "an action mask") != 0
+
+    def _mask_parts(self, mask: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
+        parts = []
+        for path, columns in zip(self.paths, self.slices, strict=True):
+            part = mask
+            for key in path:
+                part = part.get(key) if isinstance(part, Mapping) else part and part[key]
+            size = int(self.choices[columns].sum())
+            parts += _arrays_in(part, batch) if size and part is not None else []
+            parts += [np.ones((*batch, size))] if part is None else []
+        return parts
+
+    def has_choice(self, masks: np.ndarray) -> np.ndarray:
+        """Whether each mask leaves every categorical column at least one action."""
+        counts = self.choices[self.choices > 0]
+        return np.logical_or.reduceat(masks, counts.cumsum() - counts, axis=-1).all(axis=-1)
+
+
+def _has_parts(mask: Any, space: spaces.Space) -> bool:
+    if isinstance(mask, Mapping):
+        return True
+    if isinstance(space, spaces.Discrete) or not isinstance(mask, tuple):
+        return False
+    return not all(np.isscalar(part) for part in mask)
+
+
+def _arrays_in(part: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
+    if isinstance(part, tuple) and not np.isscalar(part[0]):
+        return [array for inner in part for array in _arrays_in(inner, batch)]
+    return [np.asarray(part).reshape(*batch, -1)]
+
+
+def _columns(space: Any) -> Sequence[np.ndarray]:
+    """low, high, choices, offset, scale and wholeness, for each number in one leaf."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape).ravel(), np.ones(space.shape).ravel()
+    else:
+        low = np.asarray(space.start, float).ravel()
+        high = low + np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    whole = np.full(len(low), space.dtype.kind != "f")
+    limit = np.where(whole, UNBOUNDED_INTEGER, UNBOUNDED)
+    has_low, has_high = low > -limit, high < limit
+    floor, ceiling = np.where(has_low, low, 0), np.where(has_high, high, 0)
+    closed = has_low & has_high
+    few = closed & (ceiling - floor < MAX_INTEGER_CHOICES) & (np.abs(floor) < 2**23)
+    categorical = whole & few if isinstance(space, spaces.Box) else whole
+    choices = np.where(categorical, ceiling - floor + 1, 0).astype(np.int64)
+    # With one bound only, start a unit inside it.
+    middle = np.where(closed, (floor + ceiling) / 2, floor + has_low + ceiling - has_high)
+    scale = np.where(closed & (ceiling > floor) & ~categorical, (ceiling - floor) / 2, 1)
+    offset = np.where(categorical, low, middle)
+    # Keep the cast to the space's dtype from overflowing where a bound is infinite or near it.
+    largest = 2.0**62 if space.dtype.kind != "f" else float(np.finfo(space.dtype).max)
+    low, high = np.maximum(low, -largest), np.minimum(high, largest)
+    return low, high, choices, offset.astype(np.float32), scale.astype(np.float32), whole

@@ -1,0 +1,59 @@
+"""Spaces as plain data, for files."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ppo.spaces import tree
+
+
+def encode_space(space: spaces.Space) -> dict[str, Any]:
+    """Dicts, lists and arrays that describe `space`, key order and infinite bounds included."""
+    match space:
+        case spaces.Box():
+            return {"kind": "Box", "low": space.low, "high": space.high}
+        case spaces.Discrete():
+            return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}
+        case spaces.MultiDiscrete():
+            return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+        case spaces.MultiBinary():
+            # A whole array and not its shape, so that a file can't claim more than it holds.
+            return {"kind": "MultiBinary", "zeros": np.zeros(space.shape, np.int8)}
+        case spaces.Tuple():
+            return {"kind": "Tuple", "parts": [encode_space(part) for part in space.spaces]}
+        case spaces.Dict():
+            parts = [[key, encode_space(part)] for key, part in space.spaces.items()]
+            return {"kind": "Dict", "parts": parts}
+    raise TypeError(f"can't store {space}")
+
+
+def decode_space(data: dict[str, Any]) -> spaces.Space:
+    match data["kind"]:
+        case "Box":
+            return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
+        case "Discrete":
+            return spaces.Discrete(
+                data["n"].item(), start=data["start"].item(), **tree.dtype_keyword(data["n"])
+            )
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiBinary":
+            zeros = data["zeros"]
+            return spaces.MultiBinary(zeros.size if zeros.ndim == 1 else zeros.shape)
+        case "Tuple":
+            return spaces.Tuple([decode_space(part) for part in data["parts"]])
+        case "Dict":
+            return spaces.Dict([(key, decode_space(part)) for key, part in data["parts"]])
+    raise ValueError(f"unknown kind of space {data['kind']!r}")
+
+
+def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[Any, ...]]:
+    """What must be equal for one policy to fit two spaces."""
+    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in tree.walk(space)]
+
+
+def _extent(leaf: spaces.Space, bounds: bool) -> list[Any]:
+    if isinstance(leaf, spaces.Box) and not bounds:
+        return ["Box"]
+    return [np.asarray(value).tolist() for value in encode_space(leaf).values()]

@@ -1,0 +1,128 @@
+"""Nested spaces as flat lists of leaves, and back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ppo.errors import InputError
+
+KeyPath = tuple[Any, ...]
+
+
+class UnsupportedSpaceError(InputError):
+    """A space that holds no fixed-size array of numbers."""
+
+
+def label(root: str, path: KeyPath) -> str:
+    """How Python would index it: `observation['arm'][0]`."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def plain_space(
+    space: Any, root: str, left_out: list[str] | None = None, path: KeyPath = ()
+) -> spaces.Space:
+    """`space`, rebuilt from Gymnasium's own classes. Subclasses and old Gym's are known by name.
+
+    With `left_out`, a Dict's entries that can't be learned from are dropped, and listed there.
+    """
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0), **dtype_keyword(space))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec, space.dtype, start=getattr(space, "start", None))
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds and len(space.spaces):
+        parts = enumerate(space.spaces)
+        return spaces.Tuple([plain_space(part, root, left_out, (*path, i)) for i, part in parts])
+    if "Dict" in kinds and len(space.spaces):
+        return _plain_dict(space, root, left_out, path)
+    raise UnsupportedSpaceError(
+        f"{label(root, path)} is a {type(space).__name__} space, which holds no fixed-size array "
+        "of numbers.\nConvert it to a Box, Discrete, MultiDiscrete or MultiBinary space in a "
+        "wrapper, and pass that with --wrapper."
+    )
+
+
+def dtype_keyword(space: Any) -> dict[str, Any]:
+    # Older releases of Gymnasium have no dtype argument, and only int64.
+    return {} if space.dtype == np.int64 else {"dtype": space.dtype}
+
+
+def _plain_dict(space: Any, root: str, left_out: list[str] | None, path: KeyPath) -> spaces.Dict:
+    kept, refused = [], []
+    for key, part in space.spaces.items():
+        try:
+            kept.append((key, plain_space(part, root, left_out, (*path, key))))
+        except UnsupportedSpaceError as error:
+            if left_out is None:
+                raise
+            left_out.append(f"{label(root, (*path, key))} ({type(part).__name__})")
+            refused.append(error)
+    if not kept:
+        raise refused[0]
+    return spaces.Dict(kept)  # given as pairs, which keep their order
+
+
+def walk(space: spaces.Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every leaf of `space`, with the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from walk(part, (*path, key))
+    else:
+        yield path, space
+
+
+def pick(value: Any, root: str, path: KeyPath) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (LookupError, TypeError):
+        raise InputError(f"no {label(root, path)}, which its space has") from None
+    return value
+
+
+def nest(
+    space: spaces.Space, leaves: Sequence[Any], mapping: type = dict, sequence: type = tuple
+) -> Any:
+    """Put one value for each leaf back into the structure of `space`."""
+    remaining = iter(leaves)
+
+    def build(part: spaces.Space) -> Any:
+        if isinstance(part, spaces.Dict):
+            return mapping({key: build(inner) for key, inner in part.spaces.items()})
+        if isinstance(part, spaces.Tuple):
+            return sequence([build(inner) for inner in part.spaces])
+        return next(remaining)
+
+    return build(space)
+
+
+def as_numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """`value` as an array of exactly `shape`. Axes of length one may differ; nothing broadcasts."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{value!r:.60} as {name}, where numbers of shape {shape} are due")
+    if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise InputError(f"{name} of shape {array.shape}, where {shape} is due")
+    return array.reshape(shape)
+
+
+def first_offender(values: np.ndarray, fine: np.ndarray, name: str) -> str:
+    """Name the first entry of `values` that isn't `fine`: "NaN in observation[2]"."""
+    index = tuple(np.argwhere(~fine)[0].tolist())
+    number = "NaN" if np.isnan(values[index]) else f"{values[index]:g}"
+    return f"{number} in {name}{list(index) if index else ''}"
+
+
+def is_finite(values: np.ndarray) -> np.ndarray:
+    """Finite in float32, in which the networks compute."""
+    return np.abs(values) <= np.finfo(np.float32).max

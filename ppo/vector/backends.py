@@ -1,0 +1,63 @@
+"""Vector environments that a suite implements itself."""
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from ppo.errors import InputError, describe, missing_package, suggest
+from ppo.seeds import derive_seed
+from ppo.vector.foreign import ForeignStepper
+from ppo.vector.recipe import ATARI_STEP_LIMIT, Recipe, is_atari
+from ppo.vector.registry import find_env
+
+
+def make_backend(backend: str, recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
+    if recipe.wrappers:
+        raise InputError(f"--backend {backend} takes no --wrapper: use --backend subprocess.")
+    make = _native if backend == "native" else _envpool
+    try:
+        return make(recipe, num_envs, seed)
+    except (TypeError, KeyError) as error:
+        raise InputError(f"--backend {backend} refused the arguments: {describe(error)}") from error
+
+
+def _native(recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
+    spec = find_env(recipe.source)
+    if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
+        raise InputError(
+            f"{recipe.source} has no vector implementation of its own: use --backend subprocess."
+        )
+    kwargs: dict[str, Any] = dict(recipe.kwargs)
+    limit = recipe.max_episode_steps or spec.max_episode_steps
+    if is_atari(spec):
+        # As on the subprocess backend: whole scores, and the player presses fire.
+        limit = limit or ATARI_STEP_LIMIT
+        kwargs = {"reward_clipping": False, "use_fire_reset": False, **kwargs}
+        kwargs.setdefault("max_num_frames_per_episode", 4 * limit)
+    elif limit:
+        kwargs["max_episode_steps"] = limit
+    return ForeignStepper(gym.make_vec(spec, num_envs, "vector_entry_point", **kwargs), limit)
+
+
+def _envpool(recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
+    try:
+        import envpool
+    except ImportError:
+        raise missing_package("--backend envpool", "envpool") from None
+    kwargs: dict[str, Any] = dict(recipe.kwargs)
+    name = str(recipe.source)
+    if name.startswith("ALE/"):  # EnvPool drops the prefix, and has no sticky actions by default
+        name = name.removeprefix("ALE/")
+        kwargs = {"repeat_action_probability": 0.25, "use_fire_reset": False, **kwargs}
+    if name not in envpool.list_all_envs():
+        raise InputError(f"EnvPool has no {name!r}.{suggest(name, envpool.list_all_envs())}")
+    if recipe.max_episode_steps:
+        kwargs["max_episode_steps"] = recipe.max_episode_steps
+    seed = derive_seed(seed, "envpool") if seed is None or seed >= 2**30 else seed
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        envs = envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, **kwargs)
+        limit = envs.spec.config.max_episode_steps
+        return ForeignStepper(envs, limit if limit < 2**31 - 1 else None)

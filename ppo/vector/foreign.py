@@ -1,0 +1,180 @@
+"""Any other Gymnasium vector environment, in any autoreset mode, as a stepper."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from ppo.errors import InputError, RunError, describe, user_traceback
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.tree import as_numbers
+from ppo.vector.stepper import Description, Stepper
+from ppo.vector.tape import Ending, Tape, numbers_in
+
+# Bookkeeping that EnvPool and ALE put in every info.
+NOT_METRICS = frozenset({"env_id", "elapsed_step"})
+
+
+class ForeignStepper(Stepper):
+    def __init__(self, envs: Any, time_limit: int | None = None) -> None:
+        self.envs = envs
+        self.num_envs = self.total_envs = envs.num_envs
+        if getattr(envs, "is_async", False) or getattr(envs, "batch_size", 0) not in (0, envs.num_envs):
+            raise InputError("the vector environment must step all its copies: unset batch_size.")
+        self.mode = autoreset_mode(envs)
+        self.description = Description(
+            ObservationLayout(envs.single_observation_space),
+            ActionLayout(envs.single_action_space),
+            dict(envs.metadata),
+            getattr(envs, "render_mode", None),
+            time_limit,
+        )
+        self._resetting = np.zeros(self.num_envs, bool)
+        self._masked = False
+        # Asking for a missing attribute would shut an AsyncVectorEnv down.
+        self._has_mask_method = hasattr(envs, "action_masks") or (
+            isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+            and all(self.call("has_wrapper_attr", ("action_masks",), {}))
+        )
+
+    def reset(
+        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+    ) -> None:
+        with self._watching("in reset()"):
+            # EnvPool takes its seed when it is made, and warns of one given here.
+            seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
+            obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
+            self._resetting[:] = False
+            self._write_state(obs, info, tape, 0)
+        tape.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
+
+    def step(
+        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+    ) -> None:
+        self.ticks += 1
+        n = self.num_envs
+        with self._watching(None):
+            obs, *outcome, info = self.envs.step(self.description.actions.to_batch(actions))
+            names = "rewards", "terminated flags", "truncated flags"
+            for array, values, name in zip(tape.outcomes, outcome, names, strict=False):
+                array[t] = as_numbers(values, (n,), name)
+                array[t, self._resetting] = 0
+            tape.invalid[t] = self._resetting
+            done = tape.terminated[t] | tape.truncated[t]
+            self._write_state(obs, info, tape, t + 1)
+            for i in np.flatnonzero(done).tolist():
+                self._end_episode(i, info, tape, t)
+            if self.mode == AutoresetMode.NEXT_STEP:
+                self._resetting = done
+                tape.masks[t + 1, done] = True  # the action that answers this state is ignored
+            elif self.mode == AutoresetMode.DISABLED and done.any():
+                obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
+                self._write_state(obs, first_info, tape, t + 1, done)
+        if infos:
+            tape.events.infos = {i: _row_of(info, i, n) for i in range(n)}
+
+    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        with self._watching(f"in {name}"):
+            if name == "render":
+                return list(self.envs.render())
+            return list(self._method("call")(name, *args, **kwargs))
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        self._method("set_attr")(name, list(values))
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _method(self, name: str) -> Any:
+        if not hasattr(self.envs.unwrapped, name):
+            raise RunError(f"{type(self.envs.unwrapped).__name__} has no {name}().")
+        return getattr(self.envs.unwrapped, name)
+
+    def _end_episode(self, i: int, info: Any, tape: Tape, t: int) -> None:
+        if self.mode == AutoresetMode.SAME_STEP:
+            if "final_obs" not in info:
+                raise InputError("no info['final_obs'], which same-step autoreset needs,")
+            leaves = self.description.observations.leaves
+            values = self.description.observations.convert(_item(info["final_obs"], i))
+            last = [v.astype(leaf.dtype) for leaf, v in zip(leaves, values, strict=True)]
+            info = info.get("final_info", info)
+        else:
+            last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
+        tape.events.final_infos[i] = row = _row_of(info, i, self.num_envs)
+        numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
+        tape.events.endings.append(Ending(t, i, last, numbers))
+
+    def _write_state(
+        self, obs: Any, info: Any, tape: Tape, row: int, envs: Any = slice(None)
+    ) -> None:
+        batch = (self.num_envs,)
+        leaves = self.description.observations.convert(obs, batch)
+        for array, values in zip(tape.obs, leaves, strict=True):
+            array[row, envs] = values[envs]
+        if self.description.actions.mask_size and (masks := self._masks(info)) is not None:
+            self._masked = True
+            tape.masks[row, envs] = masks[envs]
+        tape.events.masked = self._masked
+
+    def _masks(self, info: Any) -> np.ndarray | None:
+        convert, n = self.description.actions.convert_mask, self.num_envs
+        if hasattr(self.envs, "action_masks"):
+            return convert(self.envs.action_masks(), (n,))
+        if self._has_mask_method:
+            return np.stack([convert(mask) for mask in self.call("action_masks", (), {})])
+        if not isinstance(info, dict) or "action_mask" not in info:
+            return None
+        masks = np.ones((n, self.description.actions.mask_size), bool)
+        for i in np.flatnonzero(info.get("_action_mask", np.ones(n))):
+            masks[i] = convert(_item(info["action_mask"], i))
+        return masks
+
+    @contextlib.contextmanager
+    def _watching(self, when: str | None) -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:
+            when = when or f"at {self.moment(self.ticks)}"
+            if isinstance(error, InputError):
+                raise RunError(f"the vector environment returned {error} {when}.") from None
+            raise RunError(
+                f"{user_traceback(error)}\nthe vector environment failed {when}: {describe(error)}"
+            ) from error
+
+
+def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
+    # The attribute comes first: ALE writes its mode into a dict shared by all vector classes.
+    if mode := getattr(envs.unwrapped, "autoreset_mode", None):
+        return AutoresetMode(mode)
+    if envs.metadata is VectorEnv.metadata:
+        return AutoresetMode.NEXT_STEP
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def _item(batch: Any, i: int) -> Any:
+    """One environment's part of a batch, which may be a dict of batches."""
+    return {k: _item(v, i) for k, v in batch.items()} if isinstance(batch, dict) else batch[i]
+
+
+def _row_of(infos: Any, i: int, count: int) -> dict[Any, Any]:
+    """One environment's info. `_key`, where present, says which environments have `key`."""
+    if not isinstance(infos, dict):
+        return dict(infos[i] or {})
+    row = {}
+    for key, values in infos.items():
+        is_flags = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_flags or key in ("final_obs", "final_info"):
+            continue
+        if f"_{key}" in infos and not infos[f"_{key}"][i]:
+            continue
+        if isinstance(values, dict):
+            row[key] = _row_of(values, i, count)
+        elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
+            row[key] = values[i].copy() if values.ndim > 1 else values[i]
+    return row

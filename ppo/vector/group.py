@@ -1,0 +1,282 @@
+"""Copies of an environment, stepped one after another in this process."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppo.errors import InputError, RunError, describe, notice, user_traceback
+from ppo.seeds import derive_seed
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.serial import outline
+from ppo.spaces.tree import as_numbers
+from ppo.vector.old_gym import five_values
+from ppo.vector.recipe import Recipe, layers, time_limit
+from ppo.vector.single import EnvCopy
+from ppo.vector.status import BUILD, CALL, ENV, PHASE, RESET, RESTARTS, STEP, STOP, TICK, status_view
+from ppo.vector.stepper import Description, Stepper
+from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in
+
+REPLAY_SECONDS = 60
+FLAG = (bool, np.bool_)
+
+
+class CrashError(RunError):
+    """An environment raised, died or hung. Unlike bad data, a rebuild may cure it."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Which copies a group holds, and how they are made."""
+
+    recipe: Recipe
+    first: int
+    count: int
+    total: int
+    seed: int | None
+
+
+class EnvGroup(Stepper):
+    def __init__(self, share: Share, max_restarts: int = 0, status: Any = None) -> None:
+        self.share, self.max_restarts = share, max_restarts
+        self.first, self.num_envs, self.total_envs = share.first, share.count, share.total
+        self.status = status_view() if status is None else status
+        self._attributes: dict[str, Sequence[Any]] = {}
+        self._masked = False
+        self.copies: list[EnvCopy] = []
+        try:
+            for i in range(share.count):
+                self.copies.append(self._build(i))
+            self._refuse_shared_instances()
+            self.description = self._describe()
+        except BaseException:
+            self.close()
+            raise
+        observations = self.description.observations
+        self._plain = None if observations.is_nested else observations.leaves[0]
+
+    def reset(
+        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+    ) -> None:
+        for i in self._chosen(only):
+            tape.events.infos[i] = _own(self._begin_episode(i, tape, 0, seeds[i], options))
+        tape.events.masked = self._masked
+
+    def step(
+        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+    ) -> None:
+        status, copies = self.status, self.copies
+        if status[STOP]:
+            raise RunError("stopped by the parent")
+        status[TICK] = self.ticks = self.ticks + 1
+        each = self.description.actions.to_list(actions)
+        for i in range(self.num_envs) if only is None else self._chosen(only):
+            status[ENV], status[PHASE] = i, STEP
+            try:
+                try:
+                    result = copies[i].step(each[i])
+                except (Exception, SystemExit) as error:
+                    when = f"at {self.moment(self.ticks, actions[i])}"
+                    raise self._crash(i, error, when) from error
+                self._record(i, result, tape, t, infos, only is None)
+            except InputError as error:
+                raise self.bad_data(i, error, self.ticks, actions[i]) from None
+            except CrashError as crash:
+                self._restart(i, crash, tape, t)
+        tape.events.masked = self._masked
+
+    def _record(self, i: int, result: Any, tape: Tape, t: int, infos: bool, restart: bool) -> None:
+        """Write one environment's step. Usual types take the short way; loose ones are checked."""
+        if type(result) is not tuple or len(result) != 5:
+            result = five_values(result)
+        obs, reward, terminated, truncated, info = result
+        if not isinstance(reward, NUMBER):
+            reward = as_numbers(reward, (), "a reward")
+        if not (isinstance(terminated, FLAG) and isinstance(truncated, FLAG)):
+            terminated = bool(as_numbers(terminated, (), "a terminated flag"))
+            truncated = bool(as_numbers(truncated, (), "a truncated flag"))
+        tape.rewards[t, i] = reward
+        self._write_observation(obs, tape, t + 1, i)
+        if terminated or truncated:
+            tape.terminated[t, i], tape.truncated[t, i] = terminated, truncated
+            last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
+            ending = Ending(t, i, last, numbers_in(info))
+            if infos:
+                tape.events.final_infos[i] = _own(info)
+            info = self._begin_episode(i, tape, t + 1) if restart else {}
+            tape.events.endings.append(ending)
+        elif self._masked or info or self.copies[i].action_masks:
+            self._write_mask(i, info, tape, t + 1)
+        if infos:
+            tape.events.infos[i] = _own(info)
+
+    def _write_observation(self, obs: Any, tape: Tape, row: int, i: int) -> None:
+        leaf = self._plain
+        if leaf and type(obs) is np.ndarray and obs.shape == leaf.shape and obs.dtype == leaf.dtype:
+            tape.obs[0][row, i] = obs
+            return
+        for array, value in zip(tape.obs, self.description.observations.convert(obs), strict=True):
+            array[row, i] = value
+
+    def _write_mask(self, i: int, info: Any, tape: Tape, row: int) -> None:
+        actions, method = self.description.actions, self.copies[i].action_masks
+        if not actions.mask_size:
+            return
+        if method:
+            with self._watching(i, CALL, "in action_masks()"):
+                mask = method()
+        else:
+            mask = info.get("action_mask") if isinstance(info, dict) else None
+        self._masked |= mask is not None
+        if self._masked:
+            tape.masks[row, i] = True if mask is None else actions.convert_mask(mask)
+
+    def _begin_episode(
+        self, i: int, tape: Tape, row: int, seed: int | None = None, options: Any = None
+    ) -> Any:
+        with self._watching(i, RESET, "in reset()"):
+            obs, info, tape.events.starts[i] = self.copies[i].reset(seed, options)
+        if obs is None:
+            raise RunError(
+                f"environment {self.first + i}: reset() returned None, not (observation, info)."
+            )
+        try:
+            self._write_observation(obs, tape, row, i)
+            self._write_mask(i, info, tape, row)
+        except InputError as error:
+            raise self.bad_data(i, error, self.ticks) from None
+        return info
+
+    def replay(self, tape: Tape, episodes: Sequence[Any]) -> list[float | None]:
+        deadline = time.monotonic() + REPLAY_SECONDS
+        scores: list[float | None] = [None] * self.num_envs
+        for i, episode in enumerate(episodes):
+            # Whatever goes wrong here, the caller starts a fresh episode and says so.
+            with contextlib.suppress(Exception):
+                scores[i] = episode and self._replay(i, *episode, tape, deadline)
+        tape.events.masked = self._masked
+        return scores
+
+    def _replay(self, i: int, start: Any, actions: Any, tape: Tape, deadline: float) -> Any:
+        self.status[ENV], self.status[PHASE] = i, RESET
+        layout, score = self.description.actions, 0.0
+        obs, info = self.copies[i].replay(start)
+        for action in layout.to_list(layout.bound(actions)):
+            self.status[TICK] += 1
+            obs, reward, terminated, truncated, info = five_values(self.copies[i].step(action))
+            score += float(as_numbers(reward, (), "a reward"))
+            if terminated or truncated or time.monotonic() > deadline:
+                return None
+        self._write_observation(obs, tape, 0, i)
+        self._write_mask(i, info, tape, 0)
+        return score
+
+    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        results = []
+        for i, one in enumerate(self.copies):
+            with self._watching(i, CALL, f"in {name}"):
+                results.append(one.call(name, args, kwargs))
+        return results
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+        for i, one in enumerate(self.copies):
+            with self._watching(i, CALL, f"when {name} was set"):
+                one.env.set_wrapper_attr(name, values[i])
+        self._attributes[name] = values
+
+    def close(self) -> None:
+        while self.copies:
+            try:
+                self.copies.pop().env.close()
+            except Exception as error:
+                notice(f"warning: closing an environment raised {describe(error)}")
+
+    def _chosen(self, only: Any) -> list[int]:
+        return [i for i in range(self.num_envs) if only is None or only[i]]
+
+    def _build(self, i: int) -> EnvCopy:
+        seed = self.share.seed
+        with self._watching(i, BUILD, "while being built"):
+            return EnvCopy(self.share.recipe, seed if seed is None else seed + self.first + i)
+
+    def _describe(self) -> Description:
+        env = self.copies[0].env
+        described = [
+            Description(
+                ObservationLayout(one.env.observation_space),
+                ActionLayout(one.env.action_space),
+                dict(env.metadata),
+                env.render_mode,
+                time_limit(env),
+            )
+            for one in self.copies
+        ]
+        return agreed(described)
+
+    def _refuse_shared_instances(self) -> None:
+        distinct = {id(layers(one.env)[-1]) for one in self.copies}
+        alone = self.num_envs == 1 < self.total_envs
+        if len(distinct) < self.num_envs or (alone and self.share.recipe.holds(self.copies[0].env)):
+            raise InputError(
+                "the factory returns the same object each time, but each copy needs its own.\n"
+                "Make it inside the function: lambda: MyEnv(), and not lambda: env."
+            )
+
+    def _restart(self, i: int, crash: CrashError, tape: Tape, t: int) -> None:
+        if self.status[RESTARTS] >= self.max_restarts:
+            raise crash
+        self.status[RESTARTS] += 1
+        notice(f"{crash}\nwarning: rebuilding environment {self.first + i}; its episode is dropped.")
+        with contextlib.suppress(Exception):
+            self.copies[i].env.close()
+        try:
+            self.copies[i] = self._build(i)
+            for name, values in self._attributes.items():
+                self.copies[i].env.set_wrapper_attr(name, values[i])
+            seed = derive_seed(self.share.seed, "restart", self.first + i, self.ticks)
+            self._begin_episode(i, tape, t + 1, seed)
+        except CrashError as again:
+            self._restart(i, again, tape, t)
+        tape.void(t, i)
+
+    @contextlib.contextmanager
+    def _watching(self, i: int, phase: int, doing: str) -> Iterator[None]:
+        self.status[ENV], self.status[PHASE] = i, phase
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if phase == BUILD and isinstance(error, InputError):
+                raise
+            after = f" after {self.moment(self.ticks)}" if self.ticks else ""
+            raise self._crash(i, error, doing + after) from error
+
+    def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
+        return CrashError(
+            f"{user_traceback(error)}\nenvironment {self.first + i} failed {when}: {describe(error)}"
+        )
+
+
+def agreed(descriptions: Sequence[Description]) -> Description:
+    """The description that all copies share."""
+    first = descriptions[0]
+    for other in descriptions[1:]:
+        for ours, theirs in zip(first[:2], other[:2], strict=True):
+            bounds = isinstance(ours, ActionLayout)
+            if outline(ours.space, bounds=bounds) != outline(theirs.space, bounds=bounds):
+                raise InputError(
+                    f"the copies of the environment differ: one has {ours.space} and another "
+                    f"{theirs.space}.\nGive them all the same spaces."
+                )
+    return first
+
+
+def _own(info: Any) -> dict[Any, Any]:
+    """An info that later steps can't change."""
+    if not isinstance(info, dict):
+        return {}
+    return {k: copy.copy(v) if isinstance(v, np.ndarray | list | dict) else v for k, v in info.items()}

@@ -1,0 +1,35 @@
+"""Refuse at once what can't fit in memory."""
+
+import functools
+
+from ppo.errors import InputError
+from ppo.machine import total_memory
+from ppo.vector.stepper import Stepper
+from ppo.vector.tape import tape_bytes
+
+# Beside the tape, a row has its noise, advantage, return, index and the like.
+BYTES_BESIDE_TAPE = 100
+
+
+def check_rollout_fits(stepper: Stepper, length: int) -> None:
+    observations, actions = stepper.description[:2]
+    rows = length * stepper.num_envs
+    # The features are held as float32 twice, and as float64 for their statistics.
+    needed = tape_bytes(observations, actions, length, stepper.num_envs)
+    needed += rows * (16 * observations.num_features + BYTES_BESIDE_TAPE)
+    check_memory(
+        needed,
+        f"a rollout of {length:,} steps in {stepper.num_envs:,} environments",
+        "--rollout-length or --num-envs",
+    )
+
+
+def check_memory(needed: int, what: str, flags: str) -> None:
+    if needed > _memory():
+        raise InputError(
+            f"{what} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
+            f"{_memory() / 1e9:,.1f} GB.\nLower {flags}."
+        )
+
+
+_memory = functools.cache(total_memory)

@@ -1,0 +1,49 @@
+"""What travels between a worker and its parent."""
+
+import mmap
+import os
+import pickle
+import tempfile
+from typing import Any
+
+import cloudpickle
+
+from ppo.vector.tape import Events
+
+
+def shared_file(size: int) -> int:
+    """A descriptor for shared memory. It has no name, so that no kill can leave it behind."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("ppo")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def map_file(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0)
+
+
+def dumps(message: Any) -> bytes:
+    try:
+        return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # the slower pickler also takes lambdas, and classes from a notebook
+        return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def dumps_reply(reply: Any) -> bytes:
+    """Like `dumps`, but an info's values that can't be pickled travel as their `repr`."""
+    try:
+        return dumps(reply)
+    except Exception:
+        if not isinstance(reply, Events):
+            raise
+    for info in [*reply.infos.values(), *reply.final_infos.values()]:
+        for key, value in info.items():
+            try:
+                dumps(value)
+            except Exception:
+                info[key] = repr(value)
+    return dumps(reply)

@@ -1,0 +1,175 @@
+"""A Gymnasium vector environment on worker processes."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from ppo.errors import InputError, notice
+from ppo.machine import available_cores
+from ppo.config import parse_argument
+from ppo.vector.group import EnvGroup, Share
+from ppo.vector.recipe import Recipe
+from ppo.vector.stepper import Stepper
+from ppo.vector.tape import Tape
+
+MAX_WORKERS = 256
+
+
+class ProcessVectorEnv(VectorEnv):
+    """Copies of an environment, several to a worker, that restart in the step that ends them.
+
+    `workers` defaults to one a core, and 0 steps in this process. `seed` serves only what the
+    environments draw from global generators while being built; episodes are seeded by `reset`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        num_envs: int = 4,
+        *,
+        workers: int | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        max_episode_steps: int | None = None,
+        step_timeout: float | None = None,
+        max_restarts: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        self.num_envs = parse_argument("num_envs", num_envs)
+        recipe = Recipe(
+            env,
+            dict(env_kwargs or {}),
+            parse_argument("wrapper", wrappers),
+            parse_argument("max_episode_steps", max_episode_steps),
+        )
+        self._stepper = _make_stepper(
+            recipe.portable(),
+            self.num_envs,
+            parse_argument("seed", seed),
+            parse_argument("workers", workers),
+            parse_argument("step_timeout", step_timeout),
+            parse_argument("max_restarts", max_restarts),
+        )
+        observations, actions, metadata, self.render_mode, _ = self._stepper.description
+        self.metadata = {**metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = observations.space
+        self.single_action_space = actions.space
+        self.observation_space = batch_space(observations.space, self.num_envs)
+        self.action_space = batch_space(actions.space, self.num_envs)
+        self._tape = self._stepper.new_tape(1)
+        self._finish_step: Callable[[Tape, int], None] | None = None
+        if observations.left_out:
+            notice(f"note: leaving out {', '.join(observations.left_out)}, which has no numbers.")
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        options = None if options is None else dict(options)
+        only = options.pop("reset_mask", None) if options else None
+        tape = self._new_tape()
+        self._stepper.reset(tape, seed_list(seed, self.num_envs), options, only)
+        for array in tape.states:
+            array[1] = array[0]
+        return self._observations(), self._infos()
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        if self._finish_step:
+            raise InputError("step_async() was called twice; call step_wait() between.")
+        flat = self._stepper.description.actions.flatten(actions, self.num_envs)
+        self._finish_step = self._stepper.begin_step(flat, True, None)
+
+    def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        finish = self._finish_step
+        if finish is None:
+            raise InputError("step_wait() needs a step_async() before it.")
+        tape = self._new_tape()
+        finish(tape, 0)
+        outcome = tape.rewards[0], tape.terminated[0], tape.truncated[0]
+        return self._observations(), *outcome, self._infos()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return tuple(self._stepper.call(name, args, kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._stepper.set_attr(name, one_each(values, self.num_envs))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._stepper.close()
+
+    def _new_tape(self) -> Tape:
+        self._finish_step = None
+        self._tape = self._stepper.next_tape([array[1] for array in self._tape.states], 1)
+        return self._tape
+
+    def _observations(self) -> Any:
+        return self._stepper.description.observations.nest([a[1].copy() for a in self._tape.obs])
+
+    def _infos(self) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        events = self._tape.events
+        for i, obs in final_observations(self._stepper, self._tape).items():
+            self._add_info(infos, {"final_obs": obs, "final_info": events.final_infos.get(i, {})}, i)
+        for i, info in events.infos.items():
+            self._add_info(infos, info, i)
+        return infos
+
+
+def final_observations(stepper: Stepper, tape: Tape) -> dict[int, Any]:
+    """The true last observation of each episode that ended on a tape of one step."""
+    nest = stepper.description.observations.nest
+    last = {ending.env: nest(ending.obs) for ending in tape.events.endings}
+    if tape.invalid.any():  # a rebuilt environment's episode ends where it was last seen
+        for i in np.flatnonzero(tape.invalid[0] & tape.truncated[0]).tolist():
+            last[i] = nest([array[0, i, ...].copy() for array in tape.obs])
+    return last
+
+
+def seed_list(seed: Any, count: int) -> list[int | None]:
+    """Environment i gets `seed + i`, as Python's int: Gymnasium rejects numpy's."""
+    if np.ndim(seed) == 0:
+        seed = parse_argument("seed", seed)
+        return [None if seed is None else seed + i for i in range(count)]
+    return [parse_argument("seed", one) for one in one_each(list(seed), count)]
+
+
+def one_each(values: Any, count: int) -> list[Any]:
+    """As in Gymnasium, a list or tuple has a value for each environment; anything else is for all."""
+    if not isinstance(values, list | tuple):
+        return [values] * count
+    if len(values) != count:
+        raise InputError(f"got {len(values)} values for {count} environments.")
+    return list(values)
+
+
+def _make_stepper(
+    recipe: Recipe,
+    num_envs: int,
+    seed: int | None,
+    workers: int | None,
+    step_timeout: float | None,
+    max_restarts: int,
+) -> Stepper:
+    if os.name != "posix":  # workers inherit their socket and memory as descriptors
+        if workers:
+            raise InputError("worker processes need Linux, macOS or WSL: use --workers 0.")
+        workers = 0
+    workers = min(available_cores() if workers is None else workers, num_envs, MAX_WORKERS)
+    if workers:
+        from ppo.vector.pool import WorkerPool
+
+        return WorkerPool(recipe, num_envs, seed, workers, step_timeout, max_restarts)
+    if step_timeout:
+        raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")
+    return EnvGroup(Share(recipe, 0, num_envs, num_envs, seed), max_restarts)

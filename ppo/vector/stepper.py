@@ -1,0 +1,130 @@
+"""What every source of steps offers, and the one loop that runs a policy on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ppo.errors import RunError
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+from ppo.vector.flaws import first_flaw
+from ppo.vector.tape import Tape
+
+
+class Description(NamedTuple):
+    """What is known of an environment once it is built."""
+
+    observations: ObservationLayout
+    actions: ActionLayout
+    metadata: dict[str, Any]
+    render_mode: str | None
+    time_limit: int | None
+
+
+class Actor(Protocol):
+    portable: bool  # whether it may be sent to workers
+
+    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
+        """A function of t that fills in the tape's actions, log-probs and values at t.
+
+        It returns False if the state, or the action that it led to, is unusable.
+        """
+
+
+class Stepper(ABC):
+    """Some environments that step together. Actions are flat and bounded: see `ActionLayout`.
+
+    `only`, where given, says which environments take part. They then don't restart by themselves.
+    """
+
+    description: Description
+    num_envs: int
+    total_envs: int  # more than `num_envs` for a worker's share
+    first = 0  # the index of its first environment among them all
+    workers = 0
+    ticks = 0  # the steps that each environment has taken
+
+    @abstractmethod
+    def reset(
+        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+    ) -> None:
+        """Start episodes, and write their first states into row 0."""
+
+    @abstractmethod
+    def step(
+        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+    ) -> None: ...
+
+    @abstractmethod
+    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """Each environment's attribute, or its result if the attribute is a method."""
+
+    @abstractmethod
+    def set_attr(self, name: str, values: Sequence[Any]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def begin_step(self, actions: np.ndarray, infos: bool, only: Any) -> Callable[[Tape, int], None]:
+        """Start a step, and return the function that waits for it."""
+        return partial(self.step, actions, infos=infos, only=only)
+
+    def replay(self, tape: Tape, episodes: Sequence[Any]) -> list[float | None]:
+        """Repeat (start, actions) in each environment, and write the states reached into row 0.
+
+        Returns the rewards that each earned on the way, or None where it could not be done.
+        """
+        return [None] * self.num_envs
+
+    def warm_up(self, module: str) -> None:  # noqa: B027 (only workers have anything to do)
+        """Have workers call a module's `warm_up()` while this process does something else."""
+
+    def new_tape(self, length: int) -> Tape:
+        observations, actions = self.description[:2]
+        return Tape.allocate(observations, actions, length, self.num_envs)
+
+    def next_tape(self, states: Sequence[np.ndarray], length: int) -> Tape:
+        """A new tape whose row 0 holds `states`: the observation's leaves, and then the masks."""
+        tape = self.new_tape(length)
+        for array, state in zip(tape.states, states, strict=True):
+            array[0] = state
+        return tape
+
+    def run(self, tape: Tape, actor: Actor, noise: np.ndarray) -> None:
+        """Fill a tape whose row 0 holds the present states."""
+        act, bound, step = actor.bind(tape, noise), self.description.actions.bound, self.step
+        for t in range(tape.length):
+            if not act(t):
+                self._check(tape, t)
+                raise RunError(
+                    f"the policy gave a NaN or infinite action at {self.moment(self.ticks + 1)}.\n"
+                    "Its weights have diverged: lower --lr."
+                )
+            step(bound(tape.actions[t]), tape, t)
+        self._check(tape, tape.length)
+
+    def moment(self, tick: int, action: np.ndarray | None = None) -> str:
+        """A step as the run counts it, and as one environment does."""
+        details = [f"its own step {tick:,}"] if self.total_envs > 1 else []
+        if action is not None:
+            layout = self.description.actions
+            details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
+        return f"step {tick * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
+
+    def bad_data(self, i: int, what: object, tick: int, action: Any = None) -> RunError:
+        when = "from reset()" if action is None else f"at {self.moment(tick, action)}"
+        return RunError(f"environment {self.first + i} returned {what} {when}.")
+
+    def _check(self, tape: Tape, steps: int) -> None:
+        """Raise for the earliest unusable value in the first `steps` steps of a tape."""
+        if flaw := first_flaw(tape, steps, *self.description[:2]):
+            action = None if flaw.from_reset else tape.actions[flaw.t, flaw.env]
+            raise self.bad_data(flaw.env, flaw.what, self.ticks - steps + flaw.t + 1, action)
+
+
+def _brief(action: Any) -> str:
+    with np.printoptions(precision=3, threshold=8, legacy="1.25"):
+        return f"{action!s:.80}"

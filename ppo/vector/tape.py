@@ -1,0 +1,137 @@
+"""The buffers that stepping writes into."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+
+NUMBER = (float, int, np.floating, np.integer, np.bool_)
+ALIGNMENT = 64
+
+
+class Ending(NamedTuple):
+    """The true last observation of an episode, and the numbers in its last info."""
+
+    t: int
+    env: int
+    obs: list[np.ndarray]
+    numbers: dict[str, float]
+
+
+@dataclass
+class Events:
+    """What happens too seldom, or is too loose, for an array. Keys are the tape's columns."""
+
+    endings: list[Ending] = field(default_factory=list)
+    # The seed or the random state from which each environment's latest episode began.
+    starts: dict[int, Any] = field(default_factory=dict)
+    # Infos are kept only on request: MuJoCo, for one, fills them at every step.
+    infos: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    final_infos: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    masked: bool = False
+
+    def merge(self, other: "Events", t: int, first: int) -> None:
+        """Take in the events of a tape that lies in this one from step `t` and column `first`."""
+        self.endings += [Ending(e.t + t, e.env + first, e.obs, e.numbers) for e in other.endings]
+        for mine, theirs in [
+            (self.starts, other.starts),
+            (self.infos, other.infos),
+            (self.final_infos, other.final_infos),
+        ]:
+            for i, value in theirs.items():
+                mine[i + first] = value
+        self.masked |= other.masked
+
+
+def numbers_in(info: Any) -> dict[str, float]:
+    if not info or not isinstance(info, Mapping):
+        return {}
+    numbers = {str(k): float(v) for k, v in info.items() if isinstance(v, NUMBER)}
+    return {key: value for key, value in numbers.items() if math.isfinite(value)}
+
+
+class Tape:
+    """T steps of n environments. Step t reads `obs` and `masks` at t, and writes them at t + 1."""
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        self.arrays = arrays
+        *self.obs, self.masks = arrays[:-7]
+        self.actions, self.log_probs, self.values = arrays[-7:-4]
+        self.rewards, self.terminated, self.truncated, self.invalid = arrays[-4:]
+        self.length, self.num_envs = self.rewards.shape
+        self.events = Events()
+
+    @classmethod
+    def allocate(
+        cls, observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
+    ) -> "Tape":
+        specs = array_specs(observations, actions, length, num_envs)
+        tape = cls([np.zeros(*spec) for spec in specs])
+        tape.masks[:] = True
+        return tape
+
+    @classmethod
+    def in_buffer(
+        cls, buffer: Any, observations: ObservationLayout, actions: ActionLayout, num_envs: int
+    ) -> "Tape":
+        """A tape of one step in shared memory, which has `tape_bytes` bytes."""
+        offset, arrays = 0, []
+        for shape, dtype in array_specs(observations, actions, 1, num_envs, np.float64):
+            arrays.append(np.ndarray(shape, dtype, buffer, offset))
+            offset += _padded_bytes(shape, dtype)
+        return cls(arrays)
+
+    def columns(self, envs: slice) -> "Tape":
+        return Tape([array[:, envs] for array in self.arrays])
+
+    @property
+    def states(self) -> list[np.ndarray]:
+        """The arrays that have T + 1 rows."""
+        return self.arrays[:-7]
+
+    @property
+    def outcomes(self) -> list[np.ndarray]:
+        """What the environments write, beside the states."""
+        return self.arrays[-4:]
+
+    @property
+    def dones(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    def void(self, steps: int | slice, envs: int | slice) -> None:
+        """Mark steps that never happened. They cut the episode, and are not learned from."""
+        self.rewards[steps, envs] = 0
+        self.terminated[steps, envs] = False
+        self.truncated[steps, envs] = self.invalid[steps, envs] = True
+
+
+def array_specs(
+    observations: ObservationLayout,
+    actions: ActionLayout,
+    length: int,
+    num_envs: int,
+    action_dtype: Any = np.float32,
+) -> list[tuple[tuple[int, ...], Any]]:
+    states, steps = (length + 1, num_envs), (length, num_envs)
+    return [
+        *[((*states, *leaf.shape), leaf.dtype) for leaf in observations.leaves],
+        ((*states, actions.mask_size), bool),
+        ((*steps, actions.width), action_dtype),
+        *[(steps, dtype) for dtype in (np.float32, np.float32, np.float64, bool, bool, bool)],
+    ]
+
+
+def tape_bytes(
+    observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
+) -> int:
+    specs = array_specs(observations, actions, length, num_envs, np.float64)
+    return sum(_padded_bytes(*spec) for spec in specs)
+
+
+def _padded_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    return -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
