@@ -72,7 +72,10 @@ class Config:
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
     max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
     target_kl: float | None = setting(
-        None, optional(real(0, above=True)), LEARNING, "end an update once an epoch's KL passes this"
+        None,
+        optional(real(0, above=True)),
+        LEARNING,
+        "end an update once an epoch's KL passes this",
     )
 
     hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the tanh layers")
@@ -128,7 +131,9 @@ def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
         if name not in SETTINGS:
-            raise InputError(f"there is no setting {key!r}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}")
+            raise InputError(
+                f"there is no setting {key!r}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}"
+            )
         if name in settings:
             raise InputError(f"{name} is set twice.")
         settings[name] = parse_argument(name, value)

@@ -127,7 +127,9 @@ def _batch(
     rollout: Rollout, advantages: np.ndarray, returns: np.ndarray, valid: np.ndarray, sequences: Any
 ) -> Batch:
     if not np.isfinite(returns[valid]).all():
-        raise InputError("the rollout's rewards or values hold NaN or infinity; nothing was learned.")
+        raise InputError(
+            "the rollout's rewards or values hold NaN or infinity; nothing was learned."
+        )
     # Over the whole rollout and not each minibatch, where a single row would have no spread.
     counted = advantages[valid].astype(np.float64)
     advantages = ((advantages - counted.mean()) / (counted.std() + 1e-8)).astype(np.float32)

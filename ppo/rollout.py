@@ -82,7 +82,9 @@ def collect_trajectories(
     and `v`. After an error or an interrupt, the next call starts new episodes.
     """
     if not isinstance(envs, parallelEnv):
-        raise InputError(f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs).")
+        raise InputError(
+            f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
+        )
     length, stepper = parse_argument("rollout_length", rollout_length), envs._stepper
     check_rollout_fits(stepper, length)
     check_fit(policy, envs.observation_space, envs.action_space)
@@ -91,7 +93,9 @@ def collect_trajectories(
     actor = make_actor(policy, engine, stepper.description, carry.memory)
     tape = stepper.next_tape(carry.states, length)
     tape.events.masked = carry.masked
-    stepper.run(tape, actor, stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape))
+    stepper.run(
+        tape, actor, stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape)
+    )
     # Workers report in the order of their environments, which must not show in the result.
     tape.events.endings.sort(key=lambda ending: ending[:2])
     rollout = _to_rollout(tape, actor, envs)

@@ -68,7 +68,9 @@ class AutogradEngine:
         loss, figures = self.loss(indices)
         self.optimizer.zero_grad()
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(self.parameters, self._objective.max_grad_norm, foreach=True)
+        norm = nn.utils.clip_grad_norm_(
+            self.parameters, self._objective.max_grad_norm, foreach=True
+        )
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
         # Kept on the device: reading a number back would make each step wait for a GPU.
@@ -84,7 +86,10 @@ class AutogradEngine:
 
     def state(self) -> dict[str, Any]:
         return {
-            name: [int(adam["step"]), *(to_numpy(adam[k]).copy() for k in ("exp_avg", "exp_avg_sq"))]
+            name: [
+                int(adam["step"]),
+                *(to_numpy(adam[k]).copy() for k in ("exp_avg", "exp_avg_sq")),
+            ]
             for name, parameter in self.policy.named_parameters()
             if (adam := self.optimizer.state.get(parameter))
         }

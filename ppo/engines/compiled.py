@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg  # noqa: F401 (loads the BLAS that numba calls, so that it can be limited)
+import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -31,6 +32,8 @@ class CompiledEngine:
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0
         self._capacity = 0
+        if not kernels.adam.signatures:
+            self._load_kernels()
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
@@ -39,7 +42,7 @@ class CompiledEngine:
         before = self.moments.copy(), self.steps
         # On products this small, BLAS threads cost more than they save, and spin while workers step.
         try:
-            with _blas().limit(limits=1), announcing_compilation():
+            with _blas().limit(limits=1):
                 yield
         except BaseException:
             self.moments, self.steps = before
@@ -49,7 +52,9 @@ class CompiledEngine:
     def step(self, indices: Tensor, lr: float) -> None:
         self.gradient(indices, self._totals)
         self.steps += 1
-        kernels.adam(self.params, self.grads, self.moments, self.steps, lr, self._settings, self._totals)
+        kernels.adam(
+            self.params, self.grads, self.moments, self.steps, lr, self._settings, self._totals
+        )
 
     def gradient(self, indices: Tensor, totals: np.ndarray) -> None:
         rows = indices.numpy()
@@ -101,9 +106,23 @@ class CompiledEngine:
         targets[:, 2] = (batch.returns - shift[-1]) / scale[-1]
         return features, np.ascontiguousarray(actions, np.float32), masks, targets
 
+    def _load_kernels(self) -> None:
+        """Take a step on no rows, so that the first update is no slower than the others."""
+        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
+        empty = np.zeros((0, 0), np.float32)
+        self._rows = empty, empty, empty.astype(bool), empty
+        self._settings = np.zeros(len(Objective._fields))
+        self._allocate(1)
+        with announcing_compilation():
+            self.step(torch.zeros(0, dtype=torch.long), 0.0)
+        self.restore({})
+
     def _allocate(self, rows: int) -> None:
         layers = self.network.layers
         used = rows * (layers[-1, kernels.WRITES] + 1)
         spare = max(rows * layers[-1, kernels.INPUTS], 3 * layers[-2, kernels.OUTPUTS])
-        self._activations, self._deltas = np.zeros(used, np.float32), np.zeros(used + spare, np.float32)
+        self._activations, self._deltas = (
+            np.zeros(used, np.float32),
+            np.zeros(used + spare, np.float32),
+        )
         self._capacity = rows

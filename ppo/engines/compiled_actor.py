@@ -32,7 +32,9 @@ class CompiledActor:
         plain = tape.obs[0].reshape(tape.length + 1, tape.num_envs, -1)
 
         def act(t: int) -> bool:
-            features[:] = plain[t] if is_plain else self.observations.features([a[t] for a in tape.obs])
+            features[:] = (
+                plain[t] if is_plain else self.observations.features([a[t] for a in tape.obs])
+            )
             return step(t)
 
         return act
@@ -51,7 +53,9 @@ class CompiledActor:
 
     def _stepper(self, *arrays: np.ndarray) -> Callable[[int], bool]:
         network = self.params, self.layers, self.columns, self.norms
-        row = np.empty(self.layers[-1, kernels.WRITES] + 1 + self.layers[-2, kernels.OUTPUTS], np.float32)
+        row = np.empty(
+            self.layers[-1, kernels.WRITES] + 1 + self.layers[-2, kernels.OUTPUTS], np.float32
+        )
         return functools.partial(kernels.act, *network, *arrays, row)
 
     def load(self) -> None:

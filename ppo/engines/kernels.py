@@ -135,7 +135,9 @@ def act(
         for c in range(columns.shape[1]):
             count, offset, scale = int(columns[CHOICES, c]), columns[OFFSET, c], columns[SCALE, c]
             if count:
-                log_total = softmax(outputs[output:], masks[t, env, output - gaussian :], count, spare)
+                log_total = softmax(
+                    outputs[output:], masks[t, env, output - gaussian :], count, spare
+                )
                 chosen, left = 0, noise[t, env, c]
                 for k in range(count):
                     if spare[k] > 0 and left >= 0:
@@ -164,7 +166,11 @@ def block(buffer: Array, start: int, rows: int, width: int) -> Array:
 def forward(params: Array, layers: Array, activations: Array, rows: int) -> None:
     """A batch whose features are in place. Each layer's outputs are one (rows, width) block."""
     for layer in range(len(layers)):
-        start, inputs, outputs = layers[layer, WEIGHTS], layers[layer, INPUTS], layers[layer, OUTPUTS]
+        start, inputs, outputs = (
+            layers[layer, WEIGHTS],
+            layers[layer, INPUTS],
+            layers[layer, OUTPUTS],
+        )
         y = block(activations, layers[layer, WRITES] * rows, rows, outputs)
         x = block(activations, layers[layer, READS] * rows, rows, inputs)
         np.dot(x, block(params, start, inputs, outputs), y)
@@ -185,10 +191,16 @@ def backward(
     """From the heads' deltas to every layer's gradient. The features' slot in `deltas` is unused."""
     spare = (layers[-1, WRITES] + 1) * rows
     for layer in range(len(layers) - 1, -1, -1):
-        start, inputs, outputs = layers[layer, WEIGHTS], layers[layer, INPUTS], layers[layer, OUTPUTS]
+        start, inputs, outputs = (
+            layers[layer, WEIGHTS],
+            layers[layer, INPUTS],
+            layers[layer, OUTPUTS],
+        )
         reads = layers[layer, READS] * rows
         delta = block(deltas, layers[layer, WRITES] * rows, rows, outputs)
-        np.dot(block(activations, reads, rows, inputs).T, delta, block(grads, start, inputs, outputs))
+        np.dot(
+            block(activations, reads, rows, inputs).T, delta, block(grads, start, inputs, outputs)
+        )
         bias = grads[start + inputs * outputs :]
         for j in range(outputs):
             bias[j] = 0
@@ -235,7 +247,10 @@ def loss_gradient(
     for c in range(columns.shape[1]):
         if columns[CHOICES, c] == 0:
             log_width += log_stds[gaussian] + math.log(columns[SCALE, c]) + LOG_ROOT_TWO_PI
-            std_grads[gaussian], spare[gaussian] = -settings[ENTROPY_COEF], math.exp(-log_stds[gaussian])
+            std_grads[gaussian], spare[gaussian] = (
+                -settings[ENTROPY_COEF],
+                math.exp(-log_stds[gaussian]),
+            )
             gaussian += 1
     # Scratch: one over each std, then each output's probability or deviation, then its entropy term.
     kept, entropy_terms = spare[gaussian:], spare[gaussian + outputs.shape[1] :]
@@ -323,7 +338,13 @@ def gradient(
 
 @kernel("reassoc")
 def adam(
-    params: Array, grads: Array, moments: Array, step: int, lr: float, settings: Array, totals: Array
+    params: Array,
+    grads: Array,
+    moments: Array,
+    step: int,
+    lr: float,
+    settings: Array,
+    totals: Array,
 ) -> None:
     """Clip the gradient's norm and take one step, as `torch.optim.Adam` does."""
     squares = 0.0

@@ -29,7 +29,9 @@ def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any
         result = policy.act(*args, **extras)
     except TypeError:
         if refused := [name for name in extras if not accepts(policy.act, name)]:
-            raise InputError(f"the policy's act() must take `{refused[0]}`, which is in use.") from None
+            raise InputError(
+                f"the policy's act() must take `{refused[0]}`, which is in use."
+            ) from None
         raise
     if isinstance(result, tuple) and not hasattr(result, "_fields"):
         result = dict(zip(RESULTS, result, strict=False))
@@ -103,5 +105,7 @@ class TorchActor:
     def _call(self, leaves: Any, mask: Any, memory: Any, noise: Any) -> dict[str, Tensor]:
         inputs = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         states = states_tensor(self.observations, leaves)
-        states, extras = map_leaves(lambda x: torch.as_tensor(x, device=self.device), (states, inputs))
+        states, extras = map_leaves(
+            lambda x: torch.as_tensor(x, device=self.device), (states, inputs)
+        )
         return call_act(self.policy, len(leaves[0]), states, **extras)

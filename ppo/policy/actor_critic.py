@@ -70,7 +70,8 @@ class ActorCritic(nn.Module):
         self.trained_steps = 0
         self._needs_mask = False
         self._run_settings: dict[str, Any] | None = None  # of the run that trained it
-        self._rng = np.random.default_rng(derive_seed(seed, "sampling"))
+        self._from_file = False
+        self._reseed(seed)
         self._memory: Tensor | None = None
 
     def forward(
@@ -81,7 +82,9 @@ class ActorCritic(nn.Module):
         inputs = self.inputs, leaves, *self.inputs(leaves)
         memories: Sequence[Any] = [None] * len(self.trunks)
         if self.memory_size:
-            memory = inputs[2].new_zeros(len(leaves[0]), self.memory_size) if memory is None else memory
+            memory = (
+                inputs[2].new_zeros(len(leaves[0]), self.memory_size) if memory is None else memory
+            )
             memories = self._here(memory).chunk(len(self.trunks), dim=1)
         results = [
             trunk(inputs, part, self._here(starts))
@@ -157,16 +160,38 @@ class ActorCritic(nn.Module):
         if not np.isfinite(returns).all() or self._observations.complaint(arrays):
             raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
         self.inputs.update(states)
-        self.value_normalizer.update(returns)
+        self._rescale_values(returns)
+
+    @torch.no_grad()
+    def _rescale_values(self, returns: np.ndarray) -> None:
+        """Move the value scale, and the value head against it (PopArt: van Hasselt et al., 2016).
+
+        Otherwise every predicted value would jump with the statistics, and the jumps would feed
+        back into the returns through bootstrapping.
+        """
+        normalizer, critic = self.value_normalizer, self.critic
+        shift, scale = normalizer.shift.clone(), normalizer.scale.clone()
+        was_guessed = not normalizer.var.item()
+        normalizer.update(returns)
+        ratio = scale / normalizer.scale
+        if was_guessed:  # what was learned at a scale of 1 is only noise beside tiny returns
+            critic.weight *= ratio.clamp(max=1)
+            critic.bias.zero_()
+        else:
+            critic.weight *= ratio
+            critic.bias.copy_(critic.bias * ratio + (shift - normalizer.shift) / normalizer.scale)
+
+    def _reseed(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(derive_seed(seed, "sampling"))
 
     def _make_encoder(self, encoder: Any) -> nn.Module:
         return DefaultEncoder(self.inputs) if encoder is None else UserEncoder(self.inputs, encoder)
 
     def _initialize(self) -> None:
-        """Orthogonal weights, small in the action head so that the first policy is even."""
+        """Orthogonal weights, with heads that start out even in actions and zero in value."""
         if self.actor.weight.is_meta:
             return
-        gains: dict[Any, float] = {self.actor: 0.01, self.critic: 1.0}
+        gains: dict[Any, float] = {self.actor: 0.01, self.critic: 0.0}
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d) and ".encoder.module" not in name:
                 nn.init.orthogonal_(module.weight, gains.get(module, math.sqrt(2)))

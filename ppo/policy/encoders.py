@@ -121,7 +121,9 @@ def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int
     halvings keep the last map within 128 cells.
     """
     large = min(height, width) >= 64
-    plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)] if large else [(16, 3, 2, 1), (32, 3, 2, 1)]
+    plan = (
+        [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)] if large else [(16, 3, 2, 1), (32, 3, 2, 1)]
+    )
     layers: list[nn.Module] = []
     while plan or height * width > 128:
         out, kernel, stride, padding = plan.pop(0) if plan else (channels, 3, 2, 1)
@@ -194,7 +196,8 @@ def _build(encoder: Any, space: spaces.Space) -> nn.Module:
     if isinstance(encoder, nn.Module):
         return copy.deepcopy(encoder)
     takes_space = any(
-        p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(encoder).parameters.values()
+        p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        for p in inspect.signature(encoder).parameters.values()
     )
     module = encoder(space) if takes_space else encoder()
     if not isinstance(module, nn.Module):

@@ -1,5 +1,6 @@
 """Whether a policy fits an environment."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -10,15 +11,17 @@ from ppo.spaces.serial import outline
 
 
 def check_fit(policy: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    """Refuse other spaces than the policy's. An observation's bounds and dtype may differ."""
-    if not isinstance(policy, ActorCritic):
-        return
-    for name, ours, theirs in [
-        ("observation", policy.observation_space, observation_space),
-        ("action", policy.action_space, action_space),
-    ]:
+    if isinstance(policy, ActorCritic):
+        check_spaces(
+            (policy.observation_space, policy.action_space), (observation_space, action_space)
+        )
+
+
+def check_spaces(policy: Sequence[spaces.Space], env: Sequence[spaces.Space]) -> None:
+    """Compare (observation, action) spaces. An observation's bounds and dtype may differ."""
+    for name, ours, theirs in zip(("observation", "action"), policy, env, strict=True):
         bounds = name == "action"
-        if ours is not theirs and outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
+        if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
             raise InputError(
                 f"the policy's {name} space is {ours}, but the environment's is {theirs}.\n"
                 "Use the environment that it was made for, with the same arguments and wrappers."

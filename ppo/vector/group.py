@@ -18,7 +18,18 @@ from ppo.spaces.tree import as_numbers
 from ppo.vector.old_gym import five_values
 from ppo.vector.recipe import Recipe, layers, time_limit
 from ppo.vector.single import EnvCopy
-from ppo.vector.status import BUILD, CALL, ENV, PHASE, RESET, RESTARTS, STEP, STOP, TICK, status_view
+from ppo.vector.status import (
+    BUILD,
+    CALL,
+    ENV,
+    PHASE,
+    RESET,
+    RESTARTS,
+    STEP,
+    STOP,
+    TICK,
+    status_view,
+)
 from ppo.vector.stepper import Description, Stepper
 from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in
 
@@ -231,7 +242,9 @@ class EnvGroup(Stepper):
         if self.status[RESTARTS] >= self.max_restarts:
             raise crash
         self.status[RESTARTS] += 1
-        notice(f"{crash}\nwarning: rebuilding environment {self.first + i}; its episode is dropped.")
+        notice(
+            f"{crash}\nwarning: rebuilding environment {self.first + i}; its episode is dropped."
+        )
         with contextlib.suppress(Exception):
             self.copies[i].env.close()
         try:
@@ -279,4 +292,6 @@ def _own(info: Any) -> dict[Any, Any]:
     """An info that later steps can't change."""
     if not isinstance(info, dict):
         return {}
-    return {k: copy.copy(v) if isinstance(v, np.ndarray | list | dict) else v for k, v in info.items()}
+    return {
+        k: copy.copy(v) if isinstance(v, np.ndarray | list | dict) else v for k, v in info.items()
+    }

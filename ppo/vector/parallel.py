@@ -70,10 +70,9 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.ps = tuple(range(self.num_envs))
         self.observation_space = self._stepper.description.observations.space
         self.action_space = self._stepper.description.actions.space
-        self._first_seed = seed
-        self._noise = np.random.default_rng(derive_seed(seed, "action noise"))
         # None before the first reset, and whenever an error has left the episodes unknown.
         self._carry: Carry | None = None
+        self._reseed(seed)
         self._attributes: dict[str, list[Any]] = {}
         self._pending: tuple[Callable[[Tape, int], None], Carry] | None = None
 
@@ -140,6 +139,11 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _reseed(self, seed: int | None) -> None:
+        """Seed the next reset, and the noise from which actions are sampled."""
+        self._first_seed, self._carry = seed, None
+        self._noise = np.random.default_rng(derive_seed(seed, "action noise"))
 
     def _take_carry(self, reset: bool = False) -> Carry:
         """The episodes in progress. Whoever takes them puts them back once stepping succeeds."""

@@ -83,8 +83,10 @@ class WorkerPool(Stepper):
     ) -> None:
         self.begin_step(actions, infos, only)(tape, t)
 
-    def begin_step(self, actions: np.ndarray, infos: bool, only: Any) -> Callable[[Tape, int], None]:
-        self._settle()
+    def begin_step(
+        self, actions: np.ndarray, infos: bool, only: Any
+    ) -> Callable[[Tape, int], None]:
+        self.settle()
         self._shared.actions[0] = actions
         for flags in self._shared.outcomes:
             flags.fill(0)
@@ -109,7 +111,7 @@ class WorkerPool(Stepper):
         """Let each worker run its whole share, when the actor can travel."""
         if not actor.portable:
             return super().run(tape, actor, noise)
-        self._settle()
+        self.settle()
         for w, s in enumerate(self._slices):
             states = [array[0, s] for array in tape.states]
             share = np.ascontiguousarray(noise[:, s])
@@ -147,7 +149,7 @@ class WorkerPool(Stepper):
             mine[row, envs] = shared[shared_row, envs]
 
     def _exchange(self, requests: Sequence[bytes]) -> list[Any]:
-        self._settle()
+        self.settle()
         for process, request in zip(self.processes, requests, strict=True):
             process.send(request)
         return self._gather(range(self.workers))
@@ -169,7 +171,7 @@ class WorkerPool(Stepper):
     def _watch(self, w: int) -> Watch:
         return Watch(self._statuses[w], self._slices[w], self.moment, self.step_timeout)
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Clear up after a command that an error or an interrupt left unanswered."""
         if not self.processes:
             raise RunError("the environments are closed.")

@@ -76,7 +76,9 @@ class _PythonStream:
 
     def get(self) -> np.ndarray:
         # The last entry is the spare normal sample, if there is one.
-        return np.array([*self.state[1], *([] if self.state[2] is None else [self.state[2]])], float)
+        return np.array(
+            [*self.state[1], *([] if self.state[2] is None else [self.state[2]])], float
+        )
 
     def set(self, state: np.ndarray) -> None:
         spare = float(state[625]) if len(state) > 625 else None

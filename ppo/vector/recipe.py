@@ -12,7 +12,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppo.errors import InputError, missing_package, suggest
-from ppo.importing import PLACEHOLDER, absolute_name, split_name
+from ppo.importing import PLACEHOLDER, absolute_name, accepts, split_name
 from ppo.vector.old_gym import OldGymEnv, is_modern
 from ppo.vector.registry import find_env, find_wrapper
 
@@ -59,9 +59,7 @@ class Recipe:
     def _from_spec(self, spec: EnvSpec) -> gym.Env:
         if is_atari(spec) and self.kwargs.get("obs_type") != "ram":
             return self._atari(spec)
-        creator: Any = spec.entry_point
-        if isinstance(creator, str):
-            creator = load_env_creator(creator)
+        creator = _creator(spec)
         if isinstance(creator, type) and not is_modern(creator):
             spec = replace(spec, entry_point=lambda **kwargs: _modernize(creator(**kwargs)))
         # The checker would warn about the loose habits that are handled when stepping.
@@ -84,6 +82,17 @@ class Recipe:
         if self.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
         return env
+
+    def render_modes(self) -> Sequence[str] | None:
+        """The modes that the environment declares, or None if it takes no `render_mode`."""
+        try:
+            creator = _creator(find_env(self.source))
+        except (gym.error.DependencyNotInstalled, ImportError):
+            return ()  # building it will say what to install
+        if not accepts(creator, "render_mode"):
+            return None
+        metadata = getattr(creator, "metadata", None)
+        return metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
 
     def holds(self, env: gym.Env) -> bool:
         """Whether the factory keeps `env` in a variable, and so would hand it to every copy."""
@@ -112,6 +121,11 @@ def time_limit(env: gym.Env) -> int | None:
     return min(limits, default=None)
 
 
+def _creator(source: Any) -> Any:
+    creator = source.entry_point if isinstance(source, EnvSpec) else source
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
 def _modernize(env: Any) -> gym.Env:
     if isinstance(env, gym.vector.VectorEnv):
         raise InputError(
@@ -126,10 +140,8 @@ def _modernize(env: Any) -> gym.Env:
 
 def _explain_arguments(error: TypeError, source: Any, kwargs: Mapping[str, Any]) -> None:
     """Raise a plain error if the environment's arguments don't fit its signature."""
-    creator = source.entry_point if isinstance(source, EnvSpec) else source
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
     given = {**getattr(source, "kwargs", {}), **kwargs}
-    signature = inspect.signature(creator)
+    signature = inspect.signature(_creator(source))
     unknown = [key for key in kwargs if f"argument {key!r}" in str(error)]
     try:
         signature.bind(**given)

@@ -68,7 +68,9 @@ class Stepper(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def begin_step(self, actions: np.ndarray, infos: bool, only: Any) -> Callable[[Tape, int], None]:
+    def begin_step(
+        self, actions: np.ndarray, infos: bool, only: Any
+    ) -> Callable[[Tape, int], None]:
         """Start a step, and return the function that waits for it."""
         return partial(self.step, actions, infos=infos, only=only)
 
@@ -81,6 +83,9 @@ class Stepper(ABC):
 
     def warm_up(self, module: str) -> None:  # noqa: B027 (only workers have anything to do)
         """Have workers call a module's `warm_up()` while this process does something else."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait until no earlier command is under way."""
 
     def new_tape(self, length: int) -> Tape:
         observations, actions = self.description[:2]
@@ -98,13 +103,13 @@ class Stepper(ABC):
         act, bound, step = actor.bind(tape, noise), self.description.actions.bound, self.step
         for t in range(tape.length):
             if not act(t):
-                self._check(tape, t)
+                self.check(tape, t)
                 raise RunError(
                     f"the policy gave a NaN or infinite action at {self.moment(self.ticks + 1)}.\n"
                     "Its weights have diverged: lower --lr."
                 )
             step(bound(tape.actions[t]), tape, t)
-        self._check(tape, tape.length)
+        self.check(tape, tape.length)
 
     def moment(self, tick: int, action: np.ndarray | None = None) -> str:
         """A step as the run counts it, and as one environment does."""
@@ -118,7 +123,7 @@ class Stepper(ABC):
         when = "from reset()" if action is None else f"at {self.moment(tick, action)}"
         return RunError(f"environment {self.first + i} returned {what} {when}.")
 
-    def _check(self, tape: Tape, steps: int) -> None:
+    def check(self, tape: Tape, steps: int) -> None:
         """Raise for the earliest unusable value in the first `steps` steps of a tape."""
         if flaw := first_flaw(tape, steps, *self.description[:2]):
             action = None if flaw.from_reset else tape.actions[flaw.t, flaw.env]

@@ -1,0 +1,90 @@
+"""Score a saved policy, watch it, or record a video."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo.cli.output import reserve_stdout
+from ppo.cli.parser import Parser
+from ppo.errors import InputError
+from ppo.locations import RUNS, find_checkpoint, newest_run
+from ppo.report.progress import say, score
+from ppo.report.summary import command
+
+SAMPLE_POLICY = Path(__file__).parents[2] / RUNS / "cartpole.safetensors"
+
+
+def make_parser(prog: str) -> Parser:
+    parser = Parser(
+        prog,
+        "Score a saved policy in the environment it was trained in. With no arguments, show the "
+        "newest run in a window, if there is a display.",
+        "[RUN_OR_FILE] [options]",
+    )
+    add = parser.add_argument
+    add("run", nargs="?", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint [the newest]")
+    add("--best", action="store_true", help="the run's best checkpoint, and not its last")
+    add("--episodes", metavar="N", help="episodes to play [10; 3 in a window; 1 in a video]")
+    add("--seed", metavar="N", help="episode k starts from seed N + k")
+    add("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
+    add("--render", action="store_true", help="show it in a window")
+    add("--video", metavar="FILE", help="record a .gif or .mp4, which needs no display")
+    add("--env", metavar="NAME", help="another environment, or the same one named again")
+    add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
+    add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
+    add("--trust", action="store_true", help="import the code that the checkpoint names")
+    add("--json", action="store_true", help="print the result as JSON, and the rest to stderr")
+    return parser
+
+
+def main(prog: str, words: Sequence[str]) -> None:
+    given: dict[str, Any] = make_parser(prog).read(words)
+    print_result = reserve_stdout() if given.pop("json", False) else None
+    source = given.pop("run", None) or _default_source()
+    path = find_checkpoint(source, given.pop("best", False))
+
+    from ppo.evaluation import evaluate
+    from ppo.report.screen import NothingToShowError, has_display
+
+    say(f"Evaluating {path}")
+    given["deterministic"] = not given.pop("stochastic", False)
+    given.setdefault("episodes", 1 if "video" in given else 3 if "render" in given else 10)
+    result = None
+    if not words and has_display():
+        try:
+            result = evaluate(path, episodes=3, render=True)
+        except NothingToShowError as error:
+            say(f"note: {error}")
+    result = result or evaluate(path, **given)
+    if print_result:
+        names = "env", "mean", "std", "returns", "lengths", "capped", "infos"
+        print_result({name: getattr(result, name) for name in names})
+    else:
+        say(_report(result))
+    if "video" in given:
+        say(f"Wrote {given['video']}")
+    elif not words and not has_display():
+        say(
+            f"There is no display. For a video: {command('evaluate', source, '--video', 'policy.gif')}"
+        )
+
+
+def _default_source() -> Path:
+    if run := newest_run():
+        return run
+    if SAMPLE_POLICY.is_file():
+        return SAMPLE_POLICY
+    example = command("train", "--env", "CartPole-v1")
+    raise InputError(f"there is no run under {RUNS}/. Name one, or train one: {example}")
+
+
+def _report(result: Any) -> str:
+    count = len(result.returns)
+    if not count:
+        return "The window was closed before an episode ended."
+    lines = [
+        f"{result.env}: mean return {score(result.mean)}, std {score(result.std)}, over "
+        f"{count} episode{'s' * (count > 1)} of mean length {score(sum(result.lengths) / count)}",
+        "Returns: " + "  ".join(map(score, result.returns[:20])) + "  ..." * (count > 20),
+    ]
+    return "\n".join(lines + [f"{key}: {score(value)}" for key, value in result.infos.items()])

@@ -1,0 +1,66 @@
+"""Run a command, and turn its outcome into an exit status."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppo import __version__
+from ppo.errors import InputError, RunError, notice, suggest
+from ppo.runs.signals import SignalGuard
+
+COMMANDS = {
+    "train": "train a policy",
+    "evaluate": "score a saved policy, watch it, or record a video",
+}
+USAGE = "usage: ppo COMMAND [options]\n\n" + "".join(
+    f"  {name:10}{text}\n" for name, text in COMMANDS.items()
+)
+
+
+def main(command: str | None = None) -> int:
+    """`train.py` and `evaluate.py` name their command. For `ppo` it is the first argument."""
+    SignalGuard.owns_process = True
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        _dispatch(command, sys.argv[1:])
+    except (InputError, RunError) as error:
+        text = str(error)
+        notice(text if text.startswith("Traceback") else f"error: {text}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        _prepare_to_exit()
+    return 0
+
+
+def _dispatch(command: str | None, words: Sequence[str]) -> None:
+    prog = Path(sys.argv[0]).name
+    if command is None:
+        if not words or words[0] in ("-h", "--help", "help"):
+            print(f"{USAGE}\nEach command has its own --help.")
+            return
+        if words[0] == "--version":
+            print(f"brisk-ppo {__version__}")
+            return
+        command, *words = words
+        prog = f"ppo {command}"
+        if command not in COMMANDS:
+            raise InputError(
+                f"there is no command {command!r}.{suggest(command, COMMANDS)}\n{USAGE}"
+            )
+    importlib.import_module(f"ppo.cli.{command}").main(prog, words)
+
+
+def _prepare_to_exit() -> None:
+    # Collecting the objects of torch and numba would add most of a second to every command.
+    gc.freeze()
+    try:
+        sys.stdout.flush()
+    except OSError:  # a closed pipe, which Python would report once more on exit
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,0 +1,135 @@
+"""Score a policy on fresh episodes."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from ppo.checkpoint import load
+from ppo.config import parse_argument, parse_value
+from ppo.errors import InputError, RunError, notice
+from ppo.importing import name_of
+from ppo.parsing import count
+from ppo.playing import Player, Step, play, takes_batches
+from ppo.report.metrics import mean, mean_by_key
+from ppo.report.screen import Screen, WindowClosedError, open_renderable
+from ppo.saved_env import env_settings
+from ppo.seeds import derive_seed
+from ppo.vector.parallel import parallelEnv
+
+# Where an environment has no time limit, an episode is cut after this many steps.
+EPISODE_CAP = 10_000
+MAX_COPIES = 16
+
+
+@dataclass
+class Evaluation:
+    env: str
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    capped: int = 0  # episodes that were cut because they didn't end
+    infos: dict[str, float] = field(default_factory=dict)  # means of the last infos' numbers
+
+    @property
+    def mean(self) -> float:
+        return mean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns)) if self.returns else math.nan
+
+
+def evaluate(
+    policy: Any,
+    env: Any = None,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrapper: Sequence[Any] | None = None,
+    max_episode_steps: int | None = None,
+    render: bool = False,
+    video: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+) -> Evaluation:
+    """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
+
+    `policy` is anything with `predict`, or a run's folder or file. `env` defaults to the one it was
+    trained in, whose arguments, wrappers and time limit apply unless others are given.
+    """
+    episodes, seed = parse_value("episodes", episodes, count(1)), parse_argument("seed", seed)
+    seed = derive_seed(None, "evaluation") if seed is None else seed
+    if isinstance(policy, str | os.PathLike):
+        policy = load(policy, trust=trust)
+    given = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
+    given["max_episode_steps"] = limit = parse_argument("max_episode_steps", max_episode_steps)
+    screen = Screen(render, video) if render or video else None
+    with _open_envs(policy, given, episodes, seed, screen, trust) as (envs, name):
+        cap = limit or envs._stepper.description.time_limit or EPISODE_CAP
+        result, player = Evaluation(name), Player(policy, envs, deterministic, seed)
+        if screen is None:
+            _score(result, play(envs, player, episodes, seed, cap))
+        else:
+            with screen.showing(envs), contextlib.suppress(WindowClosedError):
+                steps = play(envs, player, episodes, seed, cap, after_reset=screen.capture)
+                _score(result, screen.follow(steps))
+    if result.capped and not limit:
+        notice(
+            f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
+            "were cut there. --max-episode-steps sets another cap."
+        )
+    if screen and screen.failure:
+        raise RunError(f"the mean return is {result.mean:g}, but {screen.failure}")
+    return result
+
+
+def _score(result: Evaluation, steps: Iterator[Step]) -> None:
+    running: dict[int, list[Any]] = {}
+    finished: dict[int, list[Any]] = {}
+    try:
+        for tape, first, playing, ending in steps:
+            if tape.invalid[0, playing].any():
+                raise RunError("an environment failed, so its episode has no score.")
+            for i in np.flatnonzero(playing).tolist():
+                episode = running.setdefault(first + i, [0.0, 0])
+                episode[0] += float(tape.rewards[0, i])
+                episode[1] += 1
+                if ending[i]:
+                    numbers = next((e.numbers for e in tape.events.endings if e.env == i), {})
+                    finished[first + i] = [*running.pop(first + i), numbers]
+                    result.capped += not tape.dones[0, i]
+    finally:  # a closed window keeps the episodes that were watched to their end
+        ordered = [finished[k] for k in sorted(finished)]
+        result.returns, result.lengths = [e[0] for e in ordered], [e[1] for e in ordered]
+        result.infos = mean_by_key([e[2] for e in ordered])
+
+
+@contextlib.contextmanager
+def _open_envs(
+    policy: Any, given: dict[str, Any], episodes: int, seed: int, screen: Screen | None, trust: bool
+) -> Iterator[tuple[parallelEnv, str]]:
+    env = given["env"]
+    if isinstance(env, parallelEnv | VectorEnv):
+        if given["env_kwargs"] or given["wrapper"]:
+            raise InputError(
+                "env_kwargs and wrapper can't be applied to environments already made."
+            )
+        yield env if isinstance(env, parallelEnv) else parallelEnv(env), name_of(env)
+        return
+    settings = env_settings(policy, given, trust)
+    env, settings["wrappers"] = settings.pop("env"), settings.pop("wrapper")
+    if screen:
+        envs = open_renderable(env, seed, settings, screen)
+    else:
+        # No more copies than it was trained with: a simulator may allow only so many.
+        trained_with = (getattr(policy, "_run_settings", None) or {}).get("num_envs", MAX_COPIES)
+        copies = min(episodes, MAX_COPIES, trained_with) if takes_batches(policy) else 1
+        envs = parallelEnv(env, copies, seed, workers=0, **settings)
+    with envs:
+        yield envs, name_of(env)

@@ -1,0 +1,1 @@
+"""What a run shows: progress, metrics, curves, windows and videos."""

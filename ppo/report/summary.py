@@ -1,0 +1,65 @@
+"""The lines that open and close a run, and the commands that they offer."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ppo.importing import PLACEHOLDER, name_of
+from ppo.report.progress import duration, in_notebook, score
+from ppo.trust import named_code
+
+if TYPE_CHECKING:
+    from ppo.runs.run import Run
+
+ENDINGS = {
+    "finished": "Finished",
+    "paused": "Paused",
+    "reached": "Reached the return asked for",
+    "stopped": "Stopped by the callback",
+}
+
+
+def command(name: str, *arguments: object) -> str:
+    """A command to paste, in the form in which this one was started."""
+    script = Path(sys.argv[0])
+    sibling = script.with_name(f"{name}.py") if script.name in ("train.py", "evaluate.py") else None
+    is_ours = sibling and sibling.is_file() and (script.parent / "ppo").is_dir()
+    words = ["python", str(sibling)] if is_ours else ["ppo", name]
+    words += map(str, arguments)
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def resume_command(folder: Path) -> str:
+    if in_notebook():
+        return f"ppo.train(env, resume={str(folder)!r})"
+    return command("train", "--resume", folder)
+
+
+def opening(run: "Run") -> str:
+    verb = f"Resuming at step {run.steps:,}" if run.steps else "Training"
+    workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
+    return (
+        f"{verb} on {name_of(run.config.env)}: {run.envs.num_envs} copies, {workers}, "
+        f"{run.engine} engine, seed {run.config.seed}."
+    )
+
+
+def summary(run: "Run") -> str:
+    speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
+    lines = [f"{ENDINGS[run.status]}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
+    if run.eval_return is not None:
+        episodes = run.config.eval_episodes
+        lines.append(f"Mean return over {episodes} fresh episodes: {score(run.eval_return)}")
+    lines.append(f"Saved in {run.dir}")
+    if run.status in ("paused", "stopped"):
+        lines.append(f"Resume:  {resume_command(run.dir)}")
+    settings = run.policy._run_settings
+    if PLACEHOLDER in repr(settings):
+        lines.append("Watch:   ppo.evaluate(run.policy, env, render=True)")
+    else:
+        trust = ["--trust"] if named_code(settings) else []
+        lines.append(f"Watch:   {command('evaluate', run.dir, '--render', *trust)}")
+    return "\n".join(lines)

@@ -1,0 +1,74 @@
+"""A training run: what it has learned and measured so far."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppo.config import Config
+from ppo.report.metrics import Metrics, mean, mean_by_key
+from ppo.vector.parallel import parallelEnv
+
+if TYPE_CHECKING:
+    from ppo.learner import PPO
+    from ppo.rollout import Rollout
+
+# The fewest episodes behind the recent mean return. A rollout in which more end counts them all.
+RECENT_EPISODES = 20
+MAX_INFO_METRICS = 64
+
+
+class Run:
+    """What `train` returns, and hands to a callback after each update.
+
+    `status` is "running", "finished", "paused", "reached" (`stop_at_return`), "stopped" (by the
+    callback) or "interrupted". `metrics` holds the rows of metrics.csv.
+    """
+
+    def __init__(self, config: Config, folder: Path, envs: parallelEnv, learner: "PPO") -> None:
+        self.config, self.dir, self.envs, self.learner = config, folder, envs, learner
+        self.policy = learner.policy
+        self.engine: str = learner.engine
+        self.workers: int = envs._stepper.workers
+        self.metrics = Metrics()
+        self.steps, self.seconds = 0, 0.0
+        self.status = "running"
+        self.eval_return: float | None = None
+        self._recent: list[Any] = []  # (return, length, numbers in the last info) of episodes
+
+    @property
+    def total_steps(self) -> int:
+        """The steps at which the run finishes: its setting, rounded up to whole rollouts."""
+        size = self.config.rollout_length * self.envs.num_envs
+        return self.steps + size * max(0, math.ceil((self.config.steps - self.steps) / size))
+
+    def stop(self) -> None:
+        """From a callback: save, evaluate and return. The run can be resumed."""
+        if self.status == "running":
+            self.status = "stopped"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r}, {self.status}, steps={self.steps}, eval_return={self.eval_return})"
+
+    def _record(self, rollout: "Rollout", figures: dict[str, float], seconds: float) -> None:
+        self.steps += rollout.rewards.size
+        self.seconds += seconds
+        ended = list(
+            zip(
+                rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos, strict=True
+            )
+        )
+        self._recent = recent = (self._recent + ended)[-max(RECENT_EPISODES, len(ended)) :]
+        row = {
+            "steps": self.steps,
+            "seconds": round(self.seconds, 4),
+            "episode_return": mean([episode[0] for episode in recent]),
+            "episode_length": mean([episode[1] for episode in recent]),
+        }
+        row |= figures
+        # The prefix also keeps a spreadsheet from reading a key as a formula.
+        means = {f"info_{k}": v for k, v in mean_by_key([e[2] for e in recent]).items()}
+        self.metrics.append(row | means, most_columns=len(row) + MAX_INFO_METRICS)
+
+    def _settled_return(self) -> float | None:
+        """The recent mean return, once it has enough episodes: the first to end are the short."""
+        return self.metrics[-1]["episode_return"] if len(self._recent) >= RECENT_EPISODES else None

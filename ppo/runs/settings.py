@@ -1,0 +1,112 @@
+"""Decide a run's settings: defaults, the preset, a file and then flags, or those it resumes with."""
+
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from ppo.archive import read_archive
+from ppo.config import Config, flag, parse_settings
+from ppo.config_file import preset_for, read_settings, record
+from ppo.errors import InputError
+from ppo.importing import PLACEHOLDER, split_name
+from ppo.locations import CHECKPOINT, CONFIG, LAST, find_checkpoint
+from ppo.trust import named_code
+from ppo.vector.parallel import parallelEnv
+
+ARCHITECTURE = "hidden", "separate_critic", "recurrent", "encoder"
+# What a run is. Any other setting may change when it resumes.
+FIXED = (*ARCHITECTURE, "env", "seed", "backend", "init_from")
+# A change in these makes the episodes in progress meaningless.
+RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
+
+
+@dataclass
+class Plan:
+    config: Config
+    # The checkpoint that the run resumes from, or that --init-from names.
+    resumed: dict[str, Any] | None = None
+    initial: dict[str, Any] | None = None
+    changes: list[str] = field(default_factory=list)
+    keeps_episodes: bool = True
+
+
+def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
+    initial = None
+    if given.get("init_from"):
+        path = find_checkpoint(given["init_from"])
+        initial = read_archive(path, CHECKPOINT)
+        given = _inherit(given, initial) | {"init_from": str(path.resolve())}
+    env = given.get("env")
+    if env is None:
+        raise InputError("name an environment, as in --env CartPole-v1 or --env file.py:MyEnv.")
+    settings = (preset_for(env) if use_preset else {}) | given
+    if isinstance(env, parallelEnv | VectorEnv):
+        if given.get("num_envs", env.num_envs) != env.num_envs:
+            raise InputError(f"num_envs is {given['num_envs']}, but env has {env.num_envs} copies.")
+        settings["num_envs"] = env.num_envs
+    if settings.get("seed") is None:
+        settings["seed"] = secrets.randbelow(2**31)
+    return Plan(Config(**settings), initial=initial)
+
+
+def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
+    """The settings in the folder's config.toml, which its owner may have edited, and then `given`."""
+    written = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if not (folder / LAST).is_file():  # stopped before its first save
+        return plan_new_run(written | given, use_preset=False)
+    saved = read_archive(folder / LAST, CHECKPOINT)
+    if "training" not in saved:
+        raise InputError(f"{folder / LAST} holds a policy alone. Start from it with --init-from.")
+    before = record(Config(**parse_settings(saved["config"])))
+    settings = written | given
+    _require_named_again(before, settings, named_code(before))
+    config = Config(**parse_settings(before) | settings)
+    after, steps = record(config), saved["training"]["steps"]
+    changed = [name for name in before if repr(before[name]) != repr(after[name])]
+    for name in changed:
+        if name in FIXED and not _may_be_same(name, before[name], after[name]):
+            raise InputError(
+                f"{flag(name)} can't change when a run resumes: it is {before[name]}, not "
+                f"{after[name]}.\nLeave it out, or start a new run with --init-from {folder}."
+            )
+    if "steps" in changed and config.steps < steps:
+        raise InputError(f"--steps is the total, and this run has already taken {steps:,}.")
+    changes = [f"at step {steps}: {name} {before[name]} -> {after[name]}" for name in changed]
+    keeps_episodes = not any(name in RESHAPES_EPISODES for name in changed)
+    return Plan(config, resumed=saved, changes=changes, keeps_episodes=keeps_episodes)
+
+
+def _inherit(given: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
+    """--init-from brings the network's shape, and the environment's id if none is named."""
+    shape = parse_settings(initial["architecture"])
+    _require_named_again(shape, given, named_code(shape))
+    for name in ARCHITECTURE[:-1]:
+        if given.get(name, shape[name]) != shape[name]:
+            raise InputError(
+                f"{flag(name)} is {given[name]}, but the policy of --init-from has {shape[name]}."
+            )
+    trained = initial["config"] or {}
+    if given.get("env") is None and trained and not named_code(trained):
+        shape |= parse_settings({k: trained[k] for k in ("env", "env_kwargs", "max_episode_steps")})
+    return shape | {name: value for name, value in given.items() if value is not None}
+
+
+def _require_named_again(saved: dict[str, Any], given: dict[str, Any], code: Any) -> None:
+    for name in code:
+        if name not in given or (given[name] is None and saved[name]):
+            raise InputError(
+                f"the checkpoint's {name} is code, {code[name]!r}, which is imported only if you "
+                f"name it: pass {flag(name)} again."
+            )
+
+
+def _may_be_same(name: str, before: Any, after: Any) -> bool:
+    """Code may have moved to another file, or be an object that has no name to compare."""
+    if name not in ("env", "encoder") or before is None or after is None:
+        return False
+    if before.startswith(PLACEHOLDER) or after.startswith(PLACEHOLDER):
+        return True
+    return split_name(before)[1] == split_name(after)[1]

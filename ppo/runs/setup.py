@@ -1,0 +1,119 @@
+"""Build a run's environments, policy and learner from its settings."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ppo.config import DEFAULTS, Config, flag
+from ppo.config_file import record
+from ppo.errors import InputError
+from ppo.machine import available_cores
+from ppo.runs.settings import ARCHITECTURE, Plan
+from ppo.seeds import derive_seed
+from ppo.vector.limits import check_memory, check_rollout_fits
+from ppo.vector.parallel import parallelEnv
+
+if TYPE_CHECKING:
+    from ppo.learner import PPO
+
+ENV_SETTINGS = (
+    "workers",
+    "env_kwargs",
+    "backend",
+    "max_episode_steps",
+    "step_timeout",
+    "max_restarts",
+)
+# Below this many weights, torch's threads cost more than they save.
+THREADED_WEIGHTS = 200_000
+
+
+@contextlib.contextmanager
+def open_envs(config: Config) -> Iterator[parallelEnv]:
+    """The run's environments. Those that the user made are the user's to close."""
+    seed = derive_seed(config.seed, "environments")
+    with contextlib.ExitStack() as stack:
+        if isinstance(config.env, parallelEnv):
+            envs = config.env
+            for name in (*ENV_SETTINGS, "wrapper"):
+                if getattr(config, name) != getattr(DEFAULTS, name):
+                    raise InputError(
+                        f"{flag(name)} can't be applied to a parallelEnv: set it there."
+                    )
+            envs._reseed(seed)
+        else:
+            keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
+            envs = parallelEnv(
+                config.env, config.num_envs, seed, wrappers=config.wrapper, **keywords
+            )
+            if envs._vector_env is not config.env:
+                stack.enter_context(envs)
+        check_rollout_fits(envs._stepper, config.rollout_length)
+        _check_network_fits(config, envs)
+        plain = not (
+            config.recurrent or config.encoder or envs._stepper.description.observations.has_image
+        )
+        if plain and config.engine != "torch" and config.device == "cpu":
+            envs._stepper.warm_up("ppo.engines.compiled_actor")
+        yield envs
+
+
+def make_learner(plan: Plan, envs: parallelEnv) -> "PPO":
+    from ppo.checkpoint import load_weights
+    from ppo.engines.select import make_actor
+    from ppo.learner import PPO
+    from ppo.policy.actor_critic import ActorCritic
+    from ppo.policy.fit import check_spaces
+    from ppo.spaces.serial import decode_space
+
+    config, spaces = plan.config, (envs.observation_space, envs.action_space)
+    if saved := plan.resumed or plan.initial:
+        check_spaces(
+            [decode_space(saved[k]) for k in ("observation_space", "action_space")], spaces
+        )
+    shape = {name: getattr(config, name) for name in ARCHITECTURE}
+    policy = ActorCritic(*spaces, **shape, seed=config.seed)
+    if plan.initial:
+        load_weights(policy, plan.initial)
+    policy._run_settings = record(config)
+    _move(policy, config.device)
+    names = list(inspect.signature(PPO).parameters)[1:]
+    learner = PPO(policy, **{name: getattr(config, name) for name in names})
+    make_actor(policy, learner.engine, envs._stepper.description, None)  # compiles, if need be
+    return learner
+
+
+@contextlib.contextmanager
+def torch_threads(policy: Any) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    is_small = sum(p.numel() for p in policy.parameters()) < THREADED_WEIGHTS
+    torch.set_num_threads(1 if is_small else min(before, available_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _move(policy: Any, device: str) -> None:
+    try:
+        policy.to(device)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(
+            f"--device {device} is not available: {reason}.\nUse --device cpu."
+        ) from None
+
+
+def _check_network_fits(config: Config, envs: parallelEnv) -> None:
+    observations, actions = envs._stepper.description[:2]
+    sizes = [observations.num_features, *config.hidden, actions.num_outputs]
+    weights = sum(a * b for a, b in itertools.pairwise(sizes)) * (1 + config.separate_critic)
+    rows = min(config.minibatch_size, config.rollout_length * envs.num_envs)
+    # Weights, gradients and Adam's moments, with the copies that an undo and a save need.
+    check_memory(
+        32 * weights + 8 * rows * sum(sizes), "the network", "--hidden or --minibatch-size"
+    )
