@@ -37,7 +37,7 @@ def _indices(inds: Any) -> np.ndarray:
     array = to_numpy(inds)
     if (array.size and array.dtype.kind not in "iu") or array.ndim > 1 or (array < 0).any():
         raise InputError(f"inds must be a count or a list of row indices, not {inds!r:.60}.")
-    return np.arange(array) if array.ndim == 0 else array.astype(np.int64, copy=False)
+    return np.arange(int(array)) if array.ndim == 0 else array.astype(np.int64, copy=False)
 
 
 def _join(sequences: Sequence[np.ndarray], size: int) -> list[np.ndarray]:

@@ -56,7 +56,7 @@ class Rollout:
 
     def __repr__(self) -> str:
         steps, envs = self.rewards.shape
-        return f"Rollout({steps} steps of {envs} environments, {len(self.episode_returns)} episodes ended)"
+        return f"Rollout({steps} steps of {envs} environments)"
 
     def sequences(self) -> list[np.ndarray]:
         """The valid rows of each episode, or of its part in this rollout, in order of time."""

@@ -64,9 +64,8 @@ def main(prog: str, words: Sequence[str]) -> None:
     if "video" in given:
         say(f"Wrote {given['video']}")
     elif not words and not has_display():
-        say(
-            f"There is no display. For a video: {command('evaluate', source, '--video', 'policy.gif')}"
-        )
+        example = command("evaluate", source, "--video", "policy.gif")
+        say(f"There is no display. For a video: {example}")
 
 
 def _default_source() -> Path:

@@ -40,7 +40,7 @@ class CompiledEngine:
         self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
         self._rows, self._settings = self._prepare(batch), np.array(objective, np.float64)
         before = self.moments.copy(), self.steps
-        # On products this small, BLAS threads cost more than they save, and spin while workers step.
+        # On products this small, BLAS threads cost more than they save.
         try:
             with _blas().limit(limits=1):
                 yield
@@ -87,7 +87,7 @@ class CompiledEngine:
         self.steps = max((entry[0] for entry in saved.values()), default=0)
 
     def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
-        """Normalized features, flat actions, masks, and (old log-prob, advantage, scaled return)."""
+        """The features, actions, masks and targets that `kernels.gradient` takes."""
         observations, layout = self.policy._observations, self.policy._actions
         shift, scale = self.network.norms()
         features = observations.features([to_numpy(x) for x in observations.split(batch.states)])

@@ -59,7 +59,7 @@ def _linears(policy: Any) -> list[tuple[nn.Linear, int]]:
 class FlatNetwork:
     def __init__(self, policy: ActorCritic) -> None:
         self.policy = policy
-        self.parameters: list[nn.Parameter] = []
+        self.parameters: list[Any] = []
         table: list[list[int]] = []
         offset, writes = 0, policy._observations.num_features
         for linear, source in _linears(policy):

@@ -38,8 +38,8 @@ def kernel(*fastmath: str) -> Callable[[Any], Any]:
     """Compile with the given liberties. Full fastmath would make the checks for NaN vanish."""
 
     def decorate(function: Any) -> Any:
-        options = {"fastmath": {"contract", *fastmath}, "error_model": "numpy", "nogil": True}
-        options["no_cfunc_wrapper"] = True
+        options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
+        options |= {"nogil": True, "no_cfunc_wrapper": True}
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:  # no folder is writable
@@ -188,7 +188,7 @@ def forward(params: Array, layers: Array, activations: Array, rows: int) -> None
 def backward(
     params: Array, layers: Array, activations: Array, deltas: Array, grads: Array, rows: int
 ) -> None:
-    """From the heads' deltas to every layer's gradient. The features' slot in `deltas` is unused."""
+    """From the heads' deltas to every layer's gradient. `deltas` is laid out as `activations`."""
     spare = (layers[-1, WRITES] + 1) * rows
     for layer in range(len(layers) - 1, -1, -1):
         start, inputs, outputs = (
@@ -252,7 +252,7 @@ def loss_gradient(
                 math.exp(-log_stds[gaussian]),
             )
             gaussian += 1
-    # Scratch: one over each std, then each output's probability or deviation, then its entropy term.
+    # Scratch: 1 / std, then each output's probability or deviation, then its entropy term.
     kept, entropy_terms = spare[gaussian:], spare[gaussian + outputs.shape[1] :]
     fixed_entropy = log_width + 0.5 * gaussian
     for r in range(rows):
@@ -314,7 +314,7 @@ def gradient(
     grads: Array,
     totals: Array,
 ) -> None:
-    """PPO's gradient on the rows `indices`. `targets` is (old log-prob, advantage, scaled return)."""
+    """PPO's gradient on rows `indices`. `targets` is (old log-prob, advantage, scaled return)."""
     rows, width = len(indices), features.shape[1]
     gathered = block(activations, 0, rows, width)
     for r in range(rows):

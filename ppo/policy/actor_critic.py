@@ -79,7 +79,7 @@ class ActorCritic(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The action head's inputs, the values, and the next memory. Most callers want `act`."""
         leaves = self.inputs.leaves(states)
-        inputs = self.inputs, leaves, *self.inputs(leaves)
+        inputs: Any = self.inputs, leaves, *self.inputs(leaves)
         memories: Sequence[Any] = [None] * len(self.trunks)
         if self.memory_size:
             memory = (

@@ -17,7 +17,7 @@ FORBIDDEN = -1e30
 class ActionHead(nn.Module):
     """Turns a network's outputs into actions, log-probs and entropies.
 
-    Sampling is a function of `noise`, one number a column from the layout's `draw_noise`, so that both engines
+    Sampling is a function of `noise`, one number a column from `draw_noise`, so that both engines
     and any number of workers make the same choices.
     """
 
@@ -59,7 +59,7 @@ class ActionHead(nn.Module):
             self.register_buffer(name, torch.from_numpy(table), persistent=False)
 
     def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Flat actions in the environment's units: sampled, or the likeliest if there's no noise."""
+        """Flat actions in the environment's units: sampled, or without noise the likeliest."""
         parts = []
         if self.layout.mask_size:
             log_p = self._log_softmax(outputs, mask)

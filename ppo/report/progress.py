@@ -82,12 +82,12 @@ class Bar(Progress):
         super().__init__(run)
         columns = progress.BarColumn(28), progress.TaskProgressColumn(), "{task.description}"
         self._bar = progress.Progress(*columns, auto_refresh=False)
-        self._task = self._bar.add_task("", total=1, completed=run.steps / run.total_steps)
+        self._task = self._bar.add_task("", total=run.total_steps, completed=run.steps)
         self._bar.start()
         self._bar.console.show_cursor()  # a run that is killed couldn't bring it back
 
     def draw(self, share: float, text: str) -> None:
-        self._bar.update(self._task, completed=share, description=text, refresh=True)
+        self._bar.update(self._task, completed=self.run.steps, description=text, refresh=True)
 
     def close(self) -> None:
         super().close()

@@ -47,7 +47,7 @@ class Run:
             self.status = "stopped"
 
     def __repr__(self) -> str:
-        return f"Run({str(self.dir)!r}, {self.status}, steps={self.steps}, eval_return={self.eval_return})"
+        return f"Run({str(self.dir)!r}, {self.status}, steps={self.steps})"
 
     def _record(self, rollout: "Rollout", figures: dict[str, float], seconds: float) -> None:
         self.steps += rollout.rewards.size

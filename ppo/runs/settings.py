@@ -1,4 +1,4 @@
-"""Decide a run's settings: defaults, the preset, a file and then flags, or those it resumes with."""
+"""Decide a run's settings: defaults, preset, file and flags, or those it resumes with."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
 
 
 def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
-    """The settings in the folder's config.toml, which its owner may have edited, and then `given`."""
+    """The folder's config.toml, which its owner may have edited, and then `given`."""
     written = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if not (folder / LAST).is_file():  # stopped before its first save
         return plan_new_run(written | given, use_preset=False)

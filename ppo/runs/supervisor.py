@@ -34,6 +34,7 @@ class Supervisor:
         self._guard = SignalGuard()
         self.interruptible = self._guard.interruptible
         self._started = False
+        self._began = 0.0  # when the rollout under way did
 
     @contextlib.contextmanager
     def running(self, given: dict[str, Any], out: Any, resume: Any, preset: bool) -> Iterator[Run]:

@@ -113,8 +113,13 @@ class ActionLayout:
 
         It comes flat, or in the parts that `space.sample(mask)` takes, where None allows all.
         """
+        if isinstance(mask, list) and not batch and mask and not np.isscalar(mask[0]):
+            mask = tuple(mask)
         if _has_parts(mask, self.space):
-            mask = np.concatenate(self._mask_parts(mask, batch), axis=-1)
+            try:
+                mask = np.concatenate(self._mask_parts(mask, batch), axis=-1)
+            except (LookupError, TypeError, ValueError):
+                raise InputError("an action mask whose parts aren't those of its space") from None
         return tree.as_numbers(mask, (*batch, self.mask_size), "an action mask") != 0
 
     def _mask_parts(self, mask: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
@@ -128,7 +133,7 @@ class ActionLayout:
             parts += [np.ones((*batch, size))] if part is None else []
         return parts
 
-    def has_choice(self, masks: np.ndarray) -> np.ndarray:
+    def has_choice(self, masks: np.ndarray) -> Any:
         """Whether each mask leaves every categorical column at least one action."""
         counts = self.choices[self.choices > 0]
         return np.logical_or.reduceat(masks, counts.cumsum() - counts, axis=-1).all(axis=-1)

@@ -132,7 +132,7 @@ class ForeignStepper(Stepper):
         if not isinstance(info, dict) or "action_mask" not in info:
             return None
         masks = np.ones((n, self.description.actions.mask_size), bool)
-        for i in np.flatnonzero(info.get("_action_mask", np.ones(n))):
+        for i in np.flatnonzero(info.get("_action_mask", np.ones(n))).tolist():
             masks[i] = convert(_item(info["action_mask"], i))
         return masks
 

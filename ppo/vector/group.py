@@ -169,11 +169,12 @@ class EnvGroup(Stepper):
         for i, episode in enumerate(episodes):
             # Whatever goes wrong here, the caller starts a fresh episode and says so.
             with contextlib.suppress(Exception):
-                scores[i] = episode and self._replay(i, *episode, tape, deadline)
+                scores[i] = episode and self._replay(i, episode, tape, deadline)
         tape.events.masked = self._masked
         return scores
 
-    def _replay(self, i: int, start: Any, actions: Any, tape: Tape, deadline: float) -> Any:
+    def _replay(self, i: int, episode: Any, tape: Tape, deadline: float) -> float | None:
+        start, actions = episode
         self.status[ENV], self.status[PHASE] = i, RESET
         layout, score = self.description.actions, 0.0
         obs, info = self.copies[i].replay(start)
@@ -269,16 +270,16 @@ class EnvGroup(Stepper):
             raise self._crash(i, error, doing + after) from error
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
-        return CrashError(
-            f"{user_traceback(error)}\nenvironment {self.first + i} failed {when}: {describe(error)}"
-        )
+        cause = f"environment {self.first + i} failed {when}: {describe(error)}"
+        return CrashError(f"{user_traceback(error)}\n{cause}")
 
 
 def agreed(descriptions: Sequence[Description]) -> Description:
     """The description that all copies share."""
     first = descriptions[0]
     for other in descriptions[1:]:
-        for ours, theirs in zip(first[:2], other[:2], strict=True):
+        pairs: Any = zip(first[:2], other[:2], strict=True)
+        for ours, theirs in pairs:
             bounds = isinstance(ours, ActionLayout)
             if outline(ours.space, bounds=bounds) != outline(theirs.space, bounds=bounds):
                 raise InputError(

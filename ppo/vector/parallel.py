@@ -6,9 +6,9 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from ppo.config import parse_argument
 from ppo.errors import InputError
 from ppo.seeds import derive_seed
-from ppo.config import parse_argument
 from ppo.vector.backends import make_backend
 from ppo.vector.carry import Carry
 from ppo.vector.foreign import ForeignStepper
@@ -72,6 +72,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.action_space = self._stepper.description.actions.space
         # None before the first reset, and whenever an error has left the episodes unknown.
         self._carry: Carry | None = None
+        self._first_seed: int | None
         self._reseed(seed)
         self._attributes: dict[str, list[Any]] = {}
         self._pending: tuple[Callable[[Tape, int], None], Carry] | None = None
@@ -165,7 +166,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             cut = bool(tape.truncated[0, i] and not tape.terminated[0, i])
             infos[i] = {**events.final_infos.get(i, {}), "final_obs": obs, "truncated": cut}
         if tape.invalid.any():
-            for i in np.flatnonzero(tape.invalid[0]):
+            for i in np.flatnonzero(tape.invalid[0]).tolist():
                 infos[i]["valid"] = False
         return infos
 

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from ppo.config import parse_argument
 from ppo.errors import InputError, notice
 from ppo.machine import available_cores
-from ppo.config import parse_argument
 from ppo.vector.group import EnvGroup, Share
 from ppo.vector.recipe import Recipe
 from ppo.vector.stepper import Stepper
@@ -147,7 +147,7 @@ def seed_list(seed: Any, count: int) -> list[int | None]:
 
 
 def one_each(values: Any, count: int) -> list[Any]:
-    """As in Gymnasium, a list or tuple has a value for each environment; anything else is for all."""
+    """As in Gymnasium, a list or tuple has one value an environment; anything else is for all."""
     if not isinstance(values, list | tuple):
         return [values] * count
     if len(values) != count:

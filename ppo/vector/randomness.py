@@ -52,8 +52,8 @@ class _NumpyStream:
         self.bits: Any = np.random.MT19937(seed)
 
     def swap(self) -> None:
-        outside = np.random.get_bit_generator()
-        np.random.set_bit_generator(self.bits)
+        outside = np.random.mtrand.get_bit_generator()
+        np.random.mtrand.set_bit_generator(self.bits)
         self.bits = outside
 
     def get(self) -> np.ndarray:

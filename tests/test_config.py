@@ -1,0 +1,90 @@
+"""Settings as people type them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ppo import InputError
+from ppo.config import Config, parse_settings
+from ppo.config_file import PRESETS, preset_for, read_settings, record, to_toml
+from ppo.runs.settings import plan_new_run
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [100_000, 1e5, "100000", "100_000", "100k", " 100K ", "1e5", "0.1M", "100,000", np.int32(1e5)],
+)
+def test_counts(steps):
+    parsed = parse_settings({"steps": steps})["steps"]
+    assert parsed == 100_000 and type(parsed) is int
+
+
+@pytest.mark.parametrize(
+    "hidden", [[64, 32], (64.0, "32"), "64 32", "64,32", "64x32", ["[64,", "32]"]]
+)
+def test_layer_widths(hidden):
+    assert parse_settings({"hidden": hidden}) == {"hidden": (64, 32)}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("lr", -1, "at least 0"),
+        ("lr", "nan", "finite"),
+        ("lr", "0,001", "a point for decimals"),
+        ("gamma", 1.01, "at most 1"),
+        ("epochs", 1.5, "whole number"),
+        ("epochs", True, "whole number"),
+        ("steps", 0, "at least 1"),
+        ("steps", "1e999999999", "whole number"),
+        ("seed", -1, "at least 0"),
+        ("clip", 0, "above 0"),
+        ("hidden", [64, 0], "at least 1"),
+        ("lr_schedule", "lineer", "Did you mean linear"),
+        ("device", "gpu", "Did you mean cuda"),
+        ("recurrent", "maybe", "true or false"),
+        ("env_kwargs", "[1]", "JSON object"),
+        ("gama", 0.9, "Did you mean gamma"),
+        ("learning_rate", 0.1, "Did you mean lr"),
+    ],
+)
+def test_impossible_settings_are_refused(name, value, message):
+    with pytest.raises(InputError, match=message):
+        parse_settings({name: value})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_windows_and_people_write_it(encoding):
+    lines = ['ENV = "Taxi"  # café', "Steps = 1e6", "[Learning]", 'GAE-Lambda = "0.9"']
+    lines += ["[env-kwargs]", "Is_Rainy = true"]
+    Path("f.toml").write_bytes("\r\n".join(lines).encode(encoding))
+    expected = {"env": "Taxi", "steps": 10**6, "gae_lambda": 0.9, "env_kwargs": {"Is_Rainy": True}}
+    assert read_settings("f.toml") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("lr = 1\nsteps = 100k", "steps = 100k"), ("num-envs = 1\nnum_envs = 2", "twice")],
+)
+def test_a_bad_file_is_named_with_its_line(text, message):
+    Path("f.toml").write_text(text)
+    with pytest.raises(InputError, match=f"f.toml: .*{message}"):
+        read_settings("f.toml")
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"a": None, "b": [1.5, "x"]}, {"limit": np.inf, "t": {"u": 1}}]
+)
+def test_a_recorded_config_reads_back_equal(arguments):
+    config = Config(env="Taxi", seed=2**62, hidden=(), env_kwargs=arguments, wrapper=("W('\"')",))
+    Path("f.toml").write_text(to_toml(record(config), ["a change\nlr = 9"]))
+    assert Config(**read_settings("f.toml")) == config
+
+
+def test_given_settings_beat_the_preset_which_beats_the_defaults():
+    assert all(read_settings(file) for file in PRESETS.glob("*.toml"))
+    preset = preset_for("ALE/Pong-v5")
+    config = plan_new_run({"env": "ALE/Pong-v5", "epochs": 7}, use_preset=True).config
+    assert config.epochs == 7 != preset["epochs"] and config.lr == preset["lr"] != Config().lr
+    assert plan_new_run({"env": "ALE/Pong-v5"}, use_preset=False).config.lr == Config().lr

@@ -1,0 +1,224 @@
+"""The compiled engine, held to autograd; and the learner on both."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import toys
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, same_weights
+from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
+from ppo.engines import kernels
+from ppo.policy.batches import flat_actions
+
+ENGINES = ["compiled", "torch"]
+NETWORKS = [
+    {"hidden": (64, 64)},
+    {"hidden": (13, 5, 9), "separate_critic": True},
+    {"hidden": (7, 33)},
+    {"hidden": ()},
+]
+
+
+class SomeMasked(toys.Spaced):
+    def action_masks(self):
+        sizes = self.sizes[self.sizes > 0]
+        return np.concatenate([np.arange(n) != (self.t % n if n > 1 else -1) for n in sizes])
+
+
+def setting(observations="vector", actions="box", masked=False, **network):
+    """A factory of equal environments, and a policy far from its initial state."""
+    pair = OBSERVATION_SPACES[observations], ACTION_SPACES[actions]
+    policy = ActorCritic(*pair, seed=0, **network)
+
+    def make_env():
+        env = (SomeMasked if masked else toys.Spaced)(*copy.deepcopy(pair))
+        env.sizes = policy._actions.choices
+        return env
+
+    def make_envs():
+        return parallelEnv(make_env, 5, 0, workers=0)
+
+    rollout = collect_trajectories(make_envs(), policy, 5, engine="torch")
+    policy.update_normalizers(rollout.states, 3 + 7 * rollout.rewards)
+    return make_envs, jiggled(policy, 0.3)
+
+
+def jiggled(policy, amount):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in policy.parameters():
+        parameter.data += amount * torch.randn(parameter.shape, generator=generator)
+    return policy
+
+
+def test_the_fast_tanh_is_accurate_and_passes_nan():
+    xs = np.concatenate([np.linspace(-12, 12, 4001), [1e-20, 1e30, -np.inf]]).astype(np.float32)
+    assert np.abs([kernels.tanh(x) - np.tanh(np.float64(x)) for x in xs]).max() < 1e-6
+    assert np.isnan(kernels.tanh(np.float32("nan")))
+
+
+CASES = [("vector", actions, False, NETWORKS[0]) for actions in ACTION_SPACES]
+CASES += [(observations, "mixed", True, NETWORKS[1]) for observations in OBSERVATION_SPACES]
+CASES += [("vector", a, False, n) for a in ("discrete", "box") for n in NETWORKS[1:]]
+CASES += [("vector", actions, True, NETWORKS[2]) for actions in ("discrete", "multi-discrete")]
+each_case = pytest.mark.parametrize(("observations", "actions", "masked", "network"), CASES)
+
+
+@each_case
+def test_both_engines_act_alike(observations, actions, masked, network):
+    make_envs, policy = setting(observations, actions, masked, **network)
+    ours, theirs = (collect_trajectories(make_envs(), policy, 7, engine=e) for e in ENGINES)
+    flat = [flat_actions(policy._actions, rollout.actions, 35) for rollout in (ours, theirs)]
+    assert torch.allclose(*flat, rtol=1e-4, atol=1e-3)
+    for name in ("log_probs_old", "values", "vals_last", "final_values"):
+        assert np.allclose(getattr(ours, name), getattr(theirs, name), atol=2e-4), name
+    assert (ours.masks is not None) == masked
+    again = policy.act(ours.states, ours.actions, mask=ours.masks)
+    assert torch.allclose(again["log_pi_a"], ours.log_probs_old, atol=1e-4)
+
+
+@each_case
+def test_gradients_and_adam_steps_equal_autograds(observations, actions, masked, network):
+    make_envs, policy = setting(observations, actions, masked, **network)
+    rollout = collect_trajectories(make_envs(), policy, 9)
+    jiggled(policy, 0.03)  # so that ratios leave the clip range
+    options = {"entropy_coef": 0.03, "value_coef": 0.7, "clip": 0.05, "seed": 0}
+
+    still = {"lr": 0, "epochs": 1, "max_grad_norm": 1e9}
+    ours, theirs = (PPO(copy.deepcopy(policy), engine=e, **options, **still) for e in ENGINES)
+    figures = ours.update(rollout)
+    assert figures == pytest.approx(theirs.update(rollout), rel=1e-3, abs=1e-4)
+    assert 0 < figures["clip_fraction"] < 1
+    names = {parameter: name for name, parameter in ours.policy.named_parameters()}
+    # After one unclipped step, Adam's first moment is a tenth of the gradient.
+    for parameter, gradient in ours._engine.network.views(10 * ours._engine.moments[0]):
+        expected = theirs.policy.get_parameter(names[parameter]).grad
+        if parameter.numel():
+            assert np.allclose(gradient, expected, rtol=1e-3, atol=1e-5 * figures["grad_norm"])
+
+    moving = {"epochs": 2, "minibatch_size": 11}  # 45 rows: the last minibatch has one
+    ours, theirs = (PPO(copy.deepcopy(policy), engine=e, **options, **moving) for e in ENGINES)
+    for progress in (0, 0.5):
+        figures = ours.update(rollout, progress)
+        assert figures == pytest.approx(theirs.update(rollout, progress), rel=1e-2, abs=1e-3)
+    for a, b in zip(ours.policy.parameters(), theirs.policy.parameters(), strict=True):
+        assert torch.allclose(a, b, atol=1e-4)
+    assert (ours.policy.actor.bias - policy.actor.bias).abs().max() > 1e-3
+
+
+def test_the_loss_is_the_one_written_out_by_hand():
+    make_envs, policy = setting("vector", "discrete")
+    rollout = collect_trajectories(make_envs(), policy, 9)
+    jiggled(policy, 0.05)
+    logits, values, _ = policy(rollout.states)
+    distribution = torch.distributions.Categorical(logits=logits)
+    ratio = (distribution.log_prob(rollout.actions + 1) - rollout.log_probs_old).exp()
+    returns = torch.tensor(rollout.rewards).flatten()  # since gamma is 0
+    advantages = returns - torch.tensor(rollout.values).flatten()
+    explained = 1 - advantages.var() / returns.var()
+    advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
+    expected = {
+        "policy_loss": -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean(),
+        "value_loss": ((values - returns) / policy.value_normalizer.scale).square().mean(),
+        "entropy": distribution.entropy().mean(),
+        "kl": (ratio - 1 - ratio.log()).mean(),
+        "clip_fraction": ((ratio - 1).abs() > 0.2).float().mean(),
+        "explained_variance": explained,
+    }
+    figures = PPO(policy, gamma=0, epochs=1, lr=0.01).update(rollout, progress=0.75)
+    assert figures["lr"] == 0.0025 and policy.trained_steps == 45
+    for name, value in expected.items():
+        assert figures[name] == pytest.approx(value.item(), rel=1e-3, abs=1e-5), name
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_row_and_target_kl(engine):
+    make_envs, policy = setting()
+    with parallelEnv("Pendulum-v1", 1, 0, workers=0) as envs:
+        lone = ActorCritic(envs.observation_space, envs.action_space)
+        PPO(lone, engine=engine).update(collect_trajectories(envs, lone, 1))
+    assert all(p.isfinite().all() for p in lone.parameters())
+    rollout = collect_trajectories(make_envs(), policy, 8)
+    for target_kl, steps in [(1e-9, 4), (1e9, 12)]:
+        learner = PPO(
+            copy.deepcopy(policy), engine=engine, epochs=3, minibatch_size=10, target_kl=target_kl
+        )
+        learner.update(rollout)
+        assert learner._state()["adam"]["actor.bias"][0] == steps
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_diverging_update_changes_nothing(engine, epochs):
+    make_envs, policy = setting()
+    rollout = collect_trajectories(make_envs(), policy, 8)
+    hurt, spared = (PPO(copy.deepcopy(policy), engine=engine, epochs=epochs, seed=0) for _ in "ab")
+    hurt.lr = 1e30
+    with pytest.raises(RunError, match="diverged"):
+        hurt.update(rollout)
+    assert same_weights(hurt.policy, policy)
+    hurt.lr = spared.lr
+    assert hurt.update(rollout) == spared.update(rollout)
+    assert same_weights(hurt.policy, spared.policy)
+
+
+def test_changed_policies_fall_back_to_torch():
+    class Custom(ActorCritic):
+        def act(self, *args, **keywords):
+            return super().act(*args, **keywords)
+
+    pair = OBSERVATION_SPACES["vector"], ACTION_SPACES["box"]
+    frozen, hooked = ActorCritic(*pair), ActorCritic(*pair)
+    frozen.trunks.requires_grad_(False)
+    hooked.actor.register_forward_hook(lambda *_: None)
+    assert PPO(ActorCritic(*pair)).engine == "compiled"
+    for policy in (Custom(*pair), frozen, hooked, ActorCritic(*pair, recurrent=True)):
+        assert PPO(policy).engine == "torch"
+        with pytest.raises(InputError, match="compiled engine can't"):
+            PPO(policy, engine="compiled")
+
+
+def test_any_module_with_act_learns():
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 3)
+
+        def act(self, states, actions=None):
+            outputs = self.layer(states)
+            choice = torch.distributions.Categorical(logits=outputs[:, :2])
+            a = choice.sample() if actions is None else actions
+            return {
+                "a": a,
+                "log_pi_a": choice.log_prob(a),
+                "ent": choice.entropy(),
+                "v": outputs[:, 2:],
+            }
+
+    torch.manual_seed(0)
+    policy = Plain()
+    learner = PPO(policy, lr=0.05, gamma=0, seed=0)
+    with parallelEnv(toys.Match, 8, 0, workers=0) as envs:
+        for _ in range(12):
+            learner.update(rollout := collect_trajectories(envs, policy, 20))
+    assert rollout.rewards.mean() > 0.9
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+class TestCuda:
+    @pytest.mark.parametrize("recurrent", [False, True])
+    def test_an_update_equals_the_cpus(self, recurrent):
+        make_envs, policy = setting("nested", "mixed", True, recurrent=recurrent)
+        on_gpu = copy.deepcopy(policy).cuda()
+        rollouts = [
+            collect_trajectories(make_envs(), p, 9, engine="torch") for p in (policy, on_gpu)
+        ]
+        assert torch.allclose(*(rollout.log_probs_old for rollout in rollouts), atol=1e-2)
+        figures = [PPO(p, engine="torch", seed=0).update(rollouts[0]) for p in (policy, on_gpu)]
+        assert figures[0] == pytest.approx(figures[1], rel=0.05, abs=0.01)
+
+    def test_a_run_learns_from_images_and_resumes_on_the_cpu(self):
+        run = train(toys.Picture, steps=10_000, device="cuda", seed=0, pause_at=8000, quiet=True)
+        assert run.policy.actor.weight.is_cuda and run.eval_return == 5
+        assert train(resume=run.dir, device="cpu", quiet=True).eval_return == 5
