@@ -20,7 +20,7 @@ class Reach(gym.Env):
     # These arguments can be set with --env-kwargs '{"radius": 0.05}'.
     def __init__(self, radius: float = 0.1, max_steps: int = 50, render_mode: str | None = None):
         self.radius, self.max_steps, self.render_mode = radius, max_steps, render_mode
-        self.observation_space = spaces.Box(-1, 1, (4,), np.float32)  # the point and the goal
+        self.observation_space = spaces.Box(-2, 2, (2,), np.float32)  # the way to the goal
         self.action_space = spaces.Box(-0.1, 0.1, (2,), np.float32)  # a move
 
     def reset(
@@ -50,4 +50,4 @@ class Reach(gym.Env):
         return frame
 
     def _observe(self) -> np.ndarray:
-        return np.concatenate([self.point, self.goal]).astype(np.float32)
+        return (self.goal - self.point).astype(np.float32)

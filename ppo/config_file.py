@@ -1,6 +1,7 @@
 """Settings in TOML files: a user's, a preset, and the one that a run records."""
 
 import codecs
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from ppo.importing import PLACEHOLDER, name_of
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_BYTES = 2**20
+PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -89,6 +91,10 @@ def _decode(data: bytes) -> str:
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(text)
+    # Text pasted from a page or a chat: code fences, hard spaces and curly quotes.
+    text = re.sub(r"(?m)^```\w*$", "", text).translate(PASTED)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -63,7 +64,7 @@ def real(least: float = -math.inf, most: float = math.inf, *, above: bool = Fals
 
 def choice(*options: str) -> Parser:
     def parse(value: Any) -> str:
-        word = str(value).strip().lower()
+        word = unicodedata.normalize("NFKC", str(value)).strip().lower()
         if word not in options:
             raise ValueError(f"one of {', '.join(options)}", suggest(word, options))
         return word

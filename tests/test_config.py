@@ -63,6 +63,11 @@ def test_a_file_as_windows_and_people_write_it(encoding):
     assert read_settings("f.toml") == expected
 
 
+def test_a_file_pasted_from_a_page():
+    Path("f.toml").write_text("```toml\nenv\xa0= \u201cTaxi\u201d\n```\n", encoding="utf-8")
+    assert read_settings("f.toml") == {"env": "Taxi"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [("lr = 1\nsteps = 100k", "steps = 100k"), ("num-envs = 1\nnum_envs = 2", "twice")],

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import gymnasium as gym
-import imageio_ffmpeg
+import imageio.v3
 import numpy as np
 import pytest
 from PIL import Image
@@ -89,7 +89,7 @@ def test_videos_hold_the_episode(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     for name in ("a.gif", "new/a.MP4"):
         evaluate(SAMPLE, episodes=2, seed=0, max_episode_steps=10, video=name)
-    assert imageio_ffmpeg.count_frames_and_secs("new/a.MP4")[0] == 22
+    assert imageio.v3.imread("new/a.MP4", extension=".mp4").shape == (22, 400, 600, 3)
     with Image.open("a.gif") as gif:
         assert (
             gif.size == (600, 400) and gif.n_frames > 5 and np.asarray(gif.convert("L")).std() > 10

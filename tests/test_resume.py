@@ -74,7 +74,7 @@ def test_more_steps_extend_a_finished_run():
     settings = SMALL | {"lr_schedule": "constant"}
     train("CartPole-v1", out="whole", steps=256, **settings)
     train("CartPole-v1", out="extended", steps=128, **settings)
-    assert train(resume=True, quiet=True).steps == 128  # the newest, with nothing left to do
+    assert train(resume=True, out="extended", quiet=True).steps == 128  # nothing is left to do
     train(resume="extended", steps=256, quiet=True)
     assert_same_run("whole", "extended")
 

@@ -16,6 +16,7 @@ from ppo.policy.batches import actions_tensor, flat_actions, map_leaves, states_
 from ppo.policy.encoders import DefaultEncoder, Inputs, UserEncoder
 from ppo.policy.head import ActionHead
 from ppo.policy.normalizer import Normalizer
+from ppo.policy.threads import torch_threads
 from ppo.policy.trunk import Trunk
 from ppo.seeds import derive_seed
 from ppo.spaces.actions import ActionLayout
@@ -53,7 +54,8 @@ class ActorCritic(nn.Module):
         }
         if seed is None:  # so that torch.manual_seed serves as well
             seed = int(torch.randint(2**62, (), device="cpu"))
-        with torch.random.fork_rng(devices=[]):
+        # The orthogonal weights would round differently for each number of threads.
+        with torch.random.fork_rng(devices=[]), torch_threads(1):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
             self.inputs = Inputs(self._observations)
             self.trunks = nn.ModuleList(

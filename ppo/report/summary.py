@@ -39,11 +39,11 @@ def resume_command(folder: Path) -> str:
 
 
 def opening(run: "Run") -> str:
-    verb = f"Resuming at step {run.steps:,}" if run.steps else "Training"
+    verb = f"Resuming from step {run.steps:,} to" if run.steps else "Training for"
     workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
     return (
-        f"{verb} on {name_of(run.config.env)}: {run.envs.num_envs} copies, {workers}, "
-        f"{run.engine} engine, seed {run.config.seed}."
+        f"{verb} {run.total_steps:,} steps on {name_of(run.config.env)}: {run.envs.num_envs} "
+        f"copies, {workers}, {run.engine} engine, seed {run.config.seed}."
     )
 
 

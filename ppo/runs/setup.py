@@ -85,17 +85,9 @@ def make_learner(plan: Plan, envs: parallelEnv) -> "PPO":
     return learner
 
 
-@contextlib.contextmanager
-def torch_threads(policy: Any) -> Iterator[None]:
-    import torch
-
-    before = torch.get_num_threads()
+def useful_threads(policy: Any) -> int:
     is_small = sum(p.numel() for p in policy.parameters()) < THREADED_WEIGHTS
-    torch.set_num_threads(1 if is_small else min(before, available_cores()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    return 1 if is_small else available_cores()
 
 
 def _move(policy: Any, device: str) -> None:

@@ -15,7 +15,7 @@ from ppo.report.summary import opening, resume_command, summary
 from ppo.runs.folder import RunFolder
 from ppo.runs.run import Run
 from ppo.runs.settings import Plan, plan_new_run, plan_resumed_run
-from ppo.runs.setup import make_learner, open_envs, torch_threads
+from ppo.runs.setup import make_learner, open_envs, useful_threads
 from ppo.runs.signals import SignalGuard
 from ppo.seeds import derive_seed
 from ppo.vector.snapshot import restore_snapshot
@@ -38,6 +38,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def running(self, given: dict[str, Any], out: Any, resume: Any, preset: bool) -> Iterator[Run]:
+        self._steps_given = "steps" in given
         with self._guard, contextlib.ExitStack() as stack:
             try:
                 self._open(stack, given, out, resume, preset)
@@ -88,11 +89,12 @@ class Supervisor:
         with self.interruptible():
             envs = stack.enter_context(open_envs(plan.config))
         # Only now is torch imported, while the workers load numba.
+        from ppo.policy.threads import torch_threads
         from ppo.runs.keeper import Keeper
 
         self.run = Run(plan.config, folder.name, envs, make_learner(plan, envs))
         self._keeper = Keeper(self.run, folder.path)
-        stack.enter_context(torch_threads(self.run.policy))
+        stack.enter_context(torch_threads(useful_threads(self.run.policy)))
         self._start(plan)
 
     def _start(self, plan: Plan) -> None:
@@ -112,7 +114,7 @@ class Supervisor:
             self._keeper.write_config(self._folder.path)
         if not self.quiet:
             say(opening(run))
-        if run.total_steps != run.config.steps and not run.steps:
+        if self._steps_given and run.total_steps > run.config.steps > run.steps:
             (notice if self.quiet else say)(
                 f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "
                 "a whole number of rollouts."

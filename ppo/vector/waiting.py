@@ -41,11 +41,10 @@ class Watch:
             return None
         self.seconds += POLL_SECONDS
         if self.timeout and self.seconds >= self.timeout and place[1] not in (IDLE, BUILD):
+            what = self._sentence("timed out")  # first, since the signal below may wake it
             process.show_stack()
             process.kill()
-            return WorkerLostError(
-                f"{self._sentence('timed out')}: no answer in {self.timeout:g} s (--step-timeout)."
-            )
+            return WorkerLostError(f"{what}: no answer in {self.timeout:g} s (--step-timeout).")
         if self.seconds >= self.tell_at:
             self.tell_at *= 3
             hint = "" if self.timeout else " --step-timeout sets a limit."

@@ -1,0 +1,58 @@
+"""The final policy's score on fresh episodes, for each seed: python -m benchmarks.learning [TASK ...]
+
+Settings were chosen on seeds from 100 up, and are reported on seeds from 1 up.
+"""
+
+import argparse
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import mean
+
+from benchmarks.common import print_header, print_row, run_json
+from ppo.machine import available_cores
+
+# The flags of each task, and the score that every seed should reach.
+TASKS = {
+    "CartPole": ("--env CartPole-v1 --no-preset --steps 49152", 475),
+    "Pendulum": ("--env Pendulum-v1 --no-preset --steps 98304", -200),
+    "Acrobot": ("--env Acrobot-v1 --no-preset --steps 98304", -100),
+    "Blackjack": ("--env Blackjack-v1 --eval-episodes 10000", -0.08),
+    "FrozenLake": ("--env FrozenLake-v1 --eval-episodes 1000", 0.65),
+    "Taxi": ("--env Taxi-v4 --eval-episodes 1000", 7),
+    "DoorKey": ("--env MiniGrid-DoorKey-5x5-v0", 0.9),
+    "Memory": (
+        "--env CartPole-v1 --wrapper benchmarks/hidden_velocity.py:PositionsOnly --recurrent "
+        "--no-preset --steps 200k --minibatch-size 512 --epochs 5 --lr 2e-3",
+        450,
+    ),
+}
+
+
+def score(flags: str, seed: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        # The result doesn't depend on the workers, so seeds run side by side without any.
+        fixed = "--eval-episodes", 100, "--seed", seed, "--workers", 0, "--out", folder, "--json"
+        return run_json("train.py", *fixed, *flags.split())["eval_return"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    arguments = parser.parse_args()
+    print_header("Task", "Target", "Mean", "Each seed", "Seeds that reach it")
+    with ThreadPoolExecutor(available_cores()) as pool:
+        pending = {
+            task: pool.map(partial(score, TASKS[task][0]), arguments.seeds)
+            for task in arguments.tasks
+        }
+        for task, results in pending.items():
+            scores, target = list(results), TASKS[task][1]
+            each = ", ".join(f"{value:.3g}" for value in scores)
+            reached = f"{sum(value >= target for value in scores)} of {len(scores)}"
+            print_row(task, target, f"{mean(scores):.3g}", each, reached)
+
+
+if __name__ == "__main__":
+    main()
