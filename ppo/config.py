@@ -59,7 +59,7 @@ class Config:
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
 
     rollout_length: int = setting(128, count(1), LEARNING, "steps of each copy between updates")
-    minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
+    minibatch_size: int = setting(256, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
     lr: float = setting(1e-3, real(0), LEARNING, "Adam's learning rate")
     lr_schedule: str = setting(

@@ -76,19 +76,39 @@ class PPO:
             return dict.fromkeys([*FIGURES, "explained_variance"], float("nan")) | {"lr": lr}
         sequences = None if rollout.memory is None else rollout.sequences()
         batch = _batch(rollout, advantages.ravel(), returns.ravel(), valid, sequences)
+        offset, value_weight = self._value_plan(
+            advantages.ravel()[valid], returns.ravel()[valid], lr
+        )
+        batch.returns = batch.returns - offset
         order_before = self._rng.bit_generator.state
         try:
-            figures = self._run_epochs(batch, sequences or valid, float(lr))
+            figures = self._run_epochs(batch, sequences or valid, float(lr), value_weight)
         except BaseException:
             self._rng.bit_generator.state = order_before
             raise
-        self._absorb(rollout, batch.returns, valid)
-        explained = _explained_variance(rollout.values.ravel()[valid], batch.returns[valid])
+        self._absorb(rollout, returns.ravel(), valid, offset)
+        explained = _explained_variance(rollout.values.ravel()[valid], returns.ravel()[valid])
         return figures | {"explained_variance": explained, "lr": lr}
 
-    def _run_epochs(self, batch: Batch, rows: Any, lr: float) -> dict[str, float]:
+    def _value_plan(
+        self, errors: np.ndarray, returns: np.ndarray, lr: float
+    ) -> tuple[float, float]:
+        """What to add to all values in one exact step, and the weight of the loss on the rest.
+
+        Early on, every return is far from its prediction, in one direction. Gradient steps close
+        that gap by saturating the trunk, which ruins the policy that shares it.
+        """
+        if not (isinstance(self.policy, ActorCritic) and lr and self.value_coef):
+            return 0.0, self.value_coef
+        # Until the policy knows the returns' spread, this rollout's stands in for it.
+        variance = 1.0 if self.policy._knows_value_scale() else float(returns.var(dtype=np.float64))
+        return float(errors.mean(dtype=np.float64)), self.value_coef / max(variance, 1.0)
+
+    def _run_epochs(
+        self, batch: Batch, rows: Any, lr: float, value_weight: float
+    ) -> dict[str, float]:
         engine, steps, kl = self._engine, 0, FIGURES.index("kl")
-        objective = Objective(self.clip, self.value_coef, self.entropy_coef, self.max_grad_norm)
+        objective = Objective(self.clip, value_weight, self.entropy_coef, self.max_grad_norm)
         with engine.updating(batch, objective):
             for _ in range(self.epochs):
                 steps_before, kl_before = steps, engine.totals()[kl] if self.target_kl else 0
@@ -106,14 +126,17 @@ class PPO:
                 )
         return dict(zip(FIGURES, (totals / steps).tolist(), strict=True))
 
-    def _absorb(self, rollout: Rollout, returns: np.ndarray, valid: np.ndarray) -> None:
+    def _absorb(
+        self, rollout: Rollout, returns: np.ndarray, valid: np.ndarray, offset: float
+    ) -> None:
         """Statistics move only now, so that the epochs saw the policy that collected the data."""
+        if isinstance(self.policy, ActorCritic):
+            self.policy._add_to_values(offset)
+            self.policy.trained_steps += len(valid)
+            self.policy._needs_mask = rollout.masks is not None
         if hasattr(self.policy, "update_normalizers"):
             states = rollout.states if len(valid) == len(returns) else rollout.states[valid]
             self.policy.update_normalizers(states, returns[valid])
-        if isinstance(self.policy, ActorCritic):
-            self.policy.trained_steps += len(valid)
-            self.policy._needs_mask = rollout.masks is not None
 
     def _state(self) -> dict[str, Any]:
         return {"adam": self._engine.state(), "order": self._rng.bit_generator.state}

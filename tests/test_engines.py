@@ -116,11 +116,12 @@ def test_the_loss_is_the_one_written_out_by_hand():
     ratio = (distribution.log_prob(rollout.actions + 1) - rollout.log_probs_old).exp()
     returns = torch.tensor(rollout.rewards).flatten()  # since gamma is 0
     advantages = returns - torch.tensor(rollout.values).flatten()
+    offset = advantages.mean()  # which goes straight into the value head's bias
     explained = 1 - advantages.var() / returns.var()
     advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
     expected = {
         "policy_loss": -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean(),
-        "value_loss": ((values - returns) / policy.value_normalizer.scale).square().mean(),
+        "value_loss": ((values - returns + offset) / policy.value_normalizer.scale).square().mean(),
         "entropy": distribution.entropy().mean(),
         "kl": (ratio - 1 - ratio.log()).mean(),
         "clip_fraction": ((ratio - 1).abs() > 0.2).float().mean(),

@@ -164,6 +164,13 @@ class ActorCritic(nn.Module):
         self.inputs.update(states)
         self._rescale_values(returns)
 
+    def _knows_value_scale(self) -> bool:
+        return bool(self.value_normalizer.var.item())
+
+    @torch.no_grad()
+    def _add_to_values(self, offset: float) -> None:
+        self.critic.bias += offset / self.value_normalizer.scale
+
     @torch.no_grad()
     def _rescale_values(self, returns: np.ndarray) -> None:
         """Move the value scale, and the value head against it (PopArt: van Hasselt et al., 2016).
@@ -173,7 +180,7 @@ class ActorCritic(nn.Module):
         """
         normalizer, critic = self.value_normalizer, self.critic
         shift, scale = normalizer.shift.clone(), normalizer.scale.clone()
-        was_guessed = not normalizer.var.item()
+        was_guessed = not self._knows_value_scale()
         normalizer.update(returns)
         ratio = scale / normalizer.scale
         if was_guessed:  # what was learned at a scale of 1 is only noise beside tiny returns

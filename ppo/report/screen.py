@@ -1,6 +1,7 @@
 """Show an environment's frames in a window, or record them, or both."""
 
 import contextlib
+import ctypes.util
 import os
 import sys
 from collections.abc import Iterator
@@ -104,6 +105,10 @@ class Screen:
 def open_renderable(env: Any, seed: int, settings: dict[str, Any], screen: Screen) -> parallelEnv:
     """One copy in this process, made to draw frames, or else to open its own window."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not has_display() and sys.platform == "linux":
+        # MuJoCo draws through a window unless it is told of a library that needs none.
+        for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
+            os.environ.setdefault("MUJOCO_GL", library.lower())
     kwargs = dict(settings["env_kwargs"])
     modes = Recipe(env).render_modes()
     if modes is not None:
