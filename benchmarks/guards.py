@@ -20,7 +20,7 @@ from ppo.vector.tape import Ending, Tape
 ROUNDS = 15
 
 
-def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int) -> None:
+def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int, infos: bool) -> None:
     each = self.description.actions.to_list(actions)
     for i, copy in enumerate(self.copies):
         obs, tape.rewards[t, i], terminated, truncated, _ = copy.env.step(each[i])

@@ -1,4 +1,4 @@
-"""The final policy's score on fresh episodes, for each seed: python -m benchmarks.learning [TASK ...]
+"""The final policy's score on fresh episodes: python -m benchmarks.learning [TASK ...]
 
 Settings were chosen on seeds from 100 up, and are reported on seeds from 1 up.
 """

@@ -39,7 +39,7 @@ def read_archive(path: Path, kind: str) -> dict[str, Any]:
         raise InputError(f"can't read {path}: {error.strerror or error}.") from None
     except safetensors.SafetensorError:
         raise InputError(
-            f"{path} is not a whole {kind} file: it is cut short, corrupt, or of another format."
+            f"{path} is not a whole {kind}: it is cut short, corrupt, or of another format."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is corrupt: {error}.") from None
@@ -55,7 +55,7 @@ def _header(metadata: dict[str, str], path: Path, kind: str) -> dict[str, Any]:
             f"release reads ({FORMAT_VERSION}). Upgrade brisk-ppo."
         )
     if header["kind"] != kind:
-        raise InputError(f"{path} holds {header['kind']!r:.40}, where a {kind} is due.")
+        raise InputError(f"{path} holds a {header['kind']!s:.40}, where a {kind} is due.")
     return header
 
 

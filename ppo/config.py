@@ -23,7 +23,7 @@ class Config:
     env: Any = setting(
         None, optional(parsing.name_or_object), RUN, "an id, module:Id or path/file.py:Class"
     )
-    steps: int = setting(100_000, count(1), RUN, "total over all environments: 100000, 100k, 1e5")
+    steps: int = setting(100_000, count(0), RUN, "total over all environments: 100000, 100k, 1e5")
     seed: int | None = setting(
         None, optional(count(0, 2**63 - 1)), RUN, "drawn and recorded if not given"
     )
@@ -33,6 +33,9 @@ class Config:
     eval_episodes: int = setting(10, count(0), RUN, "fresh episodes that score the final policy")
     init_from: str | None = setting(
         None, optional(parsing.name_or_object), RUN, "start from this run's or file's policy"
+    )
+    pretrain: str | None = setting(
+        None, optional(parsing.name_or_object), RUN, "first clone the episodes in this file"
     )
 
     num_envs: int = setting(16, count(1, 10**6), ENVIRONMENT, "copies of the environment")
@@ -59,9 +62,9 @@ class Config:
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
 
     rollout_length: int = setting(128, count(1), LEARNING, "steps of each copy between updates")
-    minibatch_size: int = setting(256, count(1), LEARNING, "rows in a gradient step")
+    minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
-    lr: float = setting(1e-3, real(0), LEARNING, "Adam's learning rate")
+    lr: float = setting(7e-4, real(0), LEARNING, "Adam's learning rate")
     lr_schedule: str = setting(
         "linear", choice("linear", "constant"), LEARNING, "linear (to zero) or constant"
     )

@@ -15,16 +15,13 @@ from ppo.config import parse_argument, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.importing import name_of
 from ppo.parsing import count
-from ppo.playing import Player, Step, play, takes_batches
+from ppo.players import player_for, takes_batches
+from ppo.playing import EPISODE_CAP, Rules, Stretch, play
 from ppo.report.metrics import mean, mean_by_key
 from ppo.report.screen import Screen, WindowClosedError, open_renderable
-from ppo.saved_env import env_settings
+from ppo.saved_env import copies_for, env_settings
 from ppo.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
-
-# Where an environment has no time limit, an episode is cut after this many steps.
-EPISODE_CAP = 10_000
-MAX_COPIES = 16
 
 
 @dataclass
@@ -72,13 +69,13 @@ def evaluate(
     screen = Screen(render, video) if render or video else None
     with _open_envs(policy, given, episodes, seed, screen, trust) as (envs, name):
         cap = limit or envs._stepper.description.time_limit or EPISODE_CAP
-        result, player = Evaluation(name), Player(policy, envs, deterministic, seed)
+        result, player = Evaluation(name), player_for(policy, envs, deterministic)
+        rules = Rules(episodes, seed, cap, deterministic)
         if screen is None:
-            _score(result, play(envs, player, episodes, seed, cap))
+            _score(result, play(envs, player, rules))
         else:
             with screen.showing(envs), contextlib.suppress(WindowClosedError):
-                steps = play(envs, player, episodes, seed, cap, after_reset=screen.capture)
-                _score(result, screen.follow(steps))
+                _score(result, play(envs, player, rules, watch=screen.capture))
     if result.capped and not limit:
         notice(
             f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
@@ -89,21 +86,19 @@ def evaluate(
     return result
 
 
-def _score(result: Evaluation, steps: Iterator[Step]) -> None:
-    running: dict[int, list[Any]] = {}
-    finished: dict[int, list[Any]] = {}
+def _score(result: Evaluation, stretches: Iterator[Stretch]) -> None:
+    running: dict[int, tuple[float, int]] = {}
+    finished: dict[int, tuple[float, int, dict[str, float]]] = {}
     try:
-        for tape, first, playing, ending in steps:
-            if tape.invalid[0, playing].any():
-                raise RunError("an environment failed, so its episode has no score.")
-            for i in np.flatnonzero(playing).tolist():
-                episode = running.setdefault(first + i, [0.0, 0])
-                episode[0] += float(tape.rewards[0, i])
-                episode[1] += 1
-                if ending[i]:
-                    numbers = next((e.numbers for e in tape.events.endings if e.env == i), {})
-                    finished[first + i] = [*running.pop(first + i), numbers]
-                    result.capped += not tape.dones[0, i]
+        for episode, tape, i, steps, is_last in stretches:
+            earned, length = running.pop(episode, (0.0, 0))
+            earned, length = sum(tape.rewards[:steps, i].tolist(), earned), length + steps
+            if is_last:
+                numbers = next((e.numbers for e in tape.events.endings if e.env == i), {})
+                finished[episode] = earned, length, numbers
+                result.capped += not tape.dones[steps - 1, i]
+            else:
+                running[episode] = earned, length
     finally:  # a closed window keeps the episodes that were watched to their end
         ordered = [finished[k] for k in sorted(finished)]
         result.returns, result.lengths = [e[0] for e in ordered], [e[1] for e in ordered]
@@ -123,13 +118,10 @@ def _open_envs(
         yield env if isinstance(env, parallelEnv) else parallelEnv(env), name_of(env)
         return
     settings = env_settings(policy, given, trust)
-    env, settings["wrappers"] = settings.pop("env"), settings.pop("wrapper")
     if screen:
-        envs = open_renderable(env, seed, settings, screen)
+        envs = open_renderable(seed, settings, screen)
     else:
-        # No more copies than it was trained with: a simulator may allow only so many.
-        trained_with = (getattr(policy, "_run_settings", None) or {}).get("num_envs", MAX_COPIES)
-        copies = min(episodes, MAX_COPIES, trained_with) if takes_batches(policy) else 1
-        envs = parallelEnv(env, copies, seed, workers=0, **settings)
+        copies = copies_for(policy, episodes) if takes_batches(policy) else 1
+        envs = parallelEnv(n=copies, seed=seed, workers=0, **settings)
     with envs:
-        yield envs, name_of(env)
+        yield envs, name_of(settings["env_name"])

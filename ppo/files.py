@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ppo.errors import InputError
+
 PARTIAL = ".partial"
 
 
@@ -32,3 +34,13 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)
+
+
+def check_writable(path: Path) -> None:
+    """Make a file's folder, and refuse now what would otherwise fail after the work."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"can't make the folder {path.parent}: {error.strerror}.") from None
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"can't write {path}.")

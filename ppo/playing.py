@@ -1,110 +1,90 @@
-"""Play whole episodes: the one loop under evaluation, watching and recording."""
+"""Play whole episodes: the core of evaluating, watching and recording."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo.errors import InputError
-from ppo.importing import accepts
-from ppo.policy.actor_critic import ActorCritic
-from ppo.policy.batches import map_leaves, to_numpy
-from ppo.policy.fit import check_fit
+from ppo.errors import RunError
 from ppo.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
-from ppo.vector.tape import Tape
+from ppo.vector.tape import Tape, tape_bytes
+
+# Where an environment has no time limit, an episode is cut after this many steps.
+EPISODE_CAP = 10_000
+TAPE_STEPS, TAPE_BYTES = 256, 50_000_000
 
 
-class Step(NamedTuple):
-    tape: Tape  # one step of all the environments
-    first: int  # environment i is playing episode `first + i`
-    playing: np.ndarray  # which environments took the step
-    ending: np.ndarray  # for which it was the last, by the episode's own end or by the cap
+class Rules(NamedTuple):
+    episodes: int
+    seed: int  # episode k begins with `reset(seed=seed + k)`
+    cap: int
+    deterministic: bool
+    infos: bool = False
 
 
-class Player:
-    """Chooses actions with `predict`, a batch at a time if the policy is known to take one."""
+class Stretch(NamedTuple):
+    """Some steps of one episode: the first `steps` rows of a tape's column."""
 
-    def __init__(self, policy: Any, envs: parallelEnv, deterministic: bool, seed: int) -> None:
-        if not hasattr(policy, "predict"):
-            raise InputError(f"the policy needs a predict() method, and {policy!r:.60} has none.")
-        check_fit(policy, envs.observation_space, envs.action_space)
-        self.observations, self.actions = envs._stepper.description[:2]
-        self.is_batched = takes_batches(policy)
-        self.width = envs.num_envs if self.is_batched else 1
-        self.policy = policy
-        if isinstance(policy, ActorCritic):
-            # The same weights, with a memory and a random stream that are not the caller's.
-            self.policy = copy.copy(policy)
-            self.policy._reseed(derive_seed(seed, "playing"))
-        takes_choice = accepts(policy.predict, "deterministic")
-        self.keywords = {"deterministic": deterministic} if takes_choice else {}
-
-    def begin(self) -> None:
-        if hasattr(self.policy, "reset"):
-            self.policy.reset()
-
-    def choose(self, tape: Tape, playing: np.ndarray) -> np.ndarray:
-        """Flat actions for the states in row 0."""
-        rows: Any = slice(None) if self.is_batched else 0
-        obs = self.observations.nest([array[0, rows, ...].copy() for array in tape.obs])
-        keywords: dict[str, Any] = dict(self.keywords)
-        if tape.events.masked and accepts(self.policy.predict, "mask"):
-            keywords["mask"] = tape.masks[0, rows]
-        actions = self.policy.predict(obs, **keywords)
-        if self.is_batched:
-            return self.actions.flatten(actions, tape.num_envs)
-        flat = self.actions.flatten(map_leaves(lambda a: to_numpy(a)[None], actions), 1)
-        return self.actions.bound(flat).repeat(tape.num_envs, axis=0)
-
-
-def takes_batches(policy: Any) -> bool:
-    return getattr(type(policy), "predict", None) is ActorCritic.predict
+    episode: int
+    tape: Tape
+    column: int
+    steps: int
+    is_last: bool
 
 
 def play(
-    envs: parallelEnv,
-    player: Any,
-    episodes: int,
-    seed: int,
-    cap: float,
-    *,
-    infos: bool = False,
-    after_reset: Callable[[], Any] | None = None,
-) -> Iterator[Step]:
-    """Yield the steps of exactly `episodes` episodes. Episode k begins with `reset(seed + k)`.
+    envs: parallelEnv, player: Any, rules: Rules, watch: Callable[[], Any] | None = None
+) -> Iterator[Stretch]:
+    """Yield exactly the episodes asked for, in stretches. `watch` is called at every state.
 
     They run in rounds, and a round lasts until all of its episodes end: taking the first to finish
     would favor short ones. The environments' own episodes in progress are given up.
     """
-    stepper = envs._stepper
     envs._carry = envs._pending = None
-    for first in range(0, episodes, player.width):
-        playing = np.arange(envs.num_envs) < min(player.width, episodes - first)
-        tape = stepper.new_tape(1)
-        stepper.reset(tape, range(seed + first, seed + first + envs.num_envs))
-        stepper.check(tape, 0)
-        player.begin()
-        if after_reset:
-            after_reset()
-        length = 0
-        while playing.any():
-            for array in tape.states:  # those that have finished keep a state that is fit to act on
-                array[1] = array[0]
-            actions = tape.actions[0] = player.choose(tape, playing)
-            stepper.step(actions, tape, 0, infos, playing)
-            stepper.check(tape, 1)
-            length += 1
-            ending = playing & (tape.dones[0] | (length >= cap))
-            yield Step(tape, first, playing, ending)
-            playing = playing & ~ending
-            tape = _next_tape(envs, tape, playing)
+    width = envs.num_envs if player.takes_batches else 1
+    for first in range(0, rules.episodes, width):
+        yield from _round(
+            envs, player, rules, range(first, min(first + width, rules.episodes)), watch
+        )
 
 
-def _next_tape(envs: parallelEnv, tape: Tape, playing: np.ndarray) -> Tape:
-    following = envs._stepper.next_tape([array[0] for array in tape.states], 1)
-    for array, before in zip(following.states, tape.states, strict=True):
-        array[0, playing] = before[1, playing]
-    following.events.masked = tape.events.masked
-    return following
+def _round(
+    envs: parallelEnv, player: Any, rules: Rules, episodes: range, watch: Callable[[], Any] | None
+) -> Iterator[Stretch]:
+    stepper, n = envs._stepper, envs.num_envs
+    layouts = stepper.description[:2]
+    span = 1 if watch else max(1, min(TAPE_STEPS, TAPE_BYTES // tape_bytes(*layouts, 1, n)))
+    seeds = [rules.seed + episodes[0] + i for i in range(n)]
+    # A stream for each episode, so that it is the same whichever others are played beside it.
+    count = 0 if rules.deterministic else n
+    rngs = [np.random.default_rng(derive_seed(seed, "playing")) for seed in seeds[:count]]
+    playing = np.arange(n) < len(episodes)
+    tape = stepper.new_tape(0)
+    stepper.reset(tape, seeds)
+    actor, length = player.begin(), 0
+    while playing.any():
+        if watch:
+            watch()
+        steps, before = min(span, rules.cap - length), tape
+        # A worker whose episodes have all ended leaves the rest of its tape blank.
+        rows = np.where(playing | (not stepper.can_pause), before.length, 0)
+        tape = stepper.next_tape([array[rows, np.arange(n)] for array in before.states], steps)
+        tape.playing, tape.events.masked = playing.copy(), before.events.masked
+        stepper.run(tape, actor, _noise(layouts[1], rngs, steps, n), rules.infos)
+        length += steps
+        for i in np.flatnonzero(playing).tolist():
+            ends = np.flatnonzero(tape.terminated[:, i] | tape.truncated[:, i])
+            taken = int(ends[0]) + 1 if len(ends) else steps
+            if tape.invalid[:taken, i].any():
+                raise RunError(f"environment {i} failed, so its episode is incomplete.")
+            playing[i] = not len(ends) and length < rules.cap
+            yield Stretch(episodes[i], tape, i, taken, not playing[i])
+    if watch:
+        watch()
+
+
+def _noise(actions: Any, rngs: list[np.random.Generator], steps: int, n: int) -> np.ndarray:
+    if not rngs:
+        return actions.no_noise((steps, n))
+    return np.stack([actions.draw_noise(rng, (steps,)) for rng in rngs], axis=1)

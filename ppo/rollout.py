@@ -43,6 +43,8 @@ class Rollout:
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
+    # For cutting it into episodes: the tape, its spaces, and the steps taken before it.
+    _source: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
@@ -99,6 +101,7 @@ def collect_trajectories(
     # Workers report in the order of their environments, which must not show in the result.
     tape.events.endings.sort(key=lambda ending: ending[:2])
     rollout = _to_rollout(tape, actor, envs)
+    rollout._source = tape, stepper.description, carry.lengths, carry.ticks
     memory = None if actor.memory is None else actor.memory_into(length)
     envs._carry, finished = carry.after_rollout(tape, memory)
     rollout.episode_returns, rollout.episode_lengths = finished

@@ -8,10 +8,11 @@ from ppo.importing import PLACEHOLDER, name_of, split_name
 from ppo.trust import named_code, require_trust
 
 MAKING = "env", "env_kwargs", "wrapper", "backend", "max_episode_steps"
+COPIES = 16
 
 
 def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, Any]:
-    """The settings in `MAKING`: those given, over those of the policy's run.
+    """Keywords for `parallelEnv`: the settings given, over those of the policy's run.
 
     The run's count only for the same environment: its arguments would mean nothing to another.
     """
@@ -31,7 +32,14 @@ def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, A
             require_trust(name, code, trust)
     kwargs = trained.get("env_kwargs", {}) | given.get("env_kwargs", {})
     defaults = {"wrapper": (), "backend": "subprocess", "max_episode_steps": None}
-    return defaults | trained | given | {"env_kwargs": kwargs}
+    settings = defaults | trained | given | {"env_kwargs": kwargs}
+    settings["env_name"], settings["wrappers"] = settings.pop("env"), settings.pop("wrapper")
+    return settings
+
+
+def copies_for(policy: Any, episodes: int) -> int:
+    """No more than the policy was trained with: a simulator may allow only so many."""
+    return min(episodes, (getattr(policy, "_run_settings", None) or {}).get("num_envs", COPIES))
 
 
 def _bare(env: Any) -> str:

@@ -32,7 +32,7 @@ def train(
     """
     given = read_settings(config) if config else {}
     given |= parse_settings(settings if env is None else {"env": env, **settings})
-    supervisor = Supervisor(parse_value("pause_at", pause_at, optional(count(1))), quiet)
+    supervisor = Supervisor(parse_value("pause_at", pause_at, optional(count(0))), quiet, _pretrain)
 
     with supervisor.running(given, out, resume, not no_preset) as run:
         from ppo.rollout import collect_trajectories  # torch loads only after the workers start
@@ -46,3 +46,9 @@ def train(
             supervisor.after_update(rollout, figures, callback)
             del rollout  # two rollouts of images may not fit in memory
     return run
+
+
+def _pretrain(run: Run) -> str:
+    from ppo.episodes.cloning import pretrain
+
+    return pretrain(run.policy, str(run.config.pretrain), run.config.seed)

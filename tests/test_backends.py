@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import toys
+from conftest import SMALL
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import ppo
-import toys
-from conftest import SMALL
 from ppo import PPO, ActorCritic, ProcessVectorEnv, collect_trajectories, compute_gae, parallelEnv
 
 pytestmark = pytest.mark.usefixtures("no_curve")

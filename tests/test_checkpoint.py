@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-
-import ppo
 import toys
 from conftest import ROOT, SMALL, same_weights
+
+import ppo
 from ppo import InputError
 from ppo.archive import read_archive, write_archive
 

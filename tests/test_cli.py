@@ -6,9 +6,9 @@ import pty
 import sys
 
 import pytest
-
 import toys
 from conftest import ROOT, finish, start
+
 from ppo.cli.main import main
 
 
@@ -29,7 +29,19 @@ def ppo_command(monkeypatch, capsys):
 
 
 def test_json_is_alone_on_standard_output_whatever_the_env_prints():
-    flags = "--steps 64 --num-envs 2 --rollout-length 8 --workers 0 --json --out run".split()
+    flags = [
+        "--steps",
+        "64",
+        "--num-envs",
+        "2",
+        "--rollout-length",
+        "8",
+        "--workers",
+        "0",
+        "--json",
+        "--out",
+        "run",
+    ]
     status, output, errors = finish(start(ROOT / "train.py", "--env", toys.named("Untidy"), *flags))
     result = json.loads(output)
     assert status == 0 and "stepped" in errors and "evaluate.py run --render --trust" in errors

@@ -36,7 +36,7 @@ def test_layer_widths(hidden):
         ("gamma", 1.01, "at most 1"),
         ("epochs", 1.5, "whole number"),
         ("epochs", True, "whole number"),
-        ("steps", 0, "at least 1"),
+        ("steps", -1, "at least 0"),
         ("steps", "1e999999999", "whole number"),
         ("seed", -1, "at least 0"),
         ("clip", 0, "above 0"),

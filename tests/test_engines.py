@@ -5,9 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-
 import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, same_weights
+
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
 from ppo.engines import kernels
 from ppo.policy.batches import flat_actions
@@ -104,7 +104,7 @@ def test_gradients_and_adam_steps_equal_autograds(observations, actions, masked,
         assert figures == pytest.approx(theirs.update(rollout, progress), rel=1e-2, abs=1e-3)
     for a, b in zip(ours.policy.parameters(), theirs.policy.parameters(), strict=True):
         assert torch.allclose(a, b, atol=1e-4)
-    assert (ours.policy.actor.bias - policy.actor.bias).abs().max() > 1e-3
+    assert (ours.policy.actor.weight - policy.actor.weight).abs().max() > 1e-3
 
 
 def test_the_loss_is_the_one_written_out_by_hand():

@@ -7,11 +7,11 @@ import gymnasium as gym
 import imageio.v3
 import numpy as np
 import pytest
+import toys
+from conftest import ROOT, SMALL, same_weights
 from PIL import Image
 
 import ppo
-import toys
-from conftest import ROOT, SMALL, same_weights
 from envs import Reach
 from ppo import ActorCritic, InputError, RunError, evaluate
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import ppo
 import toys
 from conftest import SMALL, same_weights
+
+import ppo
 from ppo import ActorCritic, RunError, collect_trajectories, compute_gae, parallelEnv, train
 
 pytestmark = pytest.mark.usefixtures("no_curve")

@@ -6,9 +6,9 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
+import toys
 from gymnasium import spaces
 
-import toys
 from ppo import InputError, RunError, parallelEnv
 from ppo.importing import split_name
 

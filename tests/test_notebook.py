@@ -3,9 +3,8 @@
 import re
 
 import nbformat
-from nbclient import NotebookClient
-
 from conftest import ROOT
+from nbclient import NotebookClient
 
 # Beyond the notebook's own cells: a class from a cell must reach the workers.
 EXTRA = """

@@ -5,11 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
+import toys
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, SMALL, box, same_weights
 from gymnasium import spaces
 
 import ppo
-import toys
-from conftest import ACTION_SPACES, OBSERVATION_SPACES, SMALL, box, same_weights
 from ppo import PPO, ActorCritic, InputError, collect_trajectories, parallelEnv
 from ppo.spaces.actions import ActionLayout
 

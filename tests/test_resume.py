@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-
-import ppo
 import toys
 from conftest import ROOT, SMALL, finish, is_gone, same_weights, start, wait_until
+
+import ppo
 from ppo import InputError, train
 
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -87,13 +87,13 @@ def test_a_changed_setting_is_applied_and_recorded_or_refused():
         with pytest.raises(InputError, match=f"--{next(iter(refused))}"):
             train(resume="run", **refused)
     assert config.read_text() == before
-    config.write_text(before.replace("lr = 0.001", "lr = 0.5e-3"))
+    config.write_text(before.replace("lr = 0.0007", "lr = 0.5e-3"))
     run = train(resume="run", num_envs=3, engine="torch", pause_at=100, quiet=True)
-    assert run.metrics["lr"] == [0.001, 0.0005] and run.metrics["steps"] == [64, 112]
+    assert run.metrics["lr"] == [0.0007, 0.0005] and run.metrics["steps"] == [64, 112]
     assert run.learner._state()["adam"]["actor.bias"][0] == 8  # Adam crossed engines
     run = train(resume="run", pause_at=150, quiet=True)
     assert run.steps == 160 and run.engine == "torch"
-    assert config.read_text().count("# at step 64: lr 0.001 -> 0.0005") == 1
+    assert config.read_text().count("# at step 64: lr 0.0007 -> 0.0005") == 1
 
 
 def test_an_object_must_be_passed_again():
@@ -134,7 +134,19 @@ def test_an_interrupt_in_a_notebook_returns_the_run(monkeypatch):
 
 def test_signals_and_a_kill_change_nothing():
     env = toys.named("Slow")
-    flags = "--num-envs 2 --rollout-length 8 --seed 0 --steps 100k --out run --quiet".split()
+    flags = [
+        "--num-envs",
+        "2",
+        "--rollout-length",
+        "8",
+        "--seed",
+        "0",
+        "--steps",
+        "100k",
+        "--out",
+        "run",
+        "--quiet",
+    ]
     words = ["--env", env, "--env-kwargs", '{"seconds": 0.005}', *flags]
     for number, status in [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]:
         last, metrics = Path("run/last.safetensors"), Path("run/metrics.csv")

@@ -10,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-
 import toys
+
 from ppo import (
     ActorCritic,
     InputError,

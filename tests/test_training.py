@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import toys
+from conftest import SMALL, same_weights
 from PIL import Image
 
 import ppo
-import toys
-from conftest import SMALL, same_weights
 from envs import Reach
 from ppo import InputError, RunError, parallelEnv, train
 from ppo.config import SETTINGS
@@ -28,7 +28,7 @@ def test_cartpole_is_solved_and_the_folder_tells_all(capsys):
     assert list(rows[0])[:4] == ["steps", "seconds", "episode_return", "episode_length"]
     assert [int(row["steps"]) for row in rows] == list(range(2048, 30_721, 2048))
     assert [float(row["kl"]) for row in rows] == run.metrics["kl"]
-    assert run.metrics["lr"] == pytest.approx([1e-3 * (1 - k / 15) for k in range(15)])
+    assert run.metrics["lr"] == pytest.approx([7e-4 * (1 - k / 15) for k in range(15)])
     assert set(tomllib.loads((run.dir / "config.toml").read_text())) == set(SETTINGS)
     assert np.asarray(Image.open(run.dir / "curve.png")).std() > 0
     assert same_weights(ppo.load(run.dir), run.policy)

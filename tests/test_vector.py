@@ -8,12 +8,12 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
+import toys
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, finish, is_gone, start, wait_until
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
-import toys
-from conftest import ACTION_SPACES, OBSERVATION_SPACES, finish, is_gone, start, wait_until
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
 
 

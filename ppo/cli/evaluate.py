@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser
+from ppo.cli.parser import Parser, add_playing_flags
 from ppo.errors import InputError
 from ppo.locations import RUNS, find_checkpoint, newest_run
 from ppo.report.progress import say, score
@@ -23,17 +23,10 @@ def make_parser(prog: str) -> Parser:
     )
     add = parser.add_argument
     add("run", nargs="?", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint [the newest]")
-    add("--best", action="store_true", help="the run's best checkpoint, and not its last")
     add("--episodes", metavar="N", help="episodes to play [10; 3 in a window; 1 in a video]")
-    add("--seed", metavar="N", help="episode k starts from seed N + k")
-    add("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
     add("--render", action="store_true", help="show it in a window")
     add("--video", metavar="FILE", help="record a .gif or .mp4, which needs no display")
-    add("--env", metavar="NAME", help="another environment, or the same one named again")
-    add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
-    add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
-    add("--trust", action="store_true", help="import the code that the checkpoint names")
-    add("--json", action="store_true", help="print the result as JSON, and the rest to stderr")
+    add_playing_flags(parser)
     return parser
 
 

@@ -15,6 +15,7 @@ from ppo.runs.signals import SignalGuard
 COMMANDS = {
     "train": "train a policy",
     "evaluate": "score a saved policy, watch it, or record a video",
+    "record": "store a policy's episodes in a file",
 }
 USAGE = "usage: ppo COMMAND [options]\n\n" + "".join(
     f"  {name:10}{text}\n" for name, text in COMMANDS.items()

@@ -40,6 +40,19 @@ class Parser(argparse.ArgumentParser):
         return vars(given)
 
 
+def add_playing_flags(parser: Parser) -> None:
+    """The flags of every command that plays a saved policy."""
+    add = parser.add_argument
+    add("--best", action="store_true", help="the run's best checkpoint, and not its last")
+    add("--seed", metavar="N", help="episode k starts from seed N + k")
+    add("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
+    add("--env", metavar="NAME", help="another environment, or the same one named again")
+    add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
+    add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
+    add("--trust", action="store_true", help="import the code that the checkpoint names")
+    add("--json", action="store_true", help="print the result as JSON, and the rest to stderr")
+
+
 def _tidy(words: Sequence[str]) -> list[str]:
     """Take --num_envs for --num-envs, and -1e3 for a value, which argparse would read as a flag."""
     tidied: list[str] = []

@@ -16,6 +16,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "encoder": {"metavar": "NAME"},
     "env_kwargs": {"metavar": "JSON"},
     "init_from": {"metavar": "RUN"},
+    "pretrain": {"metavar": "FILE"},
 }
 
 

@@ -119,6 +119,7 @@ def act(
     """Sample step t of a tape from (envs, features). Returns False if anything is not finite.
 
     `norms` is (shift, scale) for each feature and then for the value. `row` is scratch space.
+    `noise` is from the layout's `draw_noise` or `no_noise`.
     """
     width = features.shape[1]
     outputs, spare = row[layers[-2, WRITES] :], row[layers[-1, WRITES] + 1 :]
@@ -140,7 +141,9 @@ def act(
                 )
                 chosen, left = 0, noise[t, env, c]
                 for k in range(count):
-                    if spare[k] > 0 and left >= 0:
+                    if noise[t, env, c] < 0:
+                        chosen = k if spare[k] > spare[chosen] else chosen
+                    elif spare[k] > 0 and left >= 0:
                         chosen, left = k, left - spare[k]
                 actions[t, env, c] = offset + chosen
                 log_prob += outputs[output + chosen] - log_total

@@ -11,6 +11,7 @@ from ppo.errors import InputError
 from ppo.importing import accepts
 from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.batches import map_leaves, states_tensor, to_numpy
+from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import Description
 from ppo.vector.tape import Tape
 
@@ -88,9 +89,7 @@ class TorchActor:
         tape = self._tape
         leaves = [array[t] for array in tape.obs]
         mask = tape.masks[t] if tape.events.masked else None
-        if self.observations.complaint(leaves):
-            return False
-        if mask is not None and not self.actions.has_choice(mask).all():
+        if not is_usable(self.observations, self.actions, leaves, mask):
             return False
         result = self._call(leaves, mask, self.memory_into(t), self._noise[t])
         tape.log_probs[t], tape.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])

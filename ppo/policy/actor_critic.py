@@ -139,7 +139,9 @@ class ActorCritic(nn.Module):
                 "call reset() first."
             )
         outputs, _, self._memory = self(states_tensor(self._observations, leaves), self._memory)
-        noise = None if deterministic else self._actions.draw_noise(self._rng, (rows,))
+        noise = self._actions.no_noise((rows,))
+        if not deterministic:
+            noise = self._actions.draw_noise(self._rng, (rows,))
         if not outputs.isfinite().all():
             raise RunError("the policy's output is not finite: its weights have diverged.")
         flat = to_numpy(self.head.choose(outputs, self._here(allowed), self._here(noise)))
@@ -169,7 +171,7 @@ class ActorCritic(nn.Module):
 
     @torch.no_grad()
     def _add_to_values(self, offset: float) -> None:
-        self.critic.bias += offset / self.value_normalizer.scale
+        self.critic.bias.add_(offset / self.value_normalizer.scale)
 
     @torch.no_grad()
     def _rescale_values(self, returns: np.ndarray) -> None:

@@ -58,17 +58,14 @@ class ActionHead(nn.Module):
         for name, table in tables.items():
             self.register_buffer(name, torch.from_numpy(table), persistent=False)
 
-    def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        """Flat actions in the environment's units: sampled, or without noise the likeliest."""
+    def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
+        """Flat actions in the environment's units."""
         parts = []
         if self.layout.mask_size:
             log_p = self._log_softmax(outputs, mask)
-            index = log_p.argmax(2) if noise is None else _pick(log_p, noise[:, self.categorical])
-            parts.append(self.start + index)
+            parts.append(self.start + _pick(log_p, noise[:, self.categorical]))
         if self.layout.num_gaussian:
-            z = outputs[:, self.mean_outputs]
-            if noise is not None:
-                z = z + self.log_std.exp() * noise[:, self.gaussian]
+            z = outputs[:, self.mean_outputs] + self.log_std.exp() * noise[:, self.gaussian]
             parts.append(self.center + self.scale * z)
         return torch.cat(parts, dim=1)[:, self.order] if len(parts) > 1 else parts[0]
 
@@ -99,5 +96,5 @@ def _pick(log_p: Tensor, uniform: Tensor) -> Tensor:
     probabilities = log_p.exp()
     cumulative = probabilities.cumsum(2)
     passed = (cumulative > uniform[..., None] * cumulative[..., -1:]) & (probabilities > 0)
-    # Rounding may leave none passed; the likeliest is then taken, which is never forbidden.
-    return torch.where(passed.any(2), passed.byte().argmax(2), log_p.argmax(2))
+    # The likeliest serves for no noise, and where rounding has left none passed.
+    return torch.where(passed.any(2) & (uniform >= 0), passed.byte().argmax(2), log_p.argmax(2))

@@ -6,10 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ppo.runs.run import Run
 
 
 def say(text: str) -> None:
@@ -37,57 +33,61 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Shows nothing. Subclasses draw, at most once in `interval` seconds."""
+    """Follows a job from `done` to `total` units. This one shows nothing; subclasses draw."""
 
-    interval = math.inf
+    interval = math.inf  # the least seconds between two drawings
 
-    def __init__(self, run: "Run") -> None:
-        self.run = run
-        self._start = run.steps, run.seconds
-        self._shown_at, self._shown_steps = -math.inf, run.steps
+    def __init__(self, done: int, total: int, unit: str) -> None:
+        self.first, self.total, self.unit = done, total, unit
+        self._began = time.monotonic()
+        self._drawn_at = -math.inf
+        self._undrawn: tuple[int, float, int, float] | None = None
 
-    def show(self, final: bool = False) -> None:
-        run, now = self.run, time.monotonic()
-        if run.steps == self._shown_steps or not (final or now - self._shown_at >= self.interval):
-            return
-        self._shown_at, self._shown_steps = now, run.steps
-        speed = (run.steps - self._start[0]) / (run.seconds - self._start[1])
-        text = (
-            f"return {score(run.metrics[-1]['episode_return'])}  {speed:,.0f} steps/s  "
-            f"{duration((run.total_steps - run.steps) / speed)} left"
-        )
-        with contextlib.suppress(OSError):
-            self.draw(run.steps / run.total_steps, text)
+    def show(self, done: int, recent_return: float, steps: int) -> None:
+        """`steps` counts the environment steps since this display opened."""
+        now = time.monotonic()
+        self._undrawn = done, recent_return, steps, max(now - self._began, 1e-6)
+        if now - self._drawn_at >= self.interval:
+            self._drawn_at = now
+            self._flush()
 
-    def draw(self, share: float, text: str) -> None:
+    def draw(self, done: int, text: str) -> None:
         pass
 
     def close(self) -> None:
-        self.show(final=True)
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._undrawn:
+            (done, recent_return, steps, seconds), self._undrawn = self._undrawn, None
+            left = duration(seconds * (self.total - done) / (done - self.first))
+            text = f"return {score(recent_return)}  {steps / seconds:,.0f} steps/s  {left} left"
+            with contextlib.suppress(OSError):
+                self.draw(done, text)
 
 
 class Lines(Progress):
     interval = 5.0
 
-    def draw(self, share: float, text: str) -> None:
-        say(f"{share:4.0%}  step {self.run.steps:,}  {text}")
+    def draw(self, done: int, text: str) -> None:
+        say(f"{done / self.total:4.0%}  {self.unit} {done:,}  {text}")
 
 
 class Bar(Progress):
     interval = 0.1
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, done: int, total: int, unit: str) -> None:
         from rich import progress
 
-        super().__init__(run)
+        super().__init__(done, total, unit)
         columns = progress.BarColumn(28), progress.TaskProgressColumn(), "{task.description}"
         self._bar = progress.Progress(*columns, auto_refresh=False)
-        self._task = self._bar.add_task("", total=run.total_steps, completed=run.steps)
+        self._task = self._bar.add_task("", total=total, completed=done)
         self._bar.start()
         self._bar.console.show_cursor()  # a run that is killed couldn't bring it back
 
-    def draw(self, share: float, text: str) -> None:
-        self._bar.update(self._task, completed=self.run.steps, description=text, refresh=True)
+    def draw(self, done: int, text: str) -> None:
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
 
     def close(self) -> None:
         super().close()
@@ -98,20 +98,19 @@ class Bar(Progress):
 class NotebookBar(Progress):
     interval = 0.25
 
-    def __init__(self, run: "Run") -> None:
-        super().__init__(run)
-        self._handle = sys.modules["IPython"].display.display(
-            {"text/plain": ""}, raw=True, display_id=True
-        )
+    def __init__(self, done: int, total: int, unit: str) -> None:
+        super().__init__(done, total, unit)
+        display = sys.modules["IPython"].display.display
+        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
 
-    def draw(self, share: float, text: str) -> None:
-        text = f"{share:.0%}  {text}"
-        bar = f'<progress value="{share:.3f}"></progress> <code>{html.escape(text)}</code>'
+    def draw(self, done: int, text: str) -> None:
+        text = f"{done / self.total:.0%}  {text}"
+        bar = f'<progress value="{done}" max="{self.total}"></progress> {html.escape(text)}'
         self._handle.update({"text/html": bar, "text/plain": text}, raw=True)
 
 
 @contextlib.contextmanager
-def open_progress(run: "Run", quiet: bool) -> Iterator[Progress]:
+def open_progress(done: int, total: int, unit: str, quiet: bool) -> Iterator[Progress]:
     kind = NotebookBar if in_notebook() else Bar if sys.stdout and sys.stdout.isatty() else Lines
-    with contextlib.closing(Progress(run) if quiet else kind(run)) as progress:
+    with contextlib.closing((Progress if quiet else kind)(done, total, unit)) as progress:
         yield progress

@@ -54,11 +54,6 @@ class Screen:
             with self._noting_failure():
                 videos.close()
 
-    def follow(self, steps: Iterator[Any]) -> Iterator[Any]:
-        for step in steps:
-            yield step
-            self.capture()
-
     def capture(self) -> None:
         if not self._sinks:
             return
@@ -102,7 +97,7 @@ class Screen:
             self.failure = self.failure or f"{self.video} could not be written: {describe(error)}"
 
 
-def open_renderable(env: Any, seed: int, settings: dict[str, Any], screen: Screen) -> parallelEnv:
+def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> parallelEnv:
     """One copy in this process, made to draw frames, or else to open its own window."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not has_display() and sys.platform == "linux":
@@ -110,12 +105,12 @@ def open_renderable(env: Any, seed: int, settings: dict[str, Any], screen: Scree
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
     kwargs = dict(settings["env_kwargs"])
-    modes = Recipe(env).render_modes()
+    modes = Recipe(settings["env_name"]).render_modes()
     if modes is not None:
         own_window = "human" in modes and "rgb_array" not in modes and not screen.video
         kwargs["render_mode"] = "human" if own_window else "rgb_array"
     settings = settings | {"env_kwargs": kwargs, "backend": "subprocess"}
-    return parallelEnv(env, 1, seed, workers=0, **settings)
+    return parallelEnv(n=1, seed=seed, workers=0, **settings)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ppo.errors import InputError, notice
-from ppo.files import replacing
+from ppo.files import check_writable, replacing
 
 # Browsers slow a quicker GIF down, and its frames are held in memory until the end.
 GIF_FPS, GIF_FRAMES = 25, 1500
@@ -22,12 +22,7 @@ def check_video_path(video: str | os.PathLike[str]) -> Path:
     path = Path(video).expanduser()
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"--video needs a name that ends in .gif or .mp4, not {str(video)!r}.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"can't make the folder {path.parent}: {error.strerror}.") from None
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"can't write {path}.")
+    check_writable(path)
     return path
 
 

@@ -18,7 +18,7 @@ from ppo.vector.parallel import parallelEnv
 
 ARCHITECTURE = "hidden", "separate_critic", "recurrent", "encoder"
 # What a run is. Any other setting may change when it resumes.
-FIXED = (*ARCHITECTURE, "env", "seed", "backend", "init_from")
+FIXED = (*ARCHITECTURE, "env", "seed", "backend", "init_from", "pretrain")
 # A change in these makes the episodes in progress meaningless.
 RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
 
@@ -39,6 +39,10 @@ def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
         path = find_checkpoint(given["init_from"])
         initial = read_archive(path, CHECKPOINT)
         given = _inherit(given, initial) | {"init_from": str(path.resolve())}
+    if given.get("pretrain"):
+        given = given | {"pretrain": str(Path(given["pretrain"]).expanduser().resolve())}
+    elif given.get("steps") == 0:
+        raise InputError("steps must be at least 1, unless there is --pretrain.")
     env = given.get("env")
     if env is None:
         raise InputError("name an environment, as in --env CartPole-v1 or --env file.py:MyEnv.")

@@ -23,14 +23,16 @@ from ppo.vector.snapshot import restore_snapshot
 if TYPE_CHECKING:
     from ppo.rollout import Rollout
 
+WARM_UP_UPDATES = 20
+
 
 class Supervisor:
     """Does for the training loop all that isn't learning: saving, reporting and stopping."""
 
     run: Run
 
-    def __init__(self, pause_at: int | None, quiet: bool) -> None:
-        self.pause_at, self.quiet = pause_at, quiet
+    def __init__(self, pause_at: int | None, quiet: bool, pretrain: Callable[[Run], str]) -> None:
+        self.pause_at, self.quiet, self._pretrain = pause_at, quiet, pretrain
         self._guard = SignalGuard()
         self.interruptible = self._guard.interruptible
         self._started = False
@@ -42,7 +44,8 @@ class Supervisor:
         with self._guard, contextlib.ExitStack() as stack:
             try:
                 self._open(stack, given, out, resume, preset)
-                with open_progress(self.run, self.quiet) as self._progress, self._saving():
+                progress = open_progress(self.run.steps, self.run.total_steps, "step", self.quiet)
+                with self._saving(), progress as self._progress:
                     yield self.run
                 self._evaluate()
             except KeyboardInterrupt:
@@ -58,12 +61,15 @@ class Supervisor:
         run._record(rollout, figures, time.perf_counter() - self._began)
         self._keeper.note_update()
         self._update_status()
+        self._ease_in()
         if callback:
             with self.interruptible(), user_code("the callback"):
                 if callback(run) is False:
                     run.stop()
         self._keeper.keep_up()
-        self._progress.show()
+        self._progress.show(
+            run.steps, run.metrics[-1]["episode_return"], run.steps - self._progress.first
+        )
         self._began = time.perf_counter()
 
     def _open(
@@ -119,8 +125,21 @@ class Supervisor:
                 f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "
                 "a whole number of rollouts."
             )
+        if run.config.pretrain and not plan.resumed:
+            with self.interruptible():
+                report = self._pretrain(run)
+            if not self.quiet:
+                say(report)
+        self._ease_in()
         run.envs._stepper.settle()
         self._started, self._began = True, time.perf_counter()
+
+    def _ease_in(self) -> None:
+        """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
+        run = self.run
+        updates = run.steps // (run.config.rollout_length * run.envs.num_envs)
+        if run.config.pretrain and updates <= WARM_UP_UPDATES:
+            run.learner.lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
 
     def _update_status(self) -> None:
         run, goal = self.run, self.run.config.stop_at_return

@@ -55,6 +55,10 @@ class ActionLayout:
         noise[..., ~gaussian] = rng.random((*shape, self.width - self.num_gaussian), np.float32)
         return noise
 
+    def no_noise(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The noise that stands for the likeliest action: -1 for a choice, and 0 for a number."""
+        return np.zeros((*shape, self.width), np.float32) - (self.choices > 0)
+
     def to_leaves(self, flat: np.ndarray) -> list[np.ndarray]:
         """A new batch for each leaf, in its own shape and dtype."""
         return [

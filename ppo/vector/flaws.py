@@ -1,7 +1,7 @@
 """Find values on a tape that must not be learned from. One pass a rollout keeps this cheap."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,3 +52,12 @@ def _in_endings(tape: Tape, observations: ObservationLayout) -> Iterator[Flaw]:
         for ending in endings:
             if what := observations.complaint(ending.obs):
                 yield Flaw(ending.t, ending.env, False, what)
+
+
+def is_usable(
+    observations: ObservationLayout, actions: ActionLayout, leaves: list[np.ndarray], masks: Any
+) -> bool:
+    """Whether a policy can act on a batch of states. `masks` may be None."""
+    if observations.complaint(leaves):
+        return False
+    return masks is None or bool(actions.has_choice(masks).all())

@@ -20,6 +20,8 @@ NOT_METRICS = frozenset({"env_id", "elapsed_step"})
 
 
 class ForeignStepper(Stepper):
+    can_pause = False
+
     def __init__(self, envs: Any, time_limit: int | None = None) -> None:
         self.envs = envs
         self.num_envs = self.total_envs = envs.num_envs
@@ -69,6 +71,9 @@ class ForeignStepper(Stepper):
             tape.invalid[t] = self._resetting
             done = tape.terminated[t] | tape.truncated[t]
             self._write_state(obs, info, tape, t + 1)
+            for i in range(n if infos else 0):
+                tape.events.infos[i] = _row_of(info, i, n)
+                tape.events.step_infos.setdefault(i, []).append(tape.events.infos[i])
             for i in np.flatnonzero(done).tolist():
                 self._end_episode(i, info, tape, t)
             if self.mode == AutoresetMode.NEXT_STEP:
@@ -77,8 +82,6 @@ class ForeignStepper(Stepper):
             elif self.mode == AutoresetMode.DISABLED and done.any():
                 obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
                 self._write_state(obs, first_info, tape, t + 1, done)
-        if infos:
-            tape.events.infos = {i: _row_of(info, i, n) for i in range(n)}
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         with self._watching(f"in {name}"):
@@ -107,7 +110,9 @@ class ForeignStepper(Stepper):
             info = info.get("final_info", info)
         else:
             last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
-        tape.events.final_infos[i] = row = _row_of(info, i, self.num_envs)
+        row = _row_of(info, i, self.num_envs)
+        if i in tape.events.step_infos:
+            tape.events.step_infos[i][-1] = row
         numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
         tape.events.endings.append(Ending(t, i, last, numbers))
 

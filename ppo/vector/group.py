@@ -1,7 +1,6 @@
 """Copies of an environment, stepped one after another in this process."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ from ppo.vector.status import (
     status_view,
 )
 from ppo.vector.stepper import Description, Stepper
-from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in
+from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in, own_info
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
@@ -75,7 +74,7 @@ class EnvGroup(Stepper):
         self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
     ) -> None:
         for i in self._chosen(only):
-            tape.events.infos[i] = _own(self._begin_episode(i, tape, 0, seeds[i], options))
+            tape.events.infos[i] = own_info(self._begin_episode(i, tape, 0, seeds[i], options))
         tape.events.masked = self._masked
 
     def step(
@@ -113,18 +112,20 @@ class EnvGroup(Stepper):
             truncated = bool(as_numbers(truncated, (), "a truncated flag"))
         tape.rewards[t, i] = reward
         self._write_observation(obs, tape, t + 1, i)
+        if infos:
+            tape.events.infos[i] = info = own_info(info)
+            tape.events.step_infos.setdefault(i, []).append(info)
         if terminated or truncated:
             tape.terminated[t, i], tape.truncated[t, i] = terminated, truncated
             last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
             ending = Ending(t, i, last, numbers_in(info))
-            if infos:
-                tape.events.final_infos[i] = _own(info)
-            info = self._begin_episode(i, tape, t + 1) if restart else {}
+            if restart:
+                first_info = self._begin_episode(i, tape, t + 1)
+                if infos:
+                    tape.events.infos[i] = own_info(first_info)
             tape.events.endings.append(ending)
         elif self._masked or info or self.copies[i].action_masks:
             self._write_mask(i, info, tape, t + 1)
-        if infos:
-            tape.events.infos[i] = _own(info)
 
     def _write_observation(self, obs: Any, tape: Tape, row: int, i: int) -> None:
         leaf = self._plain
@@ -209,7 +210,7 @@ class EnvGroup(Stepper):
                 notice(f"warning: closing an environment raised {describe(error)}")
 
     def _chosen(self, only: Any) -> list[int]:
-        return [i for i in range(self.num_envs) if only is None or only[i]]
+        return list(range(self.num_envs)) if only is None else only.nonzero()[0].tolist()
 
     def _build(self, i: int) -> EnvCopy:
         seed = self.share.seed
@@ -287,12 +288,3 @@ def agreed(descriptions: Sequence[Description]) -> Description:
                     f"{theirs.space}.\nGive them all the same spaces."
                 )
     return first
-
-
-def _own(info: Any) -> dict[Any, Any]:
-    """An info that later steps can't change."""
-    if not isinstance(info, dict):
-        return {}
-    return {
-        k: copy.copy(v) if isinstance(v, np.ndarray | list | dict) else v for k, v in info.items()
-    }

@@ -1,5 +1,6 @@
 """What travels between a worker and its parent."""
 
+import itertools
 import mmap
 import os
 import pickle
@@ -38,9 +39,10 @@ def dumps_reply(reply: Any) -> bytes:
     try:
         return dumps(reply)
     except Exception:
-        if not isinstance(reply, Events):
+        events = reply[-1] if isinstance(reply, tuple) else reply
+        if not isinstance(events, Events):
             raise
-    for info in [*reply.infos.values(), *reply.final_infos.values()]:
+    for info in itertools.chain(events.infos.values(), *events.step_infos.values()):
         for key, value in info.items():
             try:
                 dumps(value)

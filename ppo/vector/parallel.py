@@ -164,7 +164,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         infos = [events.infos.get(i, {}) for i in range(self.num_envs)]
         for i, obs in final_observations(self._stepper, tape).items():
             cut = bool(tape.truncated[0, i] and not tape.terminated[0, i])
-            infos[i] = {**events.final_infos.get(i, {}), "final_obs": obs, "truncated": cut}
+            infos[i] = {**events.step_info(i), "final_obs": obs, "truncated": cut}
         if tape.invalid.any():
             for i in np.flatnonzero(tape.invalid[0]).tolist():
                 infos[i]["valid"] = False

@@ -107,15 +107,16 @@ class WorkerPool(Stepper):
                 tape.events.merge(events, t, self._slices[w].start)
         self._check_restarts()
 
-    def run(self, tape: Tape, actor: Actor, noise: np.ndarray) -> None:
+    def run(self, tape: Tape, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
         """Let each worker run its whole share, when the actor can travel."""
         if not actor.portable:
-            return super().run(tape, actor, noise)
+            return super().run(tape, actor, noise, infos)
         self.settle()
         for w, s in enumerate(self._slices):
             states = [array[0, s] for array in tape.states]
             share = np.ascontiguousarray(noise[:, s])
-            self.processes[w].send(dumps(("run", self._clock(w), states, actor, share)))
+            request = "run", self._clock(w), states, _part(tape.playing, s), actor, share, infos
+            self.processes[w].send(dumps(request))
         replies = self._gather(range(self.workers), recover=True)
         self.ticks += tape.length
         for w, (s, reply) in enumerate(zip(self._slices, replies, strict=True)):

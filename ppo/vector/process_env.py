@@ -120,9 +120,7 @@ class ProcessVectorEnv(VectorEnv):
         infos: dict[str, Any] = {}
         events = self._tape.events
         for i, obs in final_observations(self._stepper, self._tape).items():
-            self._add_info(
-                infos, {"final_obs": obs, "final_info": events.final_infos.get(i, {})}, i
-            )
+            self._add_info(infos, {"final_obs": obs, "final_info": events.step_info(i)}, i)
         for i, info in events.infos.items():
             self._add_info(infos, info, i)
         return infos

@@ -45,6 +45,7 @@ class Stepper(ABC):
     total_envs: int  # more than `num_envs` for a worker's share
     first = 0  # the index of its first environment among them all
     workers = 0
+    can_pause = True  # whether a step heeds `only`
     ticks = 0  # the steps that each environment has taken
 
     @abstractmethod
@@ -98,17 +99,26 @@ class Stepper(ABC):
             array[0] = state
         return tape
 
-    def run(self, tape: Tape, actor: Actor, noise: np.ndarray) -> None:
+    def run(self, tape: Tape, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
         """Fill a tape whose row 0 holds the present states."""
         act, bound, step = actor.bind(tape, noise), self.description.actions.bound, self.step
+        playing = tape.playing
         for t in range(tape.length):
+            if playing is not None and not playing.any():
+                return self.check(tape, t)
             if not act(t):
                 self.check(tape, t)
                 raise RunError(
                     f"the policy gave a NaN or infinite action at {self.moment(self.ticks + 1)}.\n"
                     "Its weights have diverged: lower --lr."
                 )
-            step(bound(tape.actions[t]), tape, t)
+            if playing is None:
+                step(bound(tape.actions[t]), tape, t, infos)
+                continue
+            for array in tape.states:  # those that sit out keep a state that is fit to act on
+                array[t + 1] = array[t]
+            step(bound(tape.actions[t]), tape, t, infos, playing)
+            playing &= ~(tape.terminated[t] | tape.truncated[t])
         self.check(tape, tape.length)
 
     def moment(self, tick: int, action: np.ndarray | None = None) -> str:

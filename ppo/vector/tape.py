@@ -1,5 +1,6 @@
 """The buffers that stepping writes into."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 
 NUMBER = (float, int, np.floating, np.integer, np.bool_)
+MUTABLE = (np.ndarray, list, dict)
 ALIGNMENT = 64
 
 
@@ -31,21 +33,22 @@ class Events:
     # The seed or the random state from which each environment's latest episode began.
     starts: dict[int, Any] = field(default_factory=dict)
     # Infos are kept only on request: MuJoCo, for one, fills them at every step.
-    infos: dict[int, dict[Any, Any]] = field(default_factory=dict)
-    final_infos: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    infos: dict[int, dict[Any, Any]] = field(default_factory=dict)  # the latest state's
+    step_infos: dict[int, list[dict[Any, Any]]] = field(default_factory=dict)  # every step's
     masked: bool = False
 
     def merge(self, other: "Events", t: int, first: int) -> None:
         """Take in the events of a tape that lies in this one from step `t` and column `first`."""
         self.endings += [Ending(e.t + t, e.env + first, e.obs, e.numbers) for e in other.endings]
-        for mine, theirs in [
-            (self.starts, other.starts),
-            (self.infos, other.infos),
-            (self.final_infos, other.final_infos),
-        ]:
-            for i, value in theirs.items():
-                mine[i + first] = value
+        self.starts |= {i + first: start for i, start in other.starts.items()}
+        self.infos |= {i + first: info for i, info in other.infos.items()}
+        for i, infos in other.step_infos.items():
+            self.step_infos.setdefault(i + first, []).extend(infos)
         self.masked |= other.masked
+
+    def step_info(self, i: int) -> dict[Any, Any]:
+        """The info of an environment's latest step, which may have ended an episode."""
+        return self.step_infos.get(i, [{}])[-1]
 
 
 def numbers_in(info: Any) -> dict[str, float]:
@@ -65,6 +68,8 @@ class Tape:
         self.rewards, self.terminated, self.truncated, self.invalid = arrays[-4:]
         self.length, self.num_envs = self.rewards.shape
         self.events = Events()
+        # If set, only these environments are run, and each stops when its episode ends.
+        self.playing: np.ndarray | None = None
 
     @classmethod
     def allocate(
@@ -135,3 +140,10 @@ def tape_bytes(
 
 def _padded_bytes(shape: tuple[int, ...], dtype: Any) -> int:
     return -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
+
+
+def own_info(info: Any) -> dict[Any, Any]:
+    """An info that later steps can't change."""
+    if not info or not isinstance(info, dict):
+        return {}
+    return {k: copy.copy(v) if isinstance(v, MUTABLE) else v for k, v in info.items()}

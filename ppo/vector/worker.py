@@ -60,15 +60,22 @@ class Service:
         self.group.ticks, self.group.max_restarts = clock
         events = self.tape.events = Events()
         self.group.step(self.tape.actions[0], self.tape, 0, infos, only)
-        eventful = events.starts or events.endings or events.masked or any(events.infos.values())
+        eventful = only is not None or events.starts or events.masked or any(events.infos.values())
         return events if eventful else None
 
     def run(
-        self, clock: tuple[int, int], states: list[np.ndarray], actor: Actor, noise: np.ndarray
+        self,
+        clock: tuple[int, int],
+        states: list[np.ndarray],
+        playing: np.ndarray | None,
+        actor: Actor,
+        noise: np.ndarray,
+        infos: bool,
     ) -> tuple[list[np.ndarray], Events]:
         self.group.ticks, self.group.max_restarts = clock
         tape = self.group.next_tape(states, len(noise))
-        self.group.run(tape, actor, noise)
+        tape.playing = playing
+        self.group.run(tape, actor, noise, infos)
         return tape.arrays, tape.events
 
     def replay(self, episodes: Sequence[Any]) -> tuple[list[float | None], Events]:

@@ -1,0 +1,68 @@
+"""Store a policy's episodes in a file."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo.cli.output import reserve_stdout
+from ppo.cli.parser import Parser, add_playing_flags
+from ppo.errors import InputError, RunError, notice
+from ppo.files import check_writable
+from ppo.locations import find_checkpoint
+from ppo.report.metrics import mean
+from ppo.report.progress import say, score
+from ppo.runs.signals import SignalGuard
+
+
+def make_parser(prog: str) -> Parser:
+    parser = Parser(
+        prog,
+        "Play a saved policy in the environment it was trained in, and store the episodes.",
+        "RUN_OR_FILE --out FILE [options]",
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
+    add("--out", metavar="FILE", required=True, help="a new file, such as demos.safetensors")
+    add("--episodes", metavar="N", help="episodes to record [10]")
+    add("--workers", metavar="N", help="processes; one a core if not given, 0 for none")
+    add("--quiet", action="store_true", help="print only notes, warnings and errors")
+    add_playing_flags(parser)
+    return parser
+
+
+def main(prog: str, words: Sequence[str]) -> None:
+    given: dict[str, Any] = make_parser(prog).read(words)
+    print_result = reserve_stdout() if given.pop("json", False) else None
+    path = find_checkpoint(given.pop("run"), given.pop("best", False))
+    out, quiet = Path(given.pop("out")).expanduser(), given.pop("quiet", False)
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
+    check_writable(out)
+
+    from ppo.episodes import Episodes, record, save_episodes
+
+    episodes, began = Episodes(), time.perf_counter()
+    given["deterministic"] = not given.pop("stochastic", False)
+    with SignalGuard() as guard:
+        try:
+            with guard.interruptible():
+                record(path, into=episodes, quiet=quiet, **given)
+        except (KeyboardInterrupt, RunError) as error:
+            if episodes:
+                save_episodes(episodes, out)
+                notice(f"The {len(episodes):,} episodes that had ended are saved in {out}.")
+            if isinstance(error, RunError):
+                raise
+            raise SystemExit(128 + (guard.received or signal.SIGINT)) from None
+        save_episodes(episodes, out)
+    steps, seconds = sum(map(len, episodes)), time.perf_counter() - began
+    earned = mean([float(episode.rews.sum()) for episode in episodes])
+    if not quiet:
+        size = f"{len(episodes):,} episodes, {steps:,} steps"
+        say(f"Wrote {out}: {size}, mean return {score(earned)}.")
+    if print_result:
+        counts = {"episodes": len(episodes), "steps": steps, "seconds": seconds}
+        print_result({"file": str(out), "env": episodes.env, **counts, "mean": earned})

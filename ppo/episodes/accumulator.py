@@ -1,0 +1,82 @@
+"""Gather the steps of many interleaved episodes."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppo.episodes.nested import map_arrays, rows
+from ppo.episodes.trajectory import Trajectory, in_episode
+from ppo.errors import InputError, suggest
+from ppo.policy.batches import to_numpy
+from ppo.rollout import Rollout
+from ppo.vector.tape import own_info
+
+FIELDS = "obs", "acts", "rews", "infos"
+
+
+class TrajectoryAccumulator:
+    """Holds one unfinished episode for each key, such as an environment's index."""
+
+    def __init__(self) -> None:
+        self._partial: dict[Hashable, dict[str, list[Any]]] = {}
+        self._next_tick: int | None = None
+
+    def add_step(self, step: Mapping[str, Any], key: Hashable = None) -> None:
+        """Add `obs` after a reset, and `acts`, `rews`, `obs` and maybe `infos` after a step.
+
+        The values are copied, so an environment may reuse its arrays.
+        """
+        for name in step:
+            if name not in FIELDS:
+                raise InputError(
+                    f"episode {key!r}: a step has {', '.join(FIELDS)}, and no {name!r}."
+                    + suggest(str(name), FIELDS)
+                )
+        partial = self._partial.setdefault(key, {name: [] for name in FIELDS})
+        for name, value in step.items():
+            partial[name].append(own_info(value) if name == "infos" else map_arrays(_own, value))
+
+    def finish_trajectory(self, key: Hashable = None, terminal: bool = False) -> Trajectory:
+        """The episode under `key`, which is then free. If its steps don't add up, they are kept."""
+        if key not in self._partial:
+            raise InputError(f"episode {key!r} has no steps.")
+        obs, acts, rews, infos = self._partial[key].values()
+        with in_episode(repr(key)):
+            trajectory = Trajectory(obs, acts, rews, infos or None, terminal)
+        del self._partial[key]
+        return trajectory
+
+    def add_rollout(self, rollout: Rollout) -> list[Trajectory]:
+        """Cut a rollout into episodes, keyed by environment, and return those that ended in it.
+
+        Pass successive rollouts to get episodes that span them. Actions are those that the
+        environment got. Of the infos, a rollout keeps only the numbers in each episode's last.
+        """
+        tape, description, lengths, tape_start = rollout._source
+        observations, actions = description[:2]
+        endings = {ending[:2]: ending for ending in tape.events.endings}
+        acts = [actions.to_batch(actions.bound(step)) for step in tape.actions]
+        for i in range(tape.num_envs):  # what is held is stale after a reset or a skipped rollout
+            if tape_start != self._next_tick or not lengths[i]:
+                self._partial.pop(i, None)
+        self._next_tick = tape_start + tape.length
+        finished = []
+        for t, i in np.ndindex(tape.rewards.shape):
+            if tape.invalid[t, i]:
+                self._partial.pop(i, None)
+                continue
+            if i not in self._partial:
+                self.add_step({"obs": observations.nest([a[t, i, ...] for a in tape.obs])}, i)
+            ending = endings.get((t, i))
+            leaves = ending.obs if ending else [array[t + 1, i, ...] for array in tape.obs]
+            step = {"obs": observations.nest(leaves), "acts": rows(acts[t], i)}
+            step |= {"rews": tape.rewards[t, i], "infos": ending.numbers if ending else {}}
+            self.add_step(step, i)
+            if ending:
+                finished.append(self.finish_trajectory(i, tape.terminated[t, i]))
+        return finished
+
+
+def _own(value: Any) -> np.ndarray:
+    return to_numpy(value).copy()

@@ -1,0 +1,136 @@
+"""Record a policy's episodes."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppo.checkpoint import load
+from ppo.config import parse_argument, parse_value
+from ppo.engines.flat import obstacle
+from ppo.episodes.trajectory import Episodes, Trajectory
+from ppo.errors import notice
+from ppo.importing import name_of
+from ppo.parsing import count
+from ppo.players import CompiledPlayer, Player, player_for, takes_batches
+from ppo.playing import EPISODE_CAP, Rules, Stretch, play
+from ppo.report.progress import open_progress
+from ppo.saved_env import copies_for, env_settings
+from ppo.seeds import derive_seed
+from ppo.spaces import tree
+from ppo.vector.parallel import parallelEnv
+
+
+def record(
+    policy: Any,
+    env: Any = None,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    workers: int | None = None,
+    trust: bool = False,
+    quiet: bool = True,
+    into: Episodes | None = None,
+) -> Episodes:
+    """Play as `ppo.evaluate` does, and keep the episodes. The k-th has `seed + k` as its seed.
+
+    With `into`, they are added to that list as they end, so that an error loses none.
+    """
+    episodes, seed = parse_value("episodes", episodes, count(1)), parse_argument("seed", seed)
+    seed = derive_seed(None, "recording") if seed is None else seed
+    if isinstance(policy, str | os.PathLike):
+        policy = load(policy, trust=trust)
+    given = {"env": env, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
+    settings = env_settings(policy, given, trust)
+    copies = copies_for(policy, episodes) if takes_batches(policy) else 1
+    # A suite's own vector class can't give each episode its seed.
+    settings |= {
+        "backend": "subprocess",
+        "workers": 0 if workers is None and copies == 1 else workers,
+    }
+    kept = Episodes() if into is None else into
+    with parallelEnv(n=copies, seed=seed, **settings) as envs:
+        kept.observation_space, kept.action_space = envs.observation_space, envs.action_space
+        kept.env = name_of(settings["env_name"])
+        limit = settings["max_episode_steps"] or envs._stepper.description.time_limit
+        rules = Rules(episodes, seed, limit or EPISODE_CAP, deterministic, infos=True)
+        _fill(kept, envs, _quickest_player(policy, envs, deterministic), rules, quiet)
+    if not limit and (capped := sum(len(episode) == EPISODE_CAP for episode in kept)):
+        notice(f"note: {capped} episodes were cut at {EPISODE_CAP:,} steps (--max-episode-steps).")
+    return kept
+
+
+def rollout_policy(
+    filename: str | os.PathLike[str],
+    traj_len: int,
+    seed: int,
+    env_name: Any,
+    n_trajs: int = 1,
+    *,
+    deterministic: bool = True,
+    trust: bool = False,
+) -> Episodes:
+    """`n_trajs` episodes of a saved policy, each cut at `traj_len` steps if it lasts that long."""
+    n_trajs = parse_value("n_trajs", n_trajs, count(1))
+    traj_len = parse_value("traj_len", traj_len, count(1))
+    policy = load(filename, trust=trust)
+    settings = env_settings(policy, {"env": env_name}, trust)
+    settings["backend"] = "subprocess"
+    seed = derive_seed(None, "recording") if seed is None else parse_argument("seed", seed)
+    with parallelEnv(n=copies_for(policy, n_trajs), seed=seed, workers=0, **settings) as envs:
+        rules = Rules(n_trajs, seed, traj_len, deterministic, infos=True)
+        return all_episodes(envs, _quickest_player(policy, envs, deterministic), rules)
+
+
+def all_episodes(envs: parallelEnv, player: Player, rules: Rules) -> Episodes:
+    kept = Episodes(observation_space=envs.observation_space, action_space=envs.action_space)
+    _fill(kept, envs, player, rules, quiet=True)
+    return kept
+
+
+def _fill(kept: Episodes, envs: parallelEnv, player: Player, rules: Rules, quiet: bool) -> None:
+    first, steps, earned = len(kept), 0, 0.0
+    try:
+        with open_progress(0, rules.episodes, "episode", quiet) as progress:
+            for done, episode in enumerate(_trajectories(envs, player, rules), 1):
+                kept.append(episode)
+                steps, earned = steps + len(episode), earned + episode.rews.sum()
+                progress.show(done, earned / done, steps)
+    finally:
+        kept[first:] = sorted(kept[first:], key=lambda episode: episode.seed or 0)
+
+
+def _quickest_player(policy: Any, envs: parallelEnv, deterministic: bool) -> Player:
+    if takes_batches(policy) and not obstacle(policy):
+        return CompiledPlayer(policy, envs)
+    return player_for(policy, envs, deterministic)
+
+
+def _trajectories(envs: parallelEnv, player: Player, rules: Rules) -> Iterator[Trajectory]:
+    running: dict[int, list[Stretch]] = {}
+    for stretch in play(envs, player, rules):
+        running.setdefault(stretch.episode, []).append(stretch)
+        if stretch.is_last:
+            yield _join(running.pop(stretch.episode), envs, rules.seed + stretch.episode)
+
+
+def _join(stretches: list[Stretch], envs: parallelEnv, seed: int) -> Trajectory:
+    observations, actions = envs._stepper.description[:2]
+    _, last, i, steps, _ = stretches[-1]
+    leaves = [
+        np.concatenate([*(s.tape.obs[k][: s.steps, i] for s in stretches), final[None, steps, i]])
+        for k, final in enumerate(last.obs)
+    ]
+    flat = np.concatenate([s.tape.actions[: s.steps, i] for s in stretches])
+    return Trajectory(
+        obs=tree.nest(observations.space, leaves),
+        acts=actions.to_batch(actions.bound(flat)),
+        rews=np.concatenate([s.tape.rewards[: s.steps, i] for s in stretches]),
+        infos=[info for s in stretches for info in s.tape.events.step_infos[i]],
+        terminal=last.terminated[steps - 1, i],
+        seed=seed,
+    )

@@ -1,0 +1,178 @@
+"""Two classic ways to sample: whole episodes side by side, and one transition at a time."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.distributions import Distribution
+
+from ppo.config import parse_argument, parse_value
+from ppo.engines.torch_actor import device_of
+from ppo.episodes.nested import map_arrays, rows
+from ppo.episodes.recording import all_episodes
+from ppo.episodes.trajectory import Episodes
+from ppo.errors import InputError
+from ppo.parsing import count
+from ppo.players import NetworkPlayer, Player, as_batch, predict
+from ppo.playing import Rules
+from ppo.policy.actor_critic import ActorCritic
+from ppo.policy.batches import map_leaves, to_numpy
+from ppo.seeds import derive_seed
+from ppo.vector.parallel import parallelEnv
+
+StateFilter = Callable[[Any], Any]
+
+
+class SinglePathSimulator:
+    """One whole episode from each of `n_trajectories` copies, of at most `trajectory_len` steps.
+
+    `policy` is an `ActorCritic`, or a callable from a batch of states to a `torch.distributions`
+    object. `state_filter` maps each state, as a tensor, to what the policy sees; the trajectories
+    keep the raw ones. Other keywords are the environment's arguments.
+    """
+
+    def __init__(
+        self,
+        env_name: Any,
+        policy: Any,
+        n_trajectories: int,
+        trajectory_len: int,
+        state_filter: StateFilter | None = None,
+        *,
+        seed: int | None = None,
+        workers: int | None = 0,
+        **env_args: Any,
+    ) -> None:
+        self.policy, self.state_filter = policy, state_filter
+        self.n_trajectories = parse_value("n_trajectories", n_trajectories, count(1))
+        self.trajectory_len = parse_value("trajectory_len", trajectory_len, count(1))
+        seed = parse_argument("seed", seed)
+        self._seed = derive_seed(None, "simulator") if seed is None else seed
+        self._envs = parallelEnv(
+            env_name, self.n_trajectories, self._seed, workers=workers, env_kwargs=env_args
+        )
+
+    def sample_trajectories(self) -> Episodes:
+        """New episodes at each call, with actions sampled from the policy as it is now."""
+        kind = _FilteredNetwork if isinstance(self.policy, ActorCritic) else _DistributionPlayer
+        player = kind(self.policy, self._envs, self.state_filter)
+        rules = Rules(self.n_trajectories, self._seed, self.trajectory_len, False, infos=True)
+        self._seed += self.n_trajectories
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(rules.seed, "distributions"))
+            return all_episodes(self._envs, player, rules)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Filtering(Player):
+    def __init__(self, policy: Any, envs: parallelEnv, state_filter: StateFilter | None) -> None:
+        super().__init__(policy, envs)
+        self.state_filter = state_filter
+
+    def states(self, leaves: list[np.ndarray]) -> Any:
+        states = super().states(leaves)
+        if self.state_filter is None:
+            return states
+        each = [self.state_filter(rows(states, i)) for i in range(len(leaves[0]))]
+        stacked = map_arrays(lambda *parts: torch.stack([torch.as_tensor(p) for p in parts]), *each)
+        return map_leaves(lambda x: x.float() if x.is_floating_point() else x, stacked)
+
+
+class _FilteredNetwork(_Filtering, NetworkPlayer):
+    pass
+
+
+class _DistributionPlayer(_Filtering):
+    @torch.no_grad()
+    def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
+        device = device_of(self.policy)
+        distributions = self.policy(map_leaves(lambda x: x.to(device), self.states(leaves)))
+        return self.actions.flatten(map_arrays(_sample, distributions), len(rows))
+
+
+def _sample(distribution: Any) -> np.ndarray:
+    if not isinstance(distribution, Distribution):
+        kind = type(distribution).__name__
+        raise InputError(f"the policy must return a torch.distributions object, not a {kind}.")
+    return to_numpy(distribution.sample())
+
+
+class EnvSampler:
+    """Steps one environment, given as an object or by name, and resets it when an episode ends.
+
+    `path_rewards` holds the returns of the finished episodes.
+    """
+
+    def __init__(self, env: Any, max_path_length: int = 1000, *, seed: int | None = None) -> None:
+        self.env, self.max_path_length = (
+            env,
+            parse_value("max_path_length", max_path_length, count(1)),
+        )
+        is_made = hasattr(env, "step") and not isinstance(env, type)
+        self._envs = parallelEnv((lambda: env) if is_made else env, 1, seed, workers=0)
+        self._envs.action_space.seed(derive_seed(parse_argument("seed", seed), "exploring"))
+        self.current_state: Any = None
+        self.path_length, self.sum_reward = 0, 0.0
+        self.path_rewards: list[float] = []
+
+    def sample(
+        self, agent: Any, eval_t: bool = False, random_explore: bool = False
+    ) -> tuple[Any, Any, Any, float, bool, dict[Any, Any]]:
+        """(state, action, next_state, reward, terminal, info). A time limit is not a terminal.
+
+        `agent` has `select_action(state, eval_t)` or `predict`, which is deterministic if `eval_t`.
+        With `random_explore`, the action is drawn from the space and the agent isn't asked.
+        """
+        if self.current_state is None:
+            self.current_state = rows(self._envs.reset(), 0)
+        if not self.path_length and hasattr(agent, "reset"):
+            agent.reset()
+        state, layout = self.current_state, self._envs._stepper.description.actions
+        action = as_batch(self._choose(agent, eval_t, random_explore))
+        flat = layout.bound(layout.flatten(action, 1))
+        self.current_state, length, earned = None, self.path_length + 1, self.sum_reward
+        self.path_length, self.sum_reward = 0, 0.0  # an error in the step gives the episode up
+        obs, (reward,), (done,), (info,) = self._envs.step(layout.to_batch(flat))
+        following = info.pop("final_obs") if done else rows(obs, 0)
+        if done or length >= self.max_path_length:
+            self.path_rewards.append(earned + float(reward))
+        else:
+            self.path_length, self.sum_reward = length, earned + float(reward)
+        if done or self.path_length:
+            self.current_state = map_arrays(lambda batch: batch[0].copy(), obs)
+        terminal = bool(done and not info["truncated"])
+        return state, layout.to_list(flat)[0], following, float(reward), terminal, info
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _choose(self, agent: Any, eval_t: bool, random_explore: bool) -> Any:
+        masks = self._envs.action_masks()
+        if random_explore:
+            return self._random_action(None if masks is None else masks[0])
+        if hasattr(agent, "select_action"):
+            return agent.select_action(self.current_state, eval_t)
+        if not hasattr(agent, "predict"):
+            raise InputError("the agent needs a select_action() or a predict() method.")
+        return predict(agent, self.current_state, eval_t, None if masks is None else masks[0])
+
+    def _random_action(self, mask: np.ndarray | None) -> Any:
+        space, layout = self._envs.action_space, self._envs._stepper.description.actions
+        if mask is None:
+            return space.sample()
+        flat = layout.flatten(as_batch(space.sample()), 1)
+        parts = np.split(mask, layout.choices.cumsum()[:-1])
+        for column in np.flatnonzero(layout.choices):
+            flat[0, column] = layout.low[column] + space.np_random.choice(
+                parts[column].nonzero()[0]
+            )
+        return layout.to_list(flat)[0]
