@@ -34,6 +34,8 @@ def _generator(rng: Any) -> Any:
 
 
 def _indices(inds: Any) -> np.ndarray:
+    if type(inds) is int and inds >= 0:
+        return np.arange(inds)
     array = to_numpy(inds)
     if (array.size and array.dtype.kind not in "iu") or array.ndim > 1 or (array < 0).any():
         raise InputError(f"inds must be a count or a list of row indices, not {inds!r:.60}.")

@@ -40,6 +40,8 @@ def _decimal(value: Any, expected: str) -> Decimal:
 
 def count(least: int, most: int = 10**15) -> Parser:
     def parse(value: Any) -> int:
+        if type(value) is int and least <= value <= most:  # as at every update
+            return value
         number = _decimal(value, "a whole number, such as 64, 100k or 1e6")
         if number != number.to_integral_value():
             raise ValueError("a whole number")
@@ -52,6 +54,8 @@ def count(least: int, most: int = 10**15) -> Parser:
 
 def real(least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> Parser:
     def parse(value: Any) -> float:
+        if type(value) is float and least < value < most:
+            return value
         number = float(_decimal(value, "a finite number"))
         if number < least or (above and number == least):
             raise ValueError(f"above {least:g}" if above else f"at least {least:g}")

@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toys
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, ROOT, SMALL, finish, same_weights, start
 from gymnasium.vector import SyncVectorEnv
 
 import ppo
-import toys
-from conftest import ACTION_SPACES, OBSERVATION_SPACES, ROOT, SMALL, finish, same_weights, start
 from ppo import ActorCritic, InputError, RunError, collect_trajectories, parallelEnv
 from ppo.episodes import (
     EnvSampler,

@@ -3,6 +3,7 @@
 They are copied in and out. As views of one buffer they would come apart on `deepcopy` or `.to()`.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,14 +30,15 @@ def obstacle(policy: Any) -> str | None:
     trunks: Any = policy.trunks
     if any(type(trunk.encoder) is not DefaultEncoder for trunk in trunks):
         return "it has a custom encoder"
-    parameters = list(policy.parameters())
+    modules = list(policy.modules())
+    parameters = [p for m in modules for p in m._parameters.values() if p is not None]
     if any(not p.is_cpu or p.dtype != torch.float32 for p in parameters):
         return "it is not in float32 on the CPU"
     linears = [linear for linear, _ in _linears(policy)]
     if (
         any(type(linear) is not nn.Linear for linear in linears)
         or len(parameters) != 2 * len(linears) + 1
-        or any(m._forward_hooks or m._forward_pre_hooks for m in policy.modules())
+        or any(m._forward_hooks or m._forward_pre_hooks for m in modules)
         or not all(p.requires_grad for p in parameters)
     ):
         return "its layers have been replaced, hooked or frozen"
@@ -69,6 +71,7 @@ class FlatNetwork:
             writes += linear.out_features
             self.parameters += [linear.weight, linear.bias]
         self.parameters.append(policy.head.log_std)
+        self._shapes = [tuple(parameter.shape)[::-1] for parameter in self.parameters]
         self.size = offset + policy.head.log_std.numel()
         self.layers = np.array(table, np.int64)
         actions = policy._actions
@@ -77,20 +80,20 @@ class FlatNetwork:
     def views(self, flat: np.ndarray) -> Iterator[tuple[nn.Parameter, np.ndarray]]:
         """Each parameter, with its part of `flat` in the parameter's own shape."""
         offset = 0
-        for parameter in self.parameters:
-            part = flat[offset : offset + parameter.numel()]
-            yield parameter, part.reshape(parameter.shape[::-1]).T
-            offset += parameter.numel()
+        for parameter, shape in zip(self.parameters, self._shapes, strict=True):
+            size = math.prod(shape)
+            yield parameter, flat[offset : offset + size].reshape(shape).T
+            offset += size
 
     def read(self) -> np.ndarray:
         flat = np.empty(self.size, np.float32)
         for parameter, view in self.views(flat):
-            view[...] = parameter.detach().numpy()
+            view[...] = parameter.numpy(force=True)
         return flat
 
     def write(self, flat: np.ndarray) -> None:
         for parameter, view in self.views(flat):
-            parameter.detach().numpy()[...] = view
+            parameter.numpy(force=True)[...] = view
 
     def norms(self) -> np.ndarray:
         """(shift, scale) of each feature, and then of the value."""

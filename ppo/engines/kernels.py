@@ -76,10 +76,16 @@ def forward_row(params: Array, layers: Array, row: Array) -> None:
         else:
             for j in range(outputs):
                 y[j] = bias[j]
-            for i in range(inputs):
-                value, line = x[i], weights[i * outputs :]
+            for i in range(0, inputs - 3, 4):  # four at a time, to store `y` less often
+                a, b, c, d = x[i], x[i + 1], x[i + 2], x[i + 3]
+                u, v = weights[i * outputs :], weights[(i + 1) * outputs :]
+                w, z = weights[(i + 2) * outputs :], weights[(i + 3) * outputs :]
                 for j in range(outputs):
-                    y[j] += value * line[j]
+                    y[j] = y[j] + a * u[j] + b * v[j] + c * w[j] + d * z[j]
+            for i in range(inputs - inputs % 4, inputs):
+                a, u = x[i], weights[i * outputs :]
+                for j in range(outputs):
+                    y[j] += a * u[j]
         if layer < len(layers) - 2:
             for j in range(outputs):
                 y[j] = tanh(y[j])
@@ -178,13 +184,14 @@ def forward(params: Array, layers: Array, activations: Array, rows: int) -> None
         x = block(activations, layers[layer, READS] * rows, rows, inputs)
         np.dot(x, block(params, start, inputs, outputs), y)
         bias = params[start + inputs * outputs :]
-        for r in range(rows):
-            for j in range(outputs):
-                y[r, j] += bias[j]
         if layer < len(layers) - 2:
-            flat = activations[layers[layer, WRITES] * rows :]
-            for i in range(rows * outputs):
-                flat[i] = tanh(flat[i])
+            for r in range(rows):
+                for j in range(outputs):
+                    y[r, j] = tanh(y[r, j] + bias[j])
+        else:
+            for r in range(rows):
+                for j in range(outputs):
+                    y[r, j] += bias[j]
 
 
 @kernel()

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from ppo.config import DEFAULTS, parse_argument
 from ppo.errors import InputError, RunError
 from ppo.importing import name_of
-from ppo.policy.batches import actions_tensor, flat_actions, map_leaves, states_tensor, to_numpy
+from ppo.policy.batches import (
+    actions_tensor,
+    assign,
+    flat_actions,
+    map_leaves,
+    states_tensor,
+    to_numpy,
+)
 from ppo.policy.encoders import DefaultEncoder, Inputs, UserEncoder
 from ppo.policy.head import ActionHead
 from ppo.policy.normalizer import Normalizer
@@ -169,28 +176,27 @@ class ActorCritic(nn.Module):
     def _knows_value_scale(self) -> bool:
         return bool(self.value_normalizer.var.item())
 
-    @torch.no_grad()
     def _add_to_values(self, offset: float) -> None:
-        self.critic.bias.add_(offset / self.value_normalizer.scale)
+        bias = self.critic.bias
+        assign(bias, to_numpy(bias) + offset / self.value_normalizer.scale.item())
 
-    @torch.no_grad()
     def _rescale_values(self, returns: np.ndarray) -> None:
         """Move the value scale, and the value head against it (PopArt: van Hasselt et al., 2016).
 
         Otherwise every predicted value would jump with the statistics, and the jumps would feed
         back into the returns through bootstrapping.
         """
-        normalizer, critic = self.value_normalizer, self.critic
-        shift, scale = normalizer.shift.clone(), normalizer.scale.clone()
-        was_guessed = not self._knows_value_scale()
+        normalizer, weight, bias = self.value_normalizer, self.critic.weight, self.critic.bias
+        shift, scale = normalizer.shift.item(), normalizer.scale.item()
+        was_known = self._knows_value_scale()
         normalizer.update(returns)
-        ratio = scale / normalizer.scale
-        if was_guessed:  # what was learned at a scale of 1 is only noise beside tiny returns
-            critic.weight *= ratio.clamp(max=1)
-            critic.bias.zero_()
-        else:
-            critic.weight *= ratio
-            critic.bias.copy_(critic.bias * ratio + (shift - normalizer.shift) / normalizer.scale)
+        new_shift, new_scale = normalizer.shift.item(), normalizer.scale.item()
+        if was_known:
+            assign(weight, to_numpy(weight) * (scale / new_scale))
+            assign(bias, (bias.item() * scale + shift - new_shift) / new_scale)
+        else:  # what was learned at a scale of 1 is only noise beside tiny returns
+            assign(weight, to_numpy(weight) * min(scale / new_scale, 1))
+            assign(bias, 0)
 
     def _reseed(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(derive_seed(seed, "sampling"))

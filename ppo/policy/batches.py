@@ -44,7 +44,15 @@ def nest(space: spaces.Space, leaves: Sequence[Any]) -> Any:
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def assign(tensor: Tensor, values: Any) -> None:
+    """Overwrite a weight or buffer. On the CPU, numpy does it several times quicker than torch."""
+    if tensor.is_cpu:
+        tensor.numpy(force=True)[...] = values
+    else:
+        tensor.data.copy_(torch.as_tensor(values))
 
 
 def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Any:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo.policy.batches import assign, to_numpy
+
 CLIP = 10.0
 
 
@@ -33,7 +35,7 @@ class Normalizer(nn.Module):
             return
         # In numpy, since waking torch's threads would cost more than the sums.
         seen, new = int(self.count), len(rows)
-        mean, var = self.mean.cpu().numpy(), self.var.cpu().numpy()
+        mean, var = to_numpy(self.mean), to_numpy(self.var)
         centered = rows.astype(np.float64)
         batch_mean = np.einsum("ij->j", centered) / new
         centered -= batch_mean
@@ -49,5 +51,5 @@ class Normalizer(nn.Module):
             (self.shift, np.where(wanted, mean, 0)),
             (self.scale, np.where(varied & wanted, np.sqrt(var), 1)),
         ]:
-            buffer.copy_(torch.from_numpy(values))
-        self.count += new
+            assign(buffer, values)
+        self.count.fill_(seen + new)

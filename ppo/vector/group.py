@@ -68,7 +68,11 @@ class EnvGroup(Stepper):
             self.close()
             raise
         observations = self.description.observations
-        self._plain = None if observations.is_nested else observations.leaves[0]
+        leaf = observations.leaves[0]
+        # The shape and dtype of an observation that needs no converting.
+        self._usual: Any = (None, None)
+        if not observations.is_nested:
+            self._usual = leaf.shape, np.dtype(leaf.dtype.type)
 
     def reset(
         self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
@@ -85,14 +89,34 @@ class EnvGroup(Stepper):
             raise RunError("stopped by the parent")
         status[TICK] = self.ticks = self.ticks + 1
         each = self.description.actions.to_list(actions)
+        rewards, observations = tape.rewards[t], tape.obs[0][t + 1]
+        shape, dtype = self._usual if not (infos or self._masked) else (None, None)
         for i in range(self.num_envs) if only is None else self._chosen(only):
             status[ENV], status[PHASE] = i, STEP
             try:
-                try:
-                    result = copies[i].step(each[i])
-                except (Exception, SystemExit) as error:
-                    when = f"at {self.moment(self.ticks, actions[i])}"
-                    raise self._crash(i, error, when) from error
+                result = copies[i].step(each[i])
+            except (Exception, SystemExit) as error:
+                crash = self._crash(i, error, f"at {self.moment(self.ticks, actions[i])}")
+                crash.__cause__ = error
+                self._restart(i, crash, tape, t)
+                continue
+            # Nearly every step is tidy and in mid-episode. A function call here would cost a
+            # tenth of a CartPole step, so that case is written out.
+            if type(result) is tuple and len(result) == 5:
+                obs, reward, terminated, truncated, info = result
+                if (
+                    type(obs) is np.ndarray
+                    and obs.dtype is dtype
+                    and obs.shape == shape
+                    and isinstance(reward, NUMBER)
+                    and (terminated is False or terminated is np.False_)
+                    and (truncated is False or truncated is np.False_)
+                    and type(info) is dict
+                    and "action_mask" not in info
+                ):
+                    rewards[i], observations[i] = reward, obs
+                    continue
+            try:
                 self._record(i, result, tape, t, infos, only is None)
             except InputError as error:
                 raise self.bad_data(i, error, self.ticks, actions[i]) from None
@@ -101,7 +125,7 @@ class EnvGroup(Stepper):
         tape.events.masked = self._masked
 
     def _record(self, i: int, result: Any, tape: Tape, t: int, infos: bool, restart: bool) -> None:
-        """Write one environment's step. Usual types take the short way; loose ones are checked."""
+        """Write any step of one environment, however loose its types."""
         if type(result) is not tuple or len(result) != 5:
             result = five_values(result)
         obs, reward, terminated, truncated, info = result
@@ -128,8 +152,7 @@ class EnvGroup(Stepper):
             self._write_mask(i, info, tape, t + 1)
 
     def _write_observation(self, obs: Any, tape: Tape, row: int, i: int) -> None:
-        leaf = self._plain
-        if leaf and type(obs) is np.ndarray and obs.shape == leaf.shape and obs.dtype == leaf.dtype:
+        if type(obs) is np.ndarray and obs.dtype is self._usual[1] and obs.shape == self._usual[0]:
             tape.obs[0][row, i] = obs
             return
         for array, value in zip(tape.obs, self.description.observations.convert(obs), strict=True):
@@ -144,7 +167,7 @@ class EnvGroup(Stepper):
                 mask = method()
         else:
             mask = info.get("action_mask") if isinstance(info, dict) else None
-        self._masked |= mask is not None
+        self._masked |= method is not None or mask is not None
         if self._masked:
             tape.masks[row, i] = True if mask is None else actions.convert_mask(mask)
 

@@ -62,7 +62,9 @@ class Recipe:
         creator = _creator(spec)
         if isinstance(creator, type) and not is_modern(creator):
             spec = replace(spec, entry_point=lambda **kwargs: _modernize(creator(**kwargs)))
-        # The checker would warn about the loose habits that are handled when stepping.
+        # The checker would warn about the loose habits that are handled when stepping, and the
+        # wrapper that enforces a first reset would only cost time.
+        spec = replace(spec, order_enforce=False)
         return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **self.kwargs)
 
     def _atari(self, spec: EnvSpec) -> gym.Env:

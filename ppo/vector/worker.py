@@ -120,6 +120,10 @@ def main(
     parent: int, from_main_thread: bool, index: int, socket: int, status_file: int, tape_file: int
 ) -> None:
     die_with_parent(parent, from_main_thread)
+    if hasattr(os, "SCHED_BATCH"):
+        # Otherwise the first worker to be woken takes its parent's core, and the rest start late.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A scheduler signals every process of a job; the parent saves, and then ends its workers.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
