@@ -17,7 +17,7 @@ from benchmarks.contenders import time_ours
 from ppo.vector.group import EnvGroup
 from ppo.vector.tape import Ending, Tape
 
-ROUNDS = 15
+ROUNDS = 11
 
 
 def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int, infos: bool) -> None:

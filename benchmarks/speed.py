@@ -17,7 +17,10 @@ def measure(case: str, *who: object) -> float:
 
 def best_peer(case: str) -> tuple[str, int]:
     options = [(v, t) for v in ("dummy", "subproc") for t in sorted({1, available_cores()})]
-    return max(options, key=lambda option: measure(case, *option))
+    speeds = {option: measure(case, *option) for option in options}
+    # On a noisy machine one try can't tell the best two apart.
+    finalists = sorted(options, key=speeds.get)[-2:]
+    return max(finalists, key=lambda option: speeds[option] + measure(case, *option))
 
 
 def main() -> None:

@@ -76,16 +76,16 @@ def forward_row(params: Array, layers: Array, row: Array) -> None:
         else:
             for j in range(outputs):
                 y[j] = bias[j]
+            table = weights[: inputs * outputs].reshape(inputs, outputs)
             for i in range(0, inputs - 3, 4):  # four at a time, to store `y` less often
                 a, b, c, d = x[i], x[i + 1], x[i + 2], x[i + 3]
-                u, v = weights[i * outputs :], weights[(i + 1) * outputs :]
-                w, z = weights[(i + 2) * outputs :], weights[(i + 3) * outputs :]
                 for j in range(outputs):
-                    y[j] = y[j] + a * u[j] + b * v[j] + c * w[j] + d * z[j]
+                    total = y[j] + a * table[i, j] + b * table[i + 1, j]
+                    y[j] = total + c * table[i + 2, j] + d * table[i + 3, j]
             for i in range(inputs - inputs % 4, inputs):
-                a, u = x[i], weights[i * outputs :]
+                a = x[i]
                 for j in range(outputs):
-                    y[j] += a * u[j]
+                    y[j] += a * table[i, j]
         if layer < len(layers) - 2:
             for j in range(outputs):
                 y[j] = tanh(y[j])

@@ -34,6 +34,7 @@ from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in, own_info
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
+PLAIN_REWARDS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 class CrashError(RunError):
@@ -58,6 +59,7 @@ class EnvGroup(Stepper):
         self.status = status_view() if status is None else status
         self._attributes: dict[str, Sequence[Any]] = {}
         self._masked = False
+        self._everyone = list(range(share.count))
         self.copies: list[EnvCopy] = []
         try:
             for i in range(share.count):
@@ -91,37 +93,43 @@ class EnvGroup(Stepper):
         each = self.description.actions.to_list(actions)
         rewards, observations = tape.rewards[t], tape.obs[0][t + 1]
         shape, dtype = self._usual if not (infos or self._masked) else (None, None)
-        for i in range(self.num_envs) if only is None else self._chosen(only):
-            status[ENV], status[PHASE] = i, STEP
+        array, no = np.ndarray, np.False_
+        status[PHASE] = STEP
+        for i in self._everyone if only is None else self._chosen(only):
+            status[ENV] = i
             try:
                 result = copies[i].step(each[i])
             except (Exception, SystemExit) as error:
                 crash = self._crash(i, error, f"at {self.moment(self.ticks, actions[i])}")
                 crash.__cause__ = error
                 self._restart(i, crash, tape, t)
+                status[PHASE] = STEP
                 continue
             # Nearly every step is tidy and in mid-episode. A function call here would cost a
             # tenth of a CartPole step, so that case is written out.
-            if type(result) is tuple and len(result) == 5:
+            try:
                 obs, reward, terminated, truncated, info = result
                 if (
-                    type(obs) is np.ndarray
+                    type(obs) is array
                     and obs.dtype is dtype
                     and obs.shape == shape
-                    and isinstance(reward, NUMBER)
-                    and (terminated is False or terminated is np.False_)
-                    and (truncated is False or truncated is np.False_)
-                    and type(info) is dict
+                    and type(reward) in PLAIN_REWARDS
+                    and (terminated is False or terminated is no)
+                    and (truncated is False or truncated is no)
                     and "action_mask" not in info
                 ):
-                    rewards[i], observations[i] = reward, obs
+                    rewards[i] = reward
+                    observations[i] = obs
                     continue
+            except (TypeError, ValueError):
+                pass
             try:
                 self._record(i, result, tape, t, infos, only is None)
             except InputError as error:
                 raise self.bad_data(i, error, self.ticks, actions[i]) from None
             except CrashError as crash:
                 self._restart(i, crash, tape, t)
+            status[PHASE] = STEP
         tape.events.masked = self._masked
 
     def _record(self, i: int, result: Any, tape: Tape, t: int, infos: bool, restart: bool) -> None:
@@ -174,8 +182,11 @@ class EnvGroup(Stepper):
     def _begin_episode(
         self, i: int, tape: Tape, row: int, seed: int | None = None, options: Any = None
     ) -> Any:
-        with self._watching(i, RESET, "in reset()"):
+        self.status[ENV], self.status[PHASE] = i, RESET
+        try:  # not `_watching`, which costs as much as a CartPole's reset
             obs, info, tape.events.starts[i] = self.copies[i].reset(seed, options)
+        except (Exception, SystemExit) as error:
+            raise self._crash(i, error, f"in reset(){self._since()}") from error
         if obs is None:
             raise RunError(
                 f"environment {self.first + i}: reset() returned None, not (observation, info)."
@@ -233,7 +244,7 @@ class EnvGroup(Stepper):
                 notice(f"warning: closing an environment raised {describe(error)}")
 
     def _chosen(self, only: Any) -> list[int]:
-        return list(range(self.num_envs)) if only is None else only.nonzero()[0].tolist()
+        return self._everyone if only is None else only.nonzero()[0].tolist()
 
     def _build(self, i: int) -> EnvCopy:
         seed = self.share.seed
@@ -290,8 +301,10 @@ class EnvGroup(Stepper):
         except (Exception, SystemExit) as error:
             if phase == BUILD and isinstance(error, InputError):
                 raise
-            after = f" after {self.moment(self.ticks)}" if self.ticks else ""
-            raise self._crash(i, error, doing + after) from error
+            raise self._crash(i, error, doing + self._since()) from error
+
+    def _since(self) -> str:
+        return f" after {self.moment(self.ticks)}" if self.ticks else ""
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
         cause = f"environment {self.first + i} failed {when}: {describe(error)}"
