@@ -15,6 +15,10 @@ EPISODE_CAP = 10_000
 TAPE_STEPS, TAPE_BYTES = 256, 50_000_000
 
 
+class BrokenEpisodeError(RunError):
+    """An environment failed and used one of its restarts, so its episode has no score."""
+
+
 class Rules(NamedTuple):
     episodes: int
     seed: int  # episode k begins with `reset(seed=seed + k)`
@@ -77,7 +81,7 @@ def _round(
             ends = np.flatnonzero(tape.terminated[:, i] | tape.truncated[:, i])
             taken = int(ends[0]) + 1 if len(ends) else steps
             if tape.invalid[:taken, i].any():
-                raise RunError(f"environment {i} failed, so its episode is incomplete.")
+                raise BrokenEpisodeError(f"environment {i} was rebuilt in mid-episode.")
             playing[i] = not len(ends) and length < rules.cap
             yield Stretch(episodes[i], tape, i, taken, not playing[i])
     if watch:

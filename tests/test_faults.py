@@ -105,6 +105,11 @@ def test_the_run_saves_and_stops_once_its_restarts_are_used_up(workers):
     assert ppo.load("run").trained_steps == 192 - 8
 
 
+def test_a_restart_in_the_closing_evaluation_does_not_fail_the_run():
+    settings = SMALL | {"max_restarts": 4, "eval_episodes": 4, "steps": 64}
+    assert 0 <= train(toys.Breaks, env_kwargs={"at": 18}, **settings).eval_return <= 5
+
+
 def test_a_long_silence_says_who_is_waited_for(monkeypatch, capsys):
     monkeypatch.setattr("ppo.vector.waiting.SILENCE_SECONDS", 0.3)
     with parallelEnv(toys.Slow, 2, workers=1) as envs:

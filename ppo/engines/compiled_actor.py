@@ -13,6 +13,8 @@ from ppo.errors import notice
 from ppo.spaces.observations import ObservationLayout
 from ppo.vector.tape import Tape
 
+ACTION_HEAD, VALUE_HEAD = -2, -1  # their rows in the layer table
+
 
 @dataclass
 class CompiledActor:
@@ -26,43 +28,61 @@ class CompiledActor:
 
     def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
         features = np.empty((tape.num_envs, self.observations.num_features), np.float32)
-        step = self._stepper(features, tape.masks, noise, tape.actions, tape.log_probs, tape.values)
+        arrays = features, tape.masks, noise, tape.actions, tape.log_probs, tape.values
+        network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
+        step = functools.partial(kernels.act, *network, *arrays, self._scratch())
         leaves = self.observations.leaves
         is_plain = len(leaves) == 1 and not leaves[0].is_categorical
         plain = tape.obs[0].reshape(tape.length + 1, tape.num_envs, -1)
+        # A separate critic runs once, at the end. Between steps, its weights would push the
+        # environments out of the processor's cache.
+        reads = self.layers[:, kernels.READS]
+        critic_at = tape.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
 
         def act(t: int) -> bool:
             features[:] = (
                 plain[t] if is_plain else self.observations.features([a[t] for a in tape.obs])
             )
-            return step(t)
+            is_usable = step(t)
+            if t == critic_at:
+                rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in tape.obs]
+                tape.values[:] = self.values(rows).reshape(tape.values.shape)
+            return is_usable
 
         return act
 
-    def values(self, leaves: list[np.ndarray], steps: Any, envs: Any) -> np.ndarray:
+    def values(self, leaves: list[np.ndarray], steps: Any = None, envs: Any = None) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
         return self._values(self.observations.features(leaves))
-
-    def _values(self, features: np.ndarray) -> np.ndarray:
-        rows, width = len(features), self.columns.shape[1]
-        masks = np.ones((1, rows, int(self.columns[kernels.CHOICES].sum())), bool)
-        noise, actions = np.zeros((2, 1, rows, width), np.float32)
-        log_probs, values = np.zeros((2, 1, rows), np.float32)
-        self._stepper(features, masks, noise, actions, log_probs, values)(0)
-        return values[0]
-
-    def _stepper(self, *arrays: np.ndarray) -> Callable[[int], bool]:
-        network = self.params, self.layers, self.columns, self.norms
-        row = np.empty(
-            self.layers[-1, kernels.WRITES] + 1 + self.layers[-2, kernels.OUTPUTS], np.float32
-        )
-        return functools.partial(kernels.act, *network, *arrays, row)
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""
         if not kernels.act.signatures:
             with announcing_compilation():
                 self._values(np.zeros((1, self.observations.num_features), np.float32))
+
+    def _values(self, features: np.ndarray) -> np.ndarray:
+        nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled
+        log_probs, values = np.zeros((2, 1, len(features)), np.float32)
+        network = self.params, self._feeding(VALUE_HEAD), self.columns[:, :0].copy(), self.norms
+        arrays = features, nothing.astype(bool), nothing, nothing, log_probs, values
+        kernels.act(*network, *arrays, self._scratch(), 0)
+        return values[0]
+
+    def _scratch(self) -> np.ndarray:
+        activations = self.layers[VALUE_HEAD, kernels.WRITES] + 1
+        return np.zeros(activations + self.layers[ACTION_HEAD, kernels.OUTPUTS], np.float32)
+
+    def _feeding(self, head: int) -> np.ndarray:
+        """The layer table, with no outputs for the hidden layers that `head` doesn't depend on."""
+        layers = self.layers.copy()
+        wanted = layers[head, kernels.READS]
+        for layer in layers[:ACTION_HEAD][::-1]:
+            if layer[kernels.WRITES] == wanted:
+                wanted = layer[kernels.READS]
+            else:
+                layer[kernels.OUTPUTS] = 0
+        return layers
 
 
 def announcing_compilation() -> Any:

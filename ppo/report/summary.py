@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,9 +28,17 @@ def command(name: str, *arguments: object) -> str:
     script = Path(sys.argv[0])
     sibling = script.with_name(f"{name}.py") if script.name in ("train.py", "evaluate.py") else None
     is_ours = sibling and sibling.is_file() and (script.parent / "ppo").is_dir()
-    words = ["python", str(sibling)] if is_ours else ["ppo", name]
+    words = [_python(), str(sibling)] if is_ours else ["ppo", name]
     words += map(str, arguments)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _python() -> str:
+    """`make train` uses a virtual environment that the user's shell may not have activated."""
+    ours, found = Path(sys.executable), shutil.which("python")
+    if found and Path(found).parent == ours.parent:
+        return "python"
+    return str(ours.relative_to(Path.cwd()) if ours.is_relative_to(Path.cwd()) else ours)
 
 
 def resume_command(folder: Path) -> str:

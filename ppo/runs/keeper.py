@@ -20,7 +20,7 @@ from ppo.vector.snapshot import take_snapshot
 
 # Saves come this often, or less often where that would take more than this share of the time.
 SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.02
-CURVE_SECONDS = 60.0
+METRICS_SECONDS, CURVE_SECONDS = 0.2, 60.0
 
 
 class Keeper:
@@ -33,6 +33,7 @@ class Keeper:
         self._envs = take_snapshot(run.envs)
         self._save_at = time.monotonic() + SAVE_SECONDS
         self._curve_at = time.monotonic() + CURVE_SECONDS
+        self._metrics_at = 0.0
         self._failing = False
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -57,7 +58,9 @@ class Keeper:
         """Write what is due. A full disk doesn't stop training, since space may come back."""
         now = time.monotonic()
         try:
-            self._metrics.write()
+            if now >= self._metrics_at:
+                self._metrics_at = now + METRICS_SECONDS
+                self._metrics.write()
             if now >= self._save_at:
                 self._save_at = now + SAVE_SECONDS
                 self._write(self.folder)

@@ -177,20 +177,20 @@ class Supervisor:
 
     def _evaluate(self) -> None:
         from ppo.evaluation import evaluate
+        from ppo.playing import BrokenEpisodeError
 
-        run = self.run
+        run, episodes = self.run, self.run.config.eval_episodes
+        seed = derive_seed(run.config.seed, "evaluation")
         with self.interruptible():
-            if not run.config.eval_episodes:
-                return
-            try:
-                seed = derive_seed(run.config.seed, "evaluation")
-                result = evaluate(run.policy, run.envs, run.config.eval_episodes, seed=seed)
-            except RunError as error:
-                error.args = (
-                    f"{error}\nThat was in the closing evaluation. The run is saved in {run.dir}.",
-                )
-                raise
-            run.eval_return = result.mean
+            while episodes and run.eval_return is None:
+                try:
+                    run.eval_return = evaluate(run.policy, run.envs, episodes, seed=seed).mean
+                except BrokenEpisodeError:
+                    continue  # each such failure uses up a restart
+                except RunError as error:
+                    where = f"That was in the closing evaluation. The run is saved in {run.dir}."
+                    error.args = (f"{error}\n{where}",)
+                    raise
 
     def _end_by_signal(self) -> None:
         """Returns only in a notebook, where the caller would otherwise lose hold of the run."""
