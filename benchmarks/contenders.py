@@ -19,7 +19,7 @@ def rate(case: Case, marks: list[float]) -> float:
     return (len(marks) - 1) * case.num_envs * case.rollout_length / (marks[-1] - marks[0])
 
 
-def time_ours(case: Case, env: Any = None) -> float:
+def time_ours(case: Case) -> float:
     import ppo
 
     marks: list[float] = []
@@ -27,7 +27,7 @@ def time_ours(case: Case, env: Any = None) -> float:
     network = {"hidden": []} if case.env.startswith("ALE/") else {"separate_critic": True}
     with tempfile.TemporaryDirectory() as folder:
         ppo.train(
-            env or case.env,
+            case.env,
             steps=(case.updates + 1) * case.num_envs * case.rollout_length,
             num_envs=case.num_envs,
             rollout_length=case.rollout_length,

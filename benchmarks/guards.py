@@ -1,10 +1,12 @@
 """What the guards cost on case B: python -m benchmarks.guards
 
-It takes turns between the trainer as it is and one with its guards cut out: the checks of types,
-shapes and values, the workers' status, the records for replay, the probe for divergence, and all
-saving. Short turns in one process keep the machine's drift out of the ratio.
+One run takes turns of a few updates with its guards and without them: the checks of types, shapes
+and values, the workers' status, the records for replay, the probe for divergence, and all saving.
+Turns this short keep the machine's drift out of the ratio.
 """
 
+import tempfile
+import time
 from contextlib import ExitStack
 from statistics import median, quantiles
 from typing import Any
@@ -12,12 +14,19 @@ from unittest.mock import patch
 
 import gymnasium as gym
 
+import ppo
 from benchmarks.common import CASES
-from benchmarks.contenders import time_ours
+from ppo.runs import keeper
 from ppo.vector.group import EnvGroup
 from ppo.vector.tape import Ending, Tape
 
-ROUNDS = 11
+TURNS, UPDATES_IN_TURN, RUNS = 100, 4, 4
+GUARDED = EnvGroup.step, EnvGroup.check
+PARENTS_GUARDS = (
+    "runs.keeper.Keeper.note_update",
+    "runs.keeper.Keeper.keep_up",
+    "engines.compiled.CompiledEngine.is_healthy",
+)
 
 
 def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int, infos: bool) -> None:
@@ -31,34 +40,50 @@ def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int, infos: bool) -> 
         tape.obs[0][t + 1, i] = obs
 
 
-def unguarded_env() -> gym.Env:
-    """Called in each worker, where it cuts that worker's guards out."""
-    EnvGroup.step, EnvGroup.check = bare_step, lambda *_: None
-    return guarded_env()
+def set_worker_guards(on: bool) -> None:
+    EnvGroup.step, EnvGroup.check = GUARDED if on else (bare_step, lambda *_: None)
 
 
-def guarded_env() -> gym.Env:
-    return gym.make(CASES["B"].env, disable_env_checker=True)
+def make_env() -> gym.Env:
+    env = gym.make(CASES["B"].env, disable_env_checker=True)
+    env.unwrapped.set_guards = set_worker_guards
+    return env
 
 
-def time_unguarded() -> float:
-    with ExitStack() as stack:
-        for name in (
-            "runs.keeper.Keeper.note_update",
-            "runs.keeper.Keeper.keep_up",
-            "engines.compiled.CompiledEngine.is_healthy",
-            "rollout.check_fit",
-            "rollout.check_rollout_fits",
-        ):
-            stack.enter_context(patch(f"ppo.{name}", lambda *_: True))
-        stack.enter_context(patch("ppo.vector.carry.Carry._history", lambda *_: None))
-        return time_ours(CASES["B"], "benchmarks.guards:unguarded_env")
+def one_run(seed: int) -> list[float]:
+    """The seconds of each turn. The even ones have their guards."""
+    case, turns, cuts, began = CASES["B"], [], ExitStack(), []
+
+    def switch(run: ppo.Run) -> None:
+        if len(run.metrics) % UPDATES_IN_TURN:
+            return
+        turns.extend(time.perf_counter() - moment for moment in began)
+        guarded = len(turns) % 2 == 0
+        run.envs.call("set_guards", guarded)
+        cuts.close()
+        if not guarded:
+            for name in PARENTS_GUARDS:
+                cuts.enter_context(patch(f"ppo.{name}", lambda *_: True))
+            keep = "ppo.vector.carry.Carry._history", lambda self, tape, i, _: self.histories[i]
+            cuts.enter_context(patch(*keep))
+        began[:] = [time.perf_counter()]
+
+    steps = (TURNS + 1) * UPDATES_IN_TURN * case.num_envs * case.rollout_length
+    shape = {name: getattr(case, name) for name in case._fields[1:5]}
+    with tempfile.TemporaryDirectory() as folder, cuts:
+        fixed = {"separate_critic": True, "lr": 3e-4, "eval_episodes": 0, "quiet": True}
+        env = "benchmarks.guards:make_env"
+        ppo.train(env, steps=steps, seed=seed, out=folder, callback=switch, **shape, **fixed)
+    return turns
 
 
 if __name__ == "__main__":
-    costs = [
-        1 - time_ours(CASES["B"], "benchmarks.guards:guarded_env") / time_unguarded()
-        for _ in range(ROUNDS)
-    ]
+    # Writing goes by the clock, and all of it falls in the guarded half of the time. Doubled
+    # intervals give those turns as many writes a second as an ordinary run has.
+    keeper.SAVE_SECONDS *= 2
+    keeper.METRICS_SECONDS *= 2
+    turns = [seconds for seed in range(RUNS) for seconds in one_run(seed)]
+    costs = [1 - bare / guarded for guarded, bare in zip(turns[::2], turns[1::2], strict=True)]
     low, _, high = quantiles(costs)
-    print(f"The guards cost {median(costs):.1%} of the speed (quartiles {low:.1%} and {high:.1%}).")
+    print(f"The guards cost {1 - sum(turns[1::2]) / sum(turns[::2]):.1%} of the speed in all.")
+    print(f"By pairs of turns: median {median(costs):.1%}, quartiles {low:.1%} and {high:.1%}.")

@@ -49,8 +49,12 @@ def load(
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
 
 
-def describe_policy(policy: ActorCritic) -> dict[str, Any]:
-    """A checkpoint's content, which later training leaves alone."""
+def describe_policy(policy: ActorCritic, tensors: Any = None) -> dict[str, Any]:
+    """A checkpoint's content, which later training leaves alone.
+
+    A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
+    """
+    tensors = tensors or policy.state_dict()
     return {
         "config": policy._run_settings,
         "observation_space": encode_space(policy.observation_space),
@@ -58,7 +62,7 @@ def describe_policy(policy: ActorCritic) -> dict[str, Any]:
         "architecture": policy._architecture,
         "trained_steps": policy.trained_steps,
         "needs_mask": policy._needs_mask,
-        "weights": {name: to_numpy(value).copy() for name, value in policy.state_dict().items()},
+        "weights": {name: to_numpy(value).copy() for name, value in tensors.items()},
     }
 
 

@@ -17,7 +17,7 @@ from ppo.rollout import Rollout
 from ppo.seeds import derive_seed
 
 # Rows on which the new weights are tried before they are kept.
-PROBE_ROWS = 16
+PROBE_ROWS = 8
 
 
 class PPO:

@@ -88,8 +88,10 @@ def collect_trajectories(
             f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
         )
     length, stepper = parse_argument("rollout_length", rollout_length), envs._stepper
-    check_rollout_fits(stepper, length)
-    check_fit(policy, envs.observation_space, envs.action_space)
+    if envs._checked[0] is not policy or envs._checked[1] != length:
+        check_rollout_fits(stepper, length)
+        check_fit(policy, envs.observation_space, envs.action_space)
+        envs._checked = policy, length
     engine = choose_engine(policy, engine)
     carry = envs._take_carry(reset)
     actor = make_actor(policy, engine, stepper.description, carry.memory)

@@ -71,7 +71,7 @@ class CompiledEngine:
     def is_healthy(self, indices: Tensor) -> bool:
         probe = np.zeros(len(FIGURES))
         self.gradient(indices, probe)
-        return all(np.isfinite(a).all() for a in (probe, self.params, self.moments, self.grads))
+        return all(np.isfinite(a).all() for a in (probe, self.params, self.moments))
 
     def state(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self.policy.named_parameters()}

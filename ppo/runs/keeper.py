@@ -30,6 +30,7 @@ class Keeper:
         self._metrics = MetricsFile(folder / METRICS, run.metrics)
         self._best_return = -math.inf
         self._best: dict[str, Any] | None = None  # until it is written
+        self._tensors = run.policy.state_dict(keep_vars=True)
         self._envs = take_snapshot(run.envs)
         self._save_at = time.monotonic() + SAVE_SECONDS
         self._curve_at = time.monotonic() + CURVE_SECONDS
@@ -51,7 +52,7 @@ class Keeper:
         self._envs = take_snapshot(self.run.envs)
         recent = self.run._settled_return()
         if recent is None or recent >= self._best_return:
-            self._best = describe_policy(self.run.policy)
+            self._best = describe_policy(self.run.policy, self._tensors)
             self._best_return = -math.inf if recent is None else recent
 
     def keep_up(self) -> None:

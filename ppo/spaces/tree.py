@@ -9,6 +9,7 @@ from gymnasium import spaces
 from ppo.errors import InputError
 
 KeyPath = tuple[Any, ...]
+LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
 class UnsupportedSpaceError(InputError):
@@ -125,4 +126,4 @@ def first_offender(values: np.ndarray, fine: np.ndarray, name: str) -> str:
 
 def is_finite(values: np.ndarray) -> np.ndarray:
     """Finite in float32, in which the networks compute."""
-    return np.abs(values) <= np.finfo(np.float32).max
+    return np.abs(values) <= LARGEST_FLOAT32

@@ -23,7 +23,8 @@ def first_flaw(
 ) -> Flaw | None:
     """The earliest flaw in the first `steps` steps of a tape, or in the states they led to."""
     flaws = [*_in_states(tape, steps, observations, actions), *_in_endings(tape, observations)]
-    for t, i in np.argwhere(~is_finite(tape.rewards[:steps]))[:1].tolist():
+    if not (finite := is_finite(tape.rewards[:steps])).all():
+        t, i = np.argwhere(~finite)[0].tolist()
         what = first_offender(np.asarray(tape.rewards[t, i]), np.asarray(False), "the reward")
         flaws.append(Flaw(t, i, False, what))
     return min(flaws, default=None)

@@ -8,6 +8,7 @@ import tempfile
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from ppo.vector.tape import Events
 
@@ -32,6 +33,14 @@ def dumps(message: Any) -> bytes:
         return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     except Exception:  # the slower pickler also takes lambdas, and classes from a notebook
         return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def simplify_infos(events: Events) -> None:
+    """Turn numpy's float64 into the equal Python float, which pickles many times quicker."""
+    for info in itertools.chain(*events.step_infos.values()):
+        for key, value in info.items():
+            if type(value) is np.float64:
+                info[key] = float(value)
 
 
 def dumps_reply(reply: Any) -> bytes:

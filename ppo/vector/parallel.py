@@ -75,6 +75,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self._first_seed: int | None
         self._reseed(seed)
         self._attributes: dict[str, list[Any]] = {}
+        self._checked: tuple[Any, int] = None, 0  # a policy and a rollout length known to fit
         self._pending: tuple[Callable[[Tape, int], None], Carry] | None = None
 
     def reset(self, *, seed: int | None = None) -> Any:

@@ -19,7 +19,7 @@ class EnvCopy:
         self.env: gym.Env = self._globals.call(recipe.build)
         self._slots = generator_slots(self.env)
         self._seed: int | None = None
-        self.step: Callable[[Any], Any] = partial(self._globals.call, self.env.step)
+        self.step: Callable[[Any], Any] = self._step_with_globals
         self.action_masks: Any = None
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any, Any]:
@@ -33,8 +33,6 @@ class EnvCopy:
         obs, info = two_values(self._call(self.env.reset, seed=seed, options=options))
         if seed is not None or self._seed is None:
             self._inspect()
-        if not self._globals.streams:
-            self.step = self.env.step
         return obs, info, None if options else start
 
     def replay(self, start: Any) -> tuple[Any, Any]:
@@ -51,6 +49,11 @@ class EnvCopy:
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
         attribute = self.env.get_wrapper_attr(name)
         return self._call(attribute, *args, **kwargs) if callable(attribute) else attribute
+
+    def _step_with_globals(self, action: Any) -> Any:
+        if not self._globals.streams:  # it uses none, so later steps can go straight to it
+            self.step = self.env.step
+        return self._call(self.env.step, action)
 
     def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._globals.streams:

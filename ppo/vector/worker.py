@@ -20,7 +20,7 @@ import numpy as np
 from ppo.errors import InputError, RunError, describe, user_traceback
 from ppo.seeds import derive_seed
 from ppo.vector.group import EnvGroup, Share
-from ppo.vector.messages import dumps, dumps_reply, map_file
+from ppo.vector.messages import dumps, dumps_reply, map_file, simplify_infos
 from ppo.vector.status import IDLE, PHASE, status_view
 from ppo.vector.stepper import Actor, Description
 from ppo.vector.tape import Events, Tape
@@ -76,6 +76,7 @@ class Service:
         tape = self.group.next_tape(states, len(noise))
         tape.playing = playing
         self.group.run(tape, actor, noise, infos)
+        simplify_infos(tape.events)
         return tape.arrays, tape.events
 
     def replay(self, episodes: Sequence[Any]) -> tuple[list[float | None], Events]:
