@@ -81,6 +81,7 @@ if __name__ == "__main__":
     # Writing goes by the clock, and all of it falls in the guarded half of the time. Doubled
     # intervals give those turns as many writes a second as an ordinary run has.
     keeper.SAVE_SECONDS *= 2
+    keeper.SAVE_SHARE /= 2
     keeper.METRICS_SECONDS *= 2
     turns = [seconds for seed in range(RUNS) for seconds in one_run(seed)]
     costs = [1 - bare / guarded for guarded, bare in zip(turns[::2], turns[1::2], strict=True)]

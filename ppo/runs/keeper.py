@@ -19,7 +19,7 @@ from ppo.runs.run import Run
 from ppo.vector.snapshot import take_snapshot
 
 # Saves come this often, or less often where that would take more than this share of the time.
-SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.02
+SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
 METRICS_SECONDS, CURVE_SECONDS = 0.2, 60.0
 
 
@@ -51,7 +51,7 @@ class Keeper:
         """Mark the moment after an update. Whatever happens next, the run is saved as it is now."""
         self._envs = take_snapshot(self.run.envs)
         recent = self.run._settled_return()
-        if recent is None or recent >= self._best_return:
+        if recent is None or recent > self._best_return:
             self._best = describe_policy(self.run.policy, self._tensors)
             self._best_return = -math.inf if recent is None else recent
 

@@ -93,7 +93,6 @@ class EnvGroup(Stepper):
         each = self.description.actions.to_list(actions)
         rewards, observations = tape.rewards[t], tape.obs[0][t + 1]
         shape, dtype = self._usual if not (infos or self._masked) else (None, None)
-        array, no = np.ndarray, np.False_
         status[PHASE] = STEP
         for i in self._everyone if only is None else self._chosen(only):
             status[ENV] = i
@@ -110,18 +109,16 @@ class EnvGroup(Stepper):
             try:
                 obs, reward, terminated, truncated, info = result
                 if (
-                    type(obs) is array
+                    not (terminated or truncated)
                     and obs.dtype is dtype
                     and obs.shape == shape
                     and type(reward) in PLAIN_REWARDS
-                    and (terminated is False or terminated is no)
-                    and (truncated is False or truncated is no)
                     and "action_mask" not in info
                 ):
                     rewards[i] = reward
                     observations[i] = obs
                     continue
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, AttributeError):
                 pass
             try:
                 self._record(i, result, tape, t, infos, only is None)
@@ -156,7 +153,7 @@ class EnvGroup(Stepper):
                 if infos:
                     tape.events.infos[i] = own_info(first_info)
             tape.events.endings.append(ending)
-        elif self._masked or info or self.copies[i].action_masks:
+        elif self._masked or (isinstance(info, dict) and "action_mask" in info):
             self._write_mask(i, info, tape, t + 1)
 
     def _write_observation(self, obs: Any, tape: Tape, row: int, i: int) -> None:

@@ -12,6 +12,7 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 
 NUMBER = (float, int, np.floating, np.integer, np.bool_)
+PLAIN = frozenset({float, int, bool, np.float64})
 MUTABLE = (np.ndarray, list, dict)
 ALIGNMENT = 64
 
@@ -146,4 +147,6 @@ def own_info(info: Any) -> dict[Any, Any]:
     """An info that later steps can't change."""
     if not info or not isinstance(info, dict):
         return {}
+    if PLAIN.issuperset(map(type, info.values())):
+        return dict(info)
     return {k: copy.copy(v) if isinstance(v, MUTABLE) else v for k, v in info.items()}
