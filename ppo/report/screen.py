@@ -16,6 +16,7 @@ from ppo.vector.recipe import Recipe
 
 DEFAULT_FPS = 30
 SMALLEST_WINDOW = 400
+UNSEEN = "offscreen"  # the SDL driver for videos, which keeps SDL from looking for a display
 
 
 class WindowClosedError(Exception):
@@ -34,7 +35,7 @@ def has_display() -> bool:
 
 class Screen:
     def __init__(self, window: bool, video: Any) -> None:
-        if window and not (has_display() or os.environ.get("SDL_VIDEODRIVER")):
+        if window and not has_display() and os.environ.get("SDL_VIDEODRIVER", UNSEEN) == UNSEEN:
             raise InputError("there is no display for --render. Use --video policy.gif instead.")
         self.window, self.video = window, video and check_video_path(video)
         self.failure: str | None = None
@@ -101,6 +102,7 @@ def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> para
     """One copy in this process, made to draw frames, or else to open its own window."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not has_display() and sys.platform == "linux":
+        os.environ.setdefault("SDL_VIDEODRIVER", UNSEEN)
         # MuJoCo draws through a window unless it is told of a library that needs none.
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
