@@ -9,7 +9,7 @@ train: $(VENV)/.installed
 	$(BIN)/python train.py --env CartPole-v1
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

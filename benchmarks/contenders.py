@@ -35,6 +35,7 @@ def time_ours(case: Case) -> float:
             epochs=case.epochs,
             lr=3e-4,
             lr_schedule="constant",
+            noise_correlation=0,
             callback=lambda run: marks.append(time.perf_counter()),
             **{"no_preset": True, "seed": 0, "eval_episodes": 0, "quiet": True, "out": folder},
             **network,

@@ -1,6 +1,6 @@
 """The final policy's score on fresh episodes: python -m benchmarks.learning [TASK ...]
 
-Settings were chosen on seeds from 100 up, and for CartPole's preset also on seed 1.
+Settings were chosen on seeds from 100 up.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from ppo.machine import available_cores
 # The flags of each task, and the score that every seed should reach.
 TASKS = {
     "CartPole": ("--env CartPole-v1 --steps 49152", 475),
-    "CartPole-no-preset": ("--env CartPole-v1 --no-preset --steps 49152", 475),
     "Pendulum": ("--env Pendulum-v1 --no-preset --steps 98304", -200),
     "Acrobot": ("--env Acrobot-v1 --no-preset --steps 98304", -100),
     "Blackjack": ("--env Blackjack-v1 --eval-episodes 10000", -0.08),
@@ -24,7 +23,7 @@ TASKS = {
     "DoorKey": ("--env MiniGrid-DoorKey-5x5-v0", 0.9),
     "Memory": (
         "--env CartPole-v1 --wrapper benchmarks/hidden_velocity.py:PositionsOnly --recurrent "
-        "--no-preset --steps 200k --minibatch-size 512 --epochs 5 --lr 2e-3",
+        "--no-preset --steps 150k --minibatch-size 512 --epochs 5 --lr 2e-3 --noise-correlation 0",
         450,
     ),
 }
@@ -40,7 +39,7 @@ def score(flags: str, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13, 14, 15])
     arguments = parser.parse_args()
     print_header("Task", "Target", "Mean", "Each seed", "Seeds that reach it")
     with ThreadPoolExecutor(available_cores()) as pool:

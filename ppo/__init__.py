@@ -8,11 +8,15 @@ if TYPE_CHECKING:
     from ppo.checkpoint import load, save
     from ppo.errors import InputError, RunError
     from ppo.evaluation import Evaluation, evaluate
+    from ppo.exporting import export
     from ppo.learner import PPO
     from ppo.minibatch import random_sample
     from ppo.policy.actor_critic import ActorCritic
+    from ppo.report.plotting import plot
     from ppo.rollout import Rollout, collect_trajectories
     from ppo.runs.run import Run
+    from ppo.studies.results import RunSet
+    from ppo.studies.tuning import tune
     from ppo.training import train
     from ppo.vector.parallel import parallelEnv
     from ppo.vector.process_env import ProcessVectorEnv
@@ -28,14 +32,18 @@ __all__ = [
     "Rollout",
     "Run",
     "RunError",
+    "RunSet",
     "collect_trajectories",
     "compute_gae",
     "evaluate",
+    "export",
     "load",
     "parallelEnv",
+    "plot",
     "random_sample",
     "save",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -47,14 +55,18 @@ _HOMES = {
     "Rollout": "rollout",
     "Run": "runs.run",
     "RunError": "errors",
+    "RunSet": "studies.results",
     "collect_trajectories": "rollout",
     "compute_gae": "advantages",
     "evaluate": "evaluation",
+    "export": "exporting",
     "load": "checkpoint",
     "parallelEnv": "vector.parallel",
+    "plot": "report.plotting",
     "random_sample": "minibatch",
     "save": "checkpoint",
     "train": "training",
+    "tune": "studies.tuning",
 }
 
 

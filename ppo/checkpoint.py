@@ -8,6 +8,7 @@ import torch
 
 from ppo.archive import read_archive, write_archive
 from ppo.errors import InputError, RunError
+from ppo.extensions import build_model_or_planner
 from ppo.locations import CHECKPOINT, find_checkpoint
 from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.batches import to_numpy
@@ -17,9 +18,12 @@ from ppo.spaces.serial import decode_space, encode_space
 from ppo.trust import require_trust
 
 
-def save(policy: ActorCritic, path: str | os.PathLike[str]) -> None:
-    """Write a policy, with its normalizers and spaces, to one safetensors file."""
-    if not isinstance(policy, ActorCritic):
+def save(policy: Any, path: str | os.PathLike[str]) -> None:
+    """Write a policy, with its normalizers and spaces, to one safetensors file.
+
+    A planner or an ensemble from `ppo.world` is written the same way.
+    """
+    if not (isinstance(policy, ActorCritic) or hasattr(policy, "_describe")):
         raise InputError(f"save() takes an ActorCritic, not {type(policy).__name__}.")
     path = Path(path).expanduser()
     if path.is_dir():
@@ -33,7 +37,7 @@ def save(policy: ActorCritic, path: str | os.PathLike[str]) -> None:
 
 def load(
     path: str | os.PathLike[str], *, best: bool = False, encoder: Any = None, trust: bool = False
-) -> ActorCritic:
+) -> Any:
     """The policy in a file, or a run folder's last (or `best`) one, on the CPU.
 
     No code is run. A policy with its own encoder needs `encoder` again, or `trust=True` to import
@@ -42,6 +46,8 @@ def load(
     path = find_checkpoint(path, best)
     content = read_archive(path, CHECKPOINT)
     try:
+        if "ensemble" in content:
+            return build_model_or_planner(content, trust)
         return _build_policy(content, encoder, trust)
     except (InputError, RunError):
         raise
@@ -49,12 +55,13 @@ def load(
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
 
 
-def describe_policy(policy: ActorCritic, tensors: Any = None) -> dict[str, Any]:
+def describe_policy(policy: Any, tensors: Any = None) -> dict[str, Any]:
     """A checkpoint's content, which later training leaves alone.
 
     A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
     """
-    tensors = tensors or policy.state_dict()
+    if not isinstance(policy, ActorCritic):
+        return policy._describe()
     return {
         "config": policy._run_settings,
         "observation_space": encode_space(policy.observation_space),
@@ -62,8 +69,12 @@ def describe_policy(policy: ActorCritic, tensors: Any = None) -> dict[str, Any]:
         "architecture": policy._architecture,
         "trained_steps": policy.trained_steps,
         "needs_mask": policy._needs_mask,
-        "weights": {name: to_numpy(value).copy() for name, value in tensors.items()},
+        "weights": describe_weights(tensors or policy.state_dict()),
     }
+
+
+def describe_weights(tensors: Any) -> dict[str, Any]:
+    return {name: to_numpy(value).copy() for name, value in tensors.items()}
 
 
 def load_weights(policy: ActorCritic, content: dict[str, Any]) -> None:

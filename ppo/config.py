@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from ppo import parsing
@@ -9,6 +10,7 @@ from ppo.errors import InputError, suggest
 from ppo.parsing import choice, count, optional, real, truth
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
+MODEL, PLANNER = "learned model", "planner"
 
 
 def setting(default: Any, parse: parsing.Parser, group: str, text: str) -> Any:
@@ -37,8 +39,9 @@ class Config:
     pretrain: str | None = setting(
         None, optional(parsing.name_or_object), RUN, "first clone the episodes in this file"
     )
+    tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
 
-    num_envs: int = setting(16, count(1, 10**6), ENVIRONMENT, "copies of the environment")
+    num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
     workers: int | None = setting(
         None, optional(count(0)), ENVIRONMENT, "processes; one a core if not given, 0 for none"
     )
@@ -61,17 +64,22 @@ class Config:
     )
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
 
-    rollout_length: int = setting(128, count(1), LEARNING, "steps of each copy between updates")
+    rollout_length: int = setting(256, count(1), LEARNING, "steps of each copy between updates")
     minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
     lr: float = setting(7e-4, real(0), LEARNING, "Adam's learning rate")
     lr_schedule: str = setting(
         "linear", choice("linear", "constant"), LEARNING, "linear (to zero) or constant"
     )
-    gamma: float = setting(0.99, real(0, 1), LEARNING, "discount")
+    gamma: float = setting(0.995, real(0, 1), LEARNING, "discount")
     gae_lambda: float = setting(0.95, real(0, 1), LEARNING, "GAE's lambda")
     clip: float = setting(0.2, real(0, above=True), LEARNING, "clip range of the probability ratio")
     entropy_coef: float = setting(0.0, real(0), LEARNING, "weight of the entropy bonus")
+    noise_correlation: float | None = setting(
+        None, optional(real(0, 1)), LEARNING,
+        "how much exploration noise lasts to the next step; if not given, 0.3 for discrete "
+        "actions and else 0",
+    )  # fmt: skip
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
     max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
     target_kl: float | None = setting(
@@ -92,9 +100,47 @@ class Config:
     )
     device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
 
+    model_based: bool = setting(False, truth, MODEL, "learn from rollouts in a learned model")
+    offline: str | None = setting(
+        None, optional(parsing.name_or_object), MODEL, "learn from the episodes in this file alone"
+    )
+    penalty: float = setting(0.0, real(0), MODEL, "reward taken off for the model's uncertainty")
+    horizon: int = setting(20, count(1, 10_000), MODEL, "steps imagined from a real state")
+    members: int = setting(5, count(1, 100), MODEL, "networks in the ensemble")
+    model_hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, MODEL, "widths of its layers")
+    model_updates: int = setting(8, count(1), MODEL, "PPO updates after each real rollout")
+    reward: Any = setting(
+        None, optional(parsing.name_or_object), MODEL,
+        "file.py:function of (obs, actions), or env for its get_reward; learned if not given",
+    )  # fmt: skip
+
+    planner: str | None = setting(
+        None, optional(choice("cem", "random")), PLANNER, "cem or random (shooting)"
+    )
+    candidates: int = setting(64, count(1, 10**6), PLANNER, "action sequences tried in a round")
+    iterations: int = setting(2, count(1, 1000), PLANNER, "rounds of the cross-entropy method")
+    elites: int = setting(8, count(1), PLANNER, "best sequences that shape the next round")
+    smoothing: float = setting(0.1, real(0, 1), PLANNER, "weight kept from the round before")
+    warm_start: bool = setting(True, truth, PLANNER, "begin from the last step's plan")
+
+    @property
+    def subject(self) -> Any:
+        """What a run is named after."""
+        return Path(self.offline).stem if self.env is None and self.offline else self.env
+
+    @property
+    def method(self) -> str | None:
+        """How the run uses a learned model: "plan", "model-based", "offline" or not at all."""
+        uses = {"plan": self.planner, "model-based": self.model_based, "offline": self.offline}
+        chosen = [name for name, is_used in uses.items() if is_used]
+        if len(chosen) > 1:
+            raise InputError(f"a run can't be both {chosen[0]} and {chosen[1]}: choose one.")
+        return chosen[0] if chosen else None
+
 
 SETTINGS = {item.name: item.metadata for item in fields(Config)}
 DEFAULTS = Config()
+WORLD_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] in (MODEL, PLANNER)]
 
 # What other trainers call the same things, for error messages only.
 OTHER_NAMES = {

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from ppo.config import SETTINGS, Config, parse_settings
+from ppo.config import SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
 from ppo.importing import PLACEHOLDER, name_of
 
@@ -45,10 +45,15 @@ def preset_for(env: Any) -> dict[str, Any]:
     return read_settings(file) if file else {}
 
 
+def method_defaults(method: str) -> dict[str, Any]:
+    """What stands in for an environment's preset in a run with a learned model."""
+    return read_settings(PRESETS / "methods" / f"{method}.toml")
+
+
 def record(config: Config) -> dict[str, Any]:
     """The settings as plain data, with names in place of Python objects."""
     settings = dict(vars(config))
-    for name in ("env", "encoder"):
+    for name in ("env", "encoder", "reward"):
         settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
     settings["wrapper"] = [name_of(wrapper) for wrapper in config.wrapper]
     settings["hidden"] = list(config.hidden)
@@ -57,8 +62,10 @@ def record(config: Config) -> dict[str, Any]:
 
 
 def to_toml(settings: Mapping[str, Any], changes: Iterable[str] = ()) -> str:
-    """Every setting. TOML has no null, so an unset one is "none"."""
-    flat = {name: "none" if settings[name] is None else settings[name] for name in SETTINGS}
+    """The settings that bear on a run. TOML has no null, so an unset one is "none"."""
+    has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
+    names = [n for n in SETTINGS if n in settings and (has_model or n not in WORLD_SETTINGS)]
+    flat = {name: "none" if settings[name] is None else settings[name] for name in names}
     try:
         text = tomli_w.dumps(flat)
     except TypeError:  # a null inside the environment's arguments

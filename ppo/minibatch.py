@@ -1,6 +1,8 @@
 """Shuffled minibatches."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ppo.config import parse_argument
+from ppo.engines.base import Pool
 from ppo.errors import InputError
 from ppo.policy.batches import to_numpy
+from ppo.team import Team
 
 
 def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[Tensor]:
@@ -27,6 +31,31 @@ def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[T
         order = shuffle(_indices(inds))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
     return map(torch.from_numpy, batches)
+
+
+def rank_rng(team: Team, rng: np.random.Generator) -> np.random.Generator:
+    """A rank's own stream for one update. `rng` stays the same on all ranks, whatever they draw."""
+    return rng if team.size == 1 else np.random.default_rng([int(rng.integers(2**62)), team.rank])
+
+
+def in_lockstep(team: Team, minibatches: Iterator[Tensor]) -> Iterator[tuple[Tensor, Pool | None]]:
+    """Each minibatch, with the function that pools its gradient with those of the other ranks.
+
+    Ranks may hold unequal numbers of rows. Each gradient counts by its rows, and a rank that has
+    run out takes part with no weight.
+    """
+    if team.size == 1:
+        yield from ((indices, None) for indices in minibatches)
+        return
+    mine = list(minibatches)
+    steps = itertools.zip_longest(*team.gather([len(indices) for indices in mine]), fillvalue=0)
+    filler = mine[0] if mine else torch.zeros(1, dtype=torch.long)
+    for indices, sizes in itertools.zip_longest(mine, steps, fillvalue=filler):
+        yield indices, partial(_pool, team, sizes[team.rank] / sum(sizes))
+
+
+def _pool(team: Team, weight: Any, gradient: Tensor) -> None:
+    team.add_up(gradient.mul_(weight))
 
 
 def _generator(rng: Any) -> Any:

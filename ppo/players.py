@@ -91,6 +91,8 @@ class PredictPlayer(Player):
             raise InputError(f"the policy needs a predict() method, and {policy!r:.60} has none.")
         super().__init__(policy, envs)
         self.deterministic = deterministic
+        if hasattr(policy, "_attach"):  # a planner, which may ask the environment for rewards
+            policy._attach(envs)
 
     def begin(self) -> Self:
         if hasattr(self.policy, "reset"):

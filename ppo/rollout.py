@@ -17,6 +17,10 @@ from ppo.vector.limits import check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.tape import Ending, Tape
 
+# Independent choices cancel out, and may never reach a first reward. With continuous actions, the
+# bias that correlation brings can cost more than it gains.
+CHOICE_CORRELATION = 0.3
+
 
 @dataclass(repr=False, eq=False)
 class Rollout:
@@ -71,18 +75,22 @@ class Rollout:
 
 
 def collect_trajectories(
-    envs: parallelEnv,
+    envs: Any,
     policy: Any,
     rollout_length: int = 200,
     *,
     reset: bool = False,
     engine: str = "auto",
+    noise_correlation: float | None = 0.0,
 ) -> Rollout:
     """Take `rollout_length` steps in each environment. Episodes continue from the last call.
 
     `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
     and `v`. After an error or an interrupt, the next call starts new episodes.
+    `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
+    what `train` does.
     """
+    envs = getattr(envs, "_parallel", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
         raise InputError(
             f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
@@ -93,13 +101,15 @@ def collect_trajectories(
         check_fit(policy, envs.observation_space, envs.action_space)
         envs._checked = policy, length
     engine = choose_engine(policy, engine)
+    correlation = parse_argument("noise_correlation", noise_correlation)
+    if correlation is None:
+        correlation = 0.0 if stepper.description.actions.num_gaussian else CHOICE_CORRELATION
     carry = envs._take_carry(reset)
     actor = make_actor(policy, engine, stepper.description, carry.memory)
     tape = stepper.next_tape(carry.states, length)
     tape.events.masked = carry.masked
-    stepper.run(
-        tape, actor, stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape)
-    )
+    noise = stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape, correlation)
+    stepper.run(tape, actor, noise)
     # Workers report in the order of their environments, which must not show in the result.
     tape.events.endings.sort(key=lambda ending: ending[:2])
     rollout = _to_rollout(tape, actor, envs)

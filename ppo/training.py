@@ -6,7 +6,10 @@ from typing import Any
 
 from ppo.config import parse_settings, parse_value
 from ppo.config_file import read_settings
+from ppo.extensions import train_seeds
 from ppo.parsing import count, optional
+from ppo.runs.folder import resumes_a_set
+from ppo.runs.opening import Request
 from ppo.runs.run import Run
 from ppo.runs.supervisor import Supervisor
 
@@ -20,35 +23,37 @@ def train(
     config: PathLike | None = None,
     resume: PathLike | bool = False,
     pause_at: int | str | None = None,
+    seeds: int | str | None = None,
     no_preset: bool = False,
     quiet: bool = False,
     callback: Callable[[Run], Any] | None = None,
     **settings: Any,
-) -> Run:
+) -> Any:
     """Train a policy, keeping the run in a folder. Every flag of `ppo train` is a keyword.
 
     `env` is anything that `parallelEnv` takes, or a `parallelEnv`. `callback(run)` is called after
     each update; it stops the run by calling `run.stop()` or by returning False.
+    Returns a `Run`, or with `seeds` a `RunSet`.
     """
     given = read_settings(config) if config else {}
     given |= parse_settings(settings if env is None else {"env": env, **settings})
-    supervisor = Supervisor(parse_value("pause_at", pause_at, optional(count(0))), quiet, _pretrain)
+    request = Request(given, out, resume, not no_preset)
+    pause = parse_value("pause_at", pause_at, optional(count(0)))
+    if seeds is not None or resumes_a_set(resume, out):
+        return train_seeds(request, seeds, pause, quiet, callback)
 
-    with supervisor.running(given, out, resume, not no_preset) as run:
+    supervisor = Supervisor(pause, quiet)
+    with supervisor.running(request) as run:
         from ppo.rollout import collect_trajectories  # torch loads only after the workers start
 
+        length, correlation = run.config.rollout_length, run.config.noise_correlation
         while run.status == "running":
             with supervisor.interruptible():
                 rollout = collect_trajectories(
-                    run.envs, run.policy, run.config.rollout_length, engine=run.engine
+                    run.envs, run.policy, length, engine=run.engine, noise_correlation=correlation
                 )
+            supervisor.before_update(rollout)
             figures = run.learner.update(rollout, progress=run.steps / run.total_steps)
-            supervisor.after_update(rollout, figures, callback)
+            supervisor.after_update(figures, callback)
             del rollout  # two rollouts of images may not fit in memory
     return run
-
-
-def _pretrain(run: Run) -> str:
-    from ppo.episodes.cloning import pretrain
-
-    return pretrain(run.policy, str(run.config.pretrain), run.config.seed)

@@ -13,6 +13,7 @@ def named_code(settings: Mapping[str, Any]) -> dict[str, str]:
         "env": settings.get("env") if ":" in str(settings.get("env")) else None,
         "wrapper": ", ".join(map(str, settings.get("wrapper") or ())),
         "encoder": settings.get("encoder"),
+        "reward": None if settings.get("reward") == "env" else settings.get("reward"),
     }
     return {key: str(name) for key, name in names.items() if name}
 

@@ -154,6 +154,6 @@ def test_a_full_disk_harms_no_checkpoint_and_the_run_is_rescued(monkeypatch, tmp
 
 def test_a_failed_plot_does_not_end_the_run(monkeypatch, capsys):
     monkeypatch.setattr("ppo.runs.keeper.draw_curve", ppo.report.curve.draw_curve)
-    monkeypatch.setattr("ppo.report.curve._draw", lambda *_: 1 / 0)
+    monkeypatch.setattr("ppo.report.chart.draw_series", lambda *_: 1 / 0)
     assert train(toys.Match, steps=64, **SMALL).status == "finished"
     assert "curve.png could not be drawn" in capsys.readouterr().err

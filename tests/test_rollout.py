@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 import toys
+from gymnasium import spaces
+from scipy import stats
 
 from ppo import (
     ActorCritic,
@@ -20,6 +22,7 @@ from ppo import (
     parallelEnv,
     random_sample,
 )
+from ppo.spaces.actions import ActionLayout
 
 
 class Known:
@@ -169,3 +172,13 @@ def test_minibatches_of_chosen_rows_and_of_sequences():
     for wrong in (-1, 2.5, [[[1]]]):
         with pytest.raises(InputError):
             random_sample(wrong, 2)
+
+
+@pytest.mark.parametrize("correlation", [0, 0.3, 0.9])
+def test_lasting_noise_has_its_correlation_and_the_usual_distribution(correlation):
+    layout = ActionLayout(spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (1,))]))
+    noise = layout.draw_noise(np.random.default_rng(0), (10, 5000), correlation)
+    for column, distribution in enumerate(["uniform", "norm"]):
+        before, after = noise[-2:, :, column]
+        assert np.corrcoef(before, after)[0, 1] == pytest.approx(correlation, abs=0.04)
+        assert stats.kstest(after, distribution).pvalue > 0.01

@@ -246,3 +246,33 @@ class Doubled(gym.RewardWrapper):
 
     def reward(self, reward):
         return reward * self.factor
+
+
+class Slide(gym.Env):
+    """A push moves a point. It is paid for being near 0, and falls off beyond 1."""
+
+    observation_space = spaces.Box(-2, 2, (1,), np.float32)
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    @staticmethod
+    def dynamics(obs, actions):
+        after = obs + 0.2 * actions
+        return after, 1 - after[:, 0] ** 2, np.abs(after[:, 0]) > 1
+
+    @staticmethod
+    def get_reward(obs, actions):
+        return Slide.dynamics(obs, actions)[1]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.place = 0, self.np_random.uniform(-0.9, 0.9, 1).astype(np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        (self.place,), (reward,), (end,) = self.dynamics(self.place[None], action[None])
+        self.t += 1
+        return self.place, float(reward), bool(end), self.t == 10, {}
+
+
+def push(obs, actions):
+    return actions[:, 0]

@@ -16,6 +16,10 @@ COMMANDS = {
     "train": "train a policy",
     "evaluate": "score a saved policy, watch it, or record a video",
     "record": "store a policy's episodes in a file",
+    "plan": "learn a model of the environment, and plan in it",
+    "plot": "compare runs in a picture",
+    "tune": "search for good settings",
+    "export": "write a policy as an ONNX model",
 }
 USAGE = "usage: ppo COMMAND [options]\n\n" + "".join(
     f"  {name:10}{text}\n" for name, text in COMMANDS.items()

@@ -1,23 +1,16 @@
 """Train a policy."""
 
-import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser
-from ppo.config import RUN, SETTINGS, flag
-from ppo.errors import InputError
+from ppo.cli.settings import add_settings, read_settings_flags
+from ppo.config import PLANNER, SETTINGS
+from ppo.errors import RunError
+from ppo.team import is_follower
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "hidden": {"nargs": "*", "metavar": "N"},
-    "wrapper": {"action": "append", "metavar": "NAME"},
-    "env": {"metavar": "NAME"},
-    "encoder": {"metavar": "NAME"},
-    "env_kwargs": {"metavar": "JSON"},
-    "init_from": {"metavar": "RUN"},
-    "pretrain": {"metavar": "FILE"},
-}
+NAMES = [name for name, about in SETTINGS.items() if about["group"] != PLANNER]
 
 
 def make_parser(prog: str) -> Parser:
@@ -27,51 +20,52 @@ def make_parser(prog: str) -> Parser:
         "then --config, then flags.",
         "--env NAME [options]",
     )
-    parser.add_argument("env_name", nargs="?", help=argparse.SUPPRESS)
-    titles = dict.fromkeys(setting["group"] for setting in SETTINGS.values())
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, setting in SETTINGS.items():
-        default, text = setting["default"], setting["help"]
-        if isinstance(default, bool):
-            shape: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        else:
-            shape = SHAPES.get(name, {"metavar": "NAME" if isinstance(default, str) else "N"})
-            if default not in (None, ()):
-                text += (
-                    f" [{' '.join(map(str, default)) if isinstance(default, tuple) else default}]"
-                )
-        groups[setting["group"]].add_argument(flag(name), help=text, **shape)
-    add = groups[RUN].add_argument
-    add("--out", metavar="DIR", help="the run's folder [a new one under checkpoints/]")
-    add("--config", metavar="FILE", help="settings in a TOML file")
-    add("--no-preset", action="store_true", help="ignore the environment's tuned settings")
-    add("--resume", nargs="?", const=True, metavar="DIR", help="continue a run [the newest]")
-    add("--pause-at", metavar="STEPS", help="pause here, leaving the schedule as it is")
-    add("--quiet", action="store_true", help="print only notes, warnings and errors")
-    add("--json", action="store_true", help="print the result as JSON, and the rest to stderr")
+    add_run_flags(parser, NAMES)
     return parser
 
 
+def add_run_flags(
+    parser: Parser, names: Collection[str], defaults: Mapping[str, Any] | None = None
+) -> None:
+    add = add_settings(parser, names, defaults).add_argument
+    add("--pause-at", metavar="STEPS", help="pause here, leaving the schedule as it is")
+    add("--seeds", metavar="N", help="run so many seeds side by side, from --seed or 0")
+
+
 def main(prog: str, words: Sequence[str]) -> None:
-    given: dict[str, Any] = make_parser(prog).read(words)
-    if "env_name" in given:
-        if "env" in given:
-            raise InputError(f"didn't expect {given['env_name']!r}. See {prog} --help.")
-        given["env"] = given.pop("env_name")
+    run_and_report(read_settings_flags(make_parser(prog), words))
+
+
+def run_and_report(given: dict[str, Any]) -> None:
     print_result = reserve_stdout() if given.pop("json", False) else None
 
     from ppo.training import train
 
-    run = train(**given)
-    if print_result:
-        print_result(
-            {
-                "run_dir": str(run.dir),
-                "steps": run.steps,
-                "seconds": run.seconds,
-                "steps_per_second": run.steps / run.seconds if run.seconds else None,
-                "engine": run.engine,
-                "workers": run.workers,
-                "eval_return": run.eval_return,
-            }
-        )
+    result = train(**given)
+    is_set = hasattr(result, "runs")
+    if print_result and not is_follower():
+        print_result(_set_as_json(result) if is_set else _run_as_json(result))
+    if is_set and (failed := [str(run.seed) for run in result.runs if run.error]):
+        raise RunError(f"{len(failed)} of {len(result.runs)} seeds failed: {', '.join(failed)}.")
+
+
+def _run_as_json(run: Any) -> dict[str, Any]:
+    return {
+        "run_dir": str(run.dir),
+        "steps": run.steps,
+        "seconds": run.seconds,
+        "steps_per_second": run.steps / run.seconds if run.seconds else None,
+        "engine": run.engine,
+        "workers": run.workers,
+        "eval_return": run.eval_return,
+    }
+
+
+def _set_as_json(results: Any) -> dict[str, Any]:
+    names = "seed", "status", "steps", "seconds", "eval_return", "error"
+    runs = [
+        {"run_dir": str(run.dir), **{name: getattr(run, name) for name in names}}
+        for run in results.runs
+    ]
+    interval = results.interval if len(results.returns) > 1 else None
+    return {"run_dir": str(results.dir), "runs": runs, "iqm": results.iqm, "interval": interval}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.engines.base import ADAM_EPSILON, FIGURES, Batch, Objective
+from ppo.engines.base import ADAM_EPSILON, FIGURES, Batch, Objective, Pool
 from ppo.engines.torch_actor import call_act, device_of
 from ppo.errors import InputError
 from ppo.policy.batches import map_leaves, to_numpy
@@ -64,10 +64,16 @@ class AutogradEngine:
             figures = torch.stack([policy_loss, value_loss, entropy, kl, clip_fraction])
         return policy_loss + value_coef * value_loss - entropy_coef * entropy, figures
 
-    def step(self, indices: Tensor, lr: float) -> None:
+    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
         loss, figures = self.loss(indices)
         self.optimizer.zero_grad()
         loss.backward()
+        if pool:
+            grads = [p.grad for p in self.parameters if p.grad is not None]
+            flat = torch.cat([grad.flatten() for grad in grads])
+            pool(flat)
+            for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+                grad.copy_(part.view(grad.shape))
         norm = nn.utils.clip_grad_norm_(
             self.parameters, self._objective.max_grad_norm, foreach=True
         )

@@ -1,5 +1,6 @@
 """What the learner hands to an engine, and what it asks of one."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,8 @@ from torch import Tensor
 ADAM_EPSILON = 1e-5
 # The order of an engine's running totals.
 FIGURES = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
+# Turns one rank's flat gradient into that of all ranks, in place.
+Pool = Callable[[Tensor], None]
 
 
 class Objective(NamedTuple):
@@ -37,7 +40,7 @@ class Engine(Protocol):
     def updating(self, batch: Batch, objective: Objective) -> AbstractContextManager[None]:
         """The steps taken inside count only if all goes well; an exception undoes them."""
 
-    def step(self, indices: Tensor, lr: float) -> None:
+    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
         """One gradient step on these rows."""
 
     def totals(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ppo.engines import kernels
-from ppo.engines.base import FIGURES, Batch, Objective
+from ppo.engines.base import FIGURES, Batch, Objective, Pool
 from ppo.engines.compiled_actor import announcing_compilation
 from ppo.engines.flat import FlatNetwork
 from ppo.policy.actor_critic import ActorCritic
@@ -49,8 +49,10 @@ class CompiledEngine:
             raise
         self.network.write(self.params)
 
-    def step(self, indices: Tensor, lr: float) -> None:
+    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
         self.gradient(indices, self._totals)
+        if pool:
+            pool(torch.from_numpy(self.grads))
         self.steps += 1
         kernels.adam(
             self.params, self.grads, self.moments, self.steps, lr, self._settings, self._totals

@@ -15,6 +15,8 @@ from ppo.errors import InputError
 from ppo.minibatch import random_sample
 from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.batches import actions_tensor, states_tensor
+from ppo.runs.method import Method
+from ppo.runs.run import Run
 from ppo.seeds import derive_seed
 
 MINIBATCH, LR = 256, 3e-3
@@ -23,6 +25,18 @@ LEAST_STEPS, EPOCHS, MOST_STEPS = 1000, 20, 20_000
 CLONED_STD = 0.25
 # So many rows that the run's own hardly move the statistics under the cloned weights.
 SETTLED_COUNT = 10**9
+WARM_UP_UPDATES = 20
+
+
+class Pretraining(Method):
+    def prepare(self, run: Run) -> str:
+        return pretrain(run.policy, str(run.config.pretrain), run.config.seed)
+
+    def before_rollout(self, run: Run) -> None:
+        """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
+        updates = run.steps // run._steps_per_update
+        if updates <= WARM_UP_UPDATES:
+            run.learner.lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
 
 
 def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:
@@ -40,7 +54,7 @@ def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:
     flat = policy._actions.bound(np.concatenate([flat for _, flat in laid_out]))
     actions = actions_tensor(policy._actions, torch.from_numpy(flat).float())
     if not policy.trained_steps:  # --init-from has brought statistics that its weights rely on
-        policy.inputs.update(states)
+        policy.inputs.absorb(policy.inputs.measure(states))
         for normalizer in (policy.inputs.vector, *policy.inputs.images):
             normalizer.get_buffer("count").fill_(SETTLED_COUNT)
     loss = _fit(policy, states, actions, [len(episode) for episode in episodes], seed)

@@ -22,7 +22,7 @@ from ppo.policy.batches import (
 )
 from ppo.policy.encoders import DefaultEncoder, Inputs, UserEncoder
 from ppo.policy.head import ActionHead
-from ppo.policy.normalizer import Normalizer
+from ppo.policy.normalizer import Moments, Normalizer
 from ppo.policy.threads import torch_threads
 from ppo.policy.trunk import Trunk
 from ppo.seeds import derive_seed
@@ -166,12 +166,18 @@ class ActorCritic(nn.Module):
 
     def update_normalizers(self, states: Any, returns: Any) -> None:
         """Take in a rollout's states and returns. Call it after the epochs on that rollout."""
+        self._absorb(self._measure(states, returns))
+
+    def _measure(self, states: Any, returns: Any) -> list[Moments]:
         arrays = [to_numpy(values) for values in self._observations.split(states)]
         returns = to_numpy(returns).reshape(-1, 1)
         if not np.isfinite(returns).all() or self._observations.complaint(arrays):
             raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
-        self.inputs.update(states)
-        self._rescale_values(returns)
+        return [*self.inputs.measure(states), Moments.of(returns)]
+
+    def _absorb(self, moments: list[Moments]) -> None:
+        self.inputs.absorb(moments[:-1])
+        self._rescale_values(moments[-1])
 
     def _knows_value_scale(self) -> bool:
         return bool(self.value_normalizer.var.item())
@@ -180,7 +186,7 @@ class ActorCritic(nn.Module):
         bias = self.critic.bias
         assign(bias, to_numpy(bias) + offset / self.value_normalizer.scale.item())
 
-    def _rescale_values(self, returns: np.ndarray) -> None:
+    def _rescale_values(self, returns: Moments) -> None:
         """Move the value scale, and the value head against it (PopArt: van Hasselt et al., 2016).
 
         Otherwise every predicted value would jump with the statistics, and the jumps would feed
@@ -189,7 +195,7 @@ class ActorCritic(nn.Module):
         normalizer, weight, bias = self.value_normalizer, self.critic.weight, self.critic.bias
         shift, scale = normalizer.shift.item(), normalizer.scale.item()
         was_known = self._knows_value_scale()
-        normalizer.update(returns)
+        normalizer.absorb(returns)
         new_shift, new_scale = normalizer.shift.item(), normalizer.scale.item()
         if was_known:
             assign(weight, to_numpy(weight) * (scale / new_scale))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppo.errors import InputError, user_code
 from ppo.importing import PLACEHOLDER, import_object
 from ppo.policy.batches import nest, to_numpy
-from ppo.policy.normalizer import CLIP, Normalizer
+from ppo.policy.normalizer import CLIP, NO_ROWS, Moments, Normalizer
 from ppo.spaces.observations import Leaf, ObservationLayout, channels_last
 
 # Image statistics come from this many frames of a rollout: all of them would not fit as floats.
@@ -28,6 +28,10 @@ class Inputs(nn.Module):
         self.layout = layout
         self.vector = Normalizer(layout.num_features)
         self.images = nn.ModuleList(ImageInput(leaf) for leaf in layout.leaves if leaf.is_image)
+        # Scaling a one-hot or binary feature would blow up the rare ones.
+        leaves = [leaf for leaf in layout.leaves if not leaf.is_image]
+        is_box = np.array([isinstance(leaf.space, spaces.Box) for leaf in leaves], bool)
+        self._scaled = is_box.repeat([leaf.width for leaf in leaves])
 
     def leaves(self, states: Any) -> list[Tensor]:
         """The leaves of a batch as tensors on this module's device, their shapes checked."""
@@ -44,7 +48,8 @@ class Inputs(nn.Module):
 
     def forward(self, leaves: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """(rows, features) with categories one-hot, and each image as (rows, C, H, W)."""
-        rows, dtype = len(leaves[0]), self.vector.shift.dtype
+        # Never `len`, which would fix the batch size of an exported policy.
+        rows, dtype = leaves[0].shape[0], self.vector.shift.dtype
         parts, frames = [], []
         for leaf, values in zip(self.layout.leaves, leaves, strict=True):
             if leaf.is_image:
@@ -56,19 +61,17 @@ class Inputs(nn.Module):
             return images[0].new_zeros(rows, 0), images
         return self.vector(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]), images
 
-    def update(self, states: Any) -> None:
+    def measure(self, states: Any) -> list[Moments]:
+        """The moments of the features, and then of each image."""
         arrays = [to_numpy(values) for values in self.layout.split(states)]
-        pairs = list(zip(self.layout.leaves, arrays, strict=True))
-        if self.layout.num_features:
-            # Scaling a one-hot or binary feature would blow up the rare ones.
-            leaves = [leaf for leaf, _ in pairs if not leaf.is_image]
-            is_box = [isinstance(leaf.space, spaces.Box) for leaf in leaves]
-            wanted = np.repeat(is_box, [leaf.width for leaf in leaves])
-            if wanted.any():
-                self.vector.update(self.layout.features(arrays), wanted)
-        frames = [values for leaf, values in pairs if leaf.is_image]
-        for image, values in zip(self.images, frames, strict=True):
-            image.update(values)  # type: ignore[operator]
+        frames = [a for leaf, a in zip(self.layout.leaves, arrays, strict=True) if leaf.is_image]
+        vector = Moments.of(self.layout.features(arrays)) if self._scaled.any() else NO_ROWS
+        return [vector, *map(ImageInput.measure, self.images, frames)]  # type: ignore[arg-type]
+
+    def absorb(self, moments: list[Moments]) -> None:
+        self.vector.absorb(moments[0], self._scaled)
+        for image, new in zip(self.images, moments[1:], strict=True):
+            image.absorb(new)  # type: ignore[operator]
 
 
 class ImageInput(Normalizer):
@@ -85,24 +88,24 @@ class ImageInput(Normalizer):
         x = x.to(self.shift.dtype, copy=True)
         return x.sub_(self.shift[:, None, None]).div_(self.scale[:, None, None]).clamp_(-CLIP, CLIP)
 
-    def update(self, rows: np.ndarray, wanted: np.ndarray | bool = True) -> None:
-        count = max(1, min(len(rows), SAMPLED_PIXELS // self.leaf.size))
+    def measure(self, rows: np.ndarray) -> Moments:
+        count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
         sample = torch.from_numpy(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
         pixels = _channels_first(sample, self.leaf.shape).movedim(1, -1)
-        super().update(pixels.reshape(-1, self.shape[0]).numpy())
+        return Moments.of(pixels.reshape(-1, self.shape[0]).numpy())
 
     def restore_shape(self, x: Tensor) -> Tensor:
         """The inverse of `_channels_first`."""
         shape = self.leaf.shape
         if not channels_last(shape):
-            return x.reshape(len(x), *shape)
-        return x.reshape(len(x), *shape[:-3], shape[-1], *shape[-3:-1]).movedim(-3, -1)
+            return x.reshape(-1, *shape)
+        return x.reshape(-1, *shape[:-3], shape[-1], *shape[-3:-1]).movedim(-3, -1)
 
 
 def _channels_first(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """(rows, C, H, W), with a stack of frames folded into the channels."""
     x = x.movedim(-1, -3) if channels_last(shape) else x
-    return x.reshape(len(x), math.prod(x.shape[1:-2]), *x.shape[-2:])
+    return x.reshape(x.shape[0], math.prod(x.shape[1:-2]), *x.shape[-2:])
 
 
 def _features(leaf: Leaf, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -110,7 +113,7 @@ def _features(leaf: Leaf, values: Tensor, dtype: torch.dtype) -> Tensor:
         return values.to(dtype)
     counts = leaf.counts.ravel()
     offsets = torch.as_tensor(counts.cumsum() - counts - leaf.start.ravel(), device=values.device)
-    one_hot = torch.zeros(len(values), leaf.width, dtype=dtype, device=values.device)
+    one_hot = torch.zeros(values.shape[0], leaf.width, dtype=dtype, device=values.device)
     return one_hot.scatter_(1, values.long() + offsets, 1.0)
 
 

@@ -67,7 +67,16 @@ class ActionHead(nn.Module):
         if self.layout.num_gaussian:
             z = outputs[:, self.mean_outputs] + self.log_std.exp() * noise[:, self.gaussian]
             parts.append(self.center + self.scale * z)
-        return torch.cat(parts, dim=1)[:, self.order] if len(parts) > 1 else parts[0]
+        return self._join(parts)
+
+    def likeliest(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """What `choose` gives for no noise."""
+        parts = []
+        if self.layout.mask_size:
+            parts.append(self.start + self._log_softmax(outputs, mask).argmax(2))
+        if self.layout.num_gaussian:
+            parts.append(self.center + self.scale * outputs[:, self.mean_outputs])
+        return self._join(parts)
 
     def score(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-prob of flat `actions` and the entropy, both (rows,)."""
@@ -84,6 +93,9 @@ class ActionHead(nn.Module):
             log_prob = log_prob - 0.5 * deviation.square().sum(1) - log_width
             entropy = entropy + log_width + 0.5 * self.layout.num_gaussian
         return log_prob, entropy
+
+    def _join(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, dim=1)[:, self.order] if len(parts) > 1 else parts[0]
 
     def _log_softmax(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         """(rows, categorical columns, most choices)."""

@@ -1,5 +1,7 @@
 """Running means and variances, kept inside the model so that they are saved with it."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,8 +11,35 @@ from ppo.policy.batches import assign, to_numpy
 CLIP = 10.0
 
 
+class Moments(NamedTuple):
+    """What statistics need to know of some rows. Those of parts merge into those of the whole."""
+
+    rows: int
+    mean: Any
+    var: Any
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Moments":
+        """Of each column of (rows, size) samples."""
+        # In numpy, since waking torch's threads would cost more than the sums.
+        centered, count = rows.astype(np.float64), max(len(rows), 1)
+        mean = np.einsum("ij->j", centered) / count
+        centered -= mean
+        return cls(len(rows), mean, np.einsum("ij,ij->j", centered, centered) / count)
+
+    def merge(self, other: "Moments") -> "Moments":
+        if not other.rows:
+            return self
+        delta, share = other.mean - self.mean, other.rows / (self.rows + other.rows)
+        var = (1 - share) * self.var + share * other.var + share * (1 - share) * delta**2
+        return Moments(self.rows + other.rows, self.mean + share * delta, var)
+
+
+NO_ROWS = Moments(0, 0.0, 0.0)
+
+
 class Normalizer(nn.Module):
-    """Standardizes the last axis. The statistics change only in `update`."""
+    """Standardizes the last axis. The statistics change only in `absorb`."""
 
     count: Tensor
     mean: Tensor
@@ -29,20 +58,13 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.shift) / self.scale).clamp(-CLIP, CLIP)
 
-    def update(self, rows: np.ndarray, wanted: np.ndarray | bool = True) -> None:
-        """Take in (rows, size) samples. Features that aren't `wanted` pass through unchanged."""
-        if not len(rows):
+    def absorb(self, new: Moments, wanted: np.ndarray | bool = True) -> None:
+        """Take in more samples. Features that aren't `wanted` pass through unchanged."""
+        if not new.rows:
             return
-        # In numpy, since waking torch's threads would cost more than the sums.
-        seen, new = int(self.count), len(rows)
-        mean, var = to_numpy(self.mean), to_numpy(self.var)
-        centered = rows.astype(np.float64)
-        batch_mean = np.einsum("ij->j", centered) / new
-        centered -= batch_mean
-        delta, share = batch_mean - mean, new / (seen + new)
-        batch_var = np.einsum("ij,ij->j", centered, centered) / new
-        mean = mean + share * delta
-        var = (1 - share) * var + share * batch_var + share * (1 - share) * delta**2
+        rows, mean, var = Moments(int(self.count), to_numpy(self.mean), to_numpy(self.var)).merge(
+            new
+        )
         # A feature that has never varied would have its first change blown up.
         varied = np.sqrt(var) > np.maximum(1e-7 * np.abs(mean), 1e-30)
         for buffer, values in [
@@ -52,4 +74,4 @@ class Normalizer(nn.Module):
             (self.scale, np.where(varied & wanted, np.sqrt(var), 1)),
         ]:
             assign(buffer, values)
-        self.count.fill_(seen + new)
+        self.count.fill_(rows)

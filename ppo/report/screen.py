@@ -1,15 +1,19 @@
 """Show an environment's frames in a window, or record them, or both."""
 
+import base64
 import contextlib
 import ctypes.util
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppo.errors import InputError, describe
+from ppo.report.progress import in_notebook
 from ppo.report.video import AddFrame, check_video_path, open_video
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.recipe import Recipe
@@ -35,6 +39,7 @@ def has_display() -> bool:
 
 class Screen:
     def __init__(self, window: bool, video: Any) -> None:
+        self.inline, window = window and in_notebook(), window and not in_notebook()
         if window and not has_display() and os.environ.get("SDL_VIDEODRIVER", UNSEEN) == UNSEEN:
             raise InputError("there is no display for --render. Use --video policy.gif instead.")
         self.window, self.video = window, video and check_video_path(video)
@@ -49,6 +54,8 @@ class Screen:
         with contextlib.ExitStack() as windows, contextlib.ExitStack() as videos:
             if self.video:
                 self._sinks.append(self._guarded(videos.enter_context(open_video(self.video, fps))))
+            if self.inline and description.render_mode != "human":
+                self._sinks.append(windows.enter_context(_inline_gif(fps)))
             if self.window and description.render_mode != "human":
                 self._sinks.append(windows.enter_context(_window(fps)))
             yield
@@ -113,6 +120,17 @@ def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> para
         kwargs["render_mode"] = "human" if own_window else "rgb_array"
     settings = settings | {"env_kwargs": kwargs, "backend": "subprocess"}
     return parallelEnv(n=1, seed=seed, workers=0, **settings)
+
+
+@contextlib.contextmanager
+def _inline_gif(fps: float) -> Iterator[AddFrame]:
+    """In a notebook, whose kernel may be on another machine than its reader."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open_video(path := Path(folder, "episode.gif"), fps) as add_frame:
+            yield add_frame
+        source = f"data:image/gif;base64,{base64.b64encode(path.read_bytes()).decode()}"
+    shown = {"text/html": f'<img src="{source}" alt="the episodes">', "text/plain": "<episodes>"}
+    sys.modules["IPython"].display.display(shown, raw=True)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ppo.importing import PLACEHOLDER, name_of
 from ppo.report.progress import duration, in_notebook, score
+from ppo.team import is_launched
 from ppo.trust import named_code
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def command(name: str, *arguments: object) -> str:
     sibling = script.with_name(f"{name}.py") if script.name in ("train.py", "evaluate.py") else None
     is_ours = sibling and sibling.is_file() and (script.parent / "ppo").is_dir()
     words = [_python(), str(sibling)] if is_ours else ["ppo", name]
+    if not is_ours and script.name != "ppo" and not shutil.which("ppo"):
+        words = [_python(), "-m", "ppo", name]
     words += map(str, arguments)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
@@ -44,15 +47,19 @@ def _python() -> str:
 def resume_command(folder: Path) -> str:
     if in_notebook():
         return f"ppo.train(env, resume={str(folder)!r})"
-    return command("train", "--resume", folder)
+    again = command("train", "--resume", folder)
+    return f"{again} (under torchrun, as before)" if is_launched() else again
 
 
 def opening(run: "Run") -> str:
     verb = f"Resuming from step {run.steps:,} to" if run.steps else "Training for"
     workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
+    copies = "1 copy" if run.envs.num_envs == 1 else f"{run.envs.num_envs} copies"
+    ranks = f"{run._team.size} ranks, each with " if run._team.size > 1 else ""
+    where = "in a model of" if run.config.offline else "on"
     return (
-        f"{verb} {run.total_steps:,} steps on {name_of(run.config.env)}: {run.envs.num_envs} "
-        f"copies, {workers}, {run.engine} engine, seed {run.config.seed}."
+        f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
+        f"{workers}, {run.engine} engine, seed {run.config.seed}."
     )
 
 
@@ -62,13 +69,14 @@ def summary(run: "Run") -> str:
     if run.eval_return is not None:
         episodes = run.config.eval_episodes
         lines.append(f"Mean return over {episodes} fresh episodes: {score(run.eval_return)}")
+    lines += [f"Advice:  {advice}" for advice in run.advice]
     lines.append(f"Saved in {run.dir}")
     if run.status in ("paused", "stopped"):
         lines.append(f"Resume:  {resume_command(run.dir)}")
     settings = run.policy._run_settings
     if PLACEHOLDER in repr(settings):
         lines.append("Watch:   ppo.evaluate(run.policy, env, render=True)")
-    else:
+    elif run.config.env is not None:
         trust = ["--trust"] if named_code(settings) else []
         lines.append(f"Watch:   {command('evaluate', run.dir, '--render', *trust)}")
     return "\n".join(lines)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +9,30 @@ import filelock
 
 from ppo.errors import InputError
 from ppo.files import PARTIAL
-from ppo.importing import PLACEHOLDER, name_of, split_name
-from ppo.locations import BEST, CONFIG, CURVE, LAST, METRICS, RUNS, newest_run, no_such_run
+from ppo.locations import (
+    BEST,
+    CONFIG,
+    CURVE,
+    LAST,
+    METRICS,
+    RUNS,
+    SEEDS,
+    STUDY,
+    env_label,
+    is_set,
+    newest_run,
+    no_such_run,
+    with_its_set,
+)
 
-RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST
+RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST, SEEDS, STUDY
 LOCK = ".lock"
 
 
 class RunFolder:
     def __init__(self, path: Path, created: bool = False) -> None:
         # Absolute, in case the user's code changes the working directory.
-        self.name, self.path, self._created = path, path.absolute(), created
+        self.name, self.path, self.created = path, path.absolute(), created
         # The system drops the lock when its holder dies, so a killed run leaves no stale one.
         self._lock = filelock.FileLock(self.path / LOCK)
         try:
@@ -56,11 +68,8 @@ class RunFolder:
     @classmethod
     def reopen(cls, resume: Any, out: Any) -> "RunFolder":
         """The folder of an earlier run. `resume=True` means `out`, or else the newest run."""
-        given = (out or newest_run()) if resume is True else resume
-        if given is None:
+        if (path := _to_resume(resume, out)) is None:
             raise InputError(f"there is no run under {RUNS}/ to resume.")
-        path = Path(given).expanduser()
-        path = path.parent if path.name in (LAST, CONFIG) else path
         if not path.exists():
             raise no_such_run(path)
         if not ((path / CONFIG).is_file() or (path / LAST).is_file()):
@@ -80,17 +89,23 @@ class RunFolder:
                 (self.path / name).unlink(missing_ok=True)
             self.close()
             (self.path / LOCK).unlink(missing_ok=True)
-            if self._created:
+            if self.created:
                 self.path.rmdir()
 
     def close(self) -> None:
         self._lock.release()
 
 
-def env_label(env: Any) -> str:
-    """A short name for an environment that is also safe as a folder's."""
-    name = split_name(name_of(env).removeprefix(PLACEHOLDER).split("<locals>.")[-1])[1]
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "env"
+def resumes_a_set(resume: Any, out: Any) -> bool:
+    return bool(resume and (path := _to_resume(resume, out)) and is_set(path))
+
+
+def _to_resume(resume: Any, out: Any) -> Path | None:
+    if resume is True and not out:
+        newest = newest_run()
+        return newest and with_its_set(newest)
+    path = Path(out if resume is True else resume).expanduser()
+    return path.parent if path.name in (LAST, CONFIG, SEEDS, STUDY) else path
 
 
 def _next_free(parent: Path) -> Path:

@@ -6,27 +6,55 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ppo.archive import can_pack, write_archive
+from ppo.archive import write_archive
 from ppo.checkpoint import describe_policy, load_weights
 from ppo.config_file import to_toml
 from ppo.errors import RunError, notice
 from ppo.files import write_atomically
-from ppo.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS
+from ppo.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS, env_label
 from ppo.report.curve import draw_curve
 from ppo.report.metrics import MetricsFile
-from ppo.runs.folder import env_label
+from ppo.report.tensorboard_log import TensorBoardLog
 from ppo.runs.run import Run
-from ppo.vector.snapshot import take_snapshot
+from ppo.vector.snapshot import storable, take_snapshot
 
 # Saves come this often, or less often where that would take more than this share of the time.
 SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
 METRICS_SECONDS, CURVE_SECONDS = 0.2, 60.0
 
 
-class Keeper:
-    def __init__(self, run: Run, folder: Path) -> None:
-        self.run, self.folder = run, folder
+class Follower:
+    """What a rank does that writes nothing."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.changes: list[str] = []
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        run, state = self.run, saved["training"]
+        if "weights" in saved:  # a planner has none of its own
+            load_weights(run.policy, saved)
+        run.learner._restore(state["learner"])
+        run.steps, run.seconds, run._recent = state["steps"], state["seconds"], state["recent"]
+        run._reward_range = state.get("reward_range", [-math.inf, math.inf])
+
+    def note_update(self, other_ranks: list[dict[str, Any]]) -> None: ...
+
+    def keep_up(self) -> None: ...
+
+    def save(self) -> None: ...
+
+    def draw(self) -> None: ...
+
+    def write_config(self) -> None: ...
+
+
+class Keeper(Follower):
+    def __init__(self, run: Run, folder: Path) -> None:
+        super().__init__(run)
+        self.folder = folder
+        self._board = TensorBoardLog(folder, run.metrics) if run.config.tensorboard else None
+        self._other_ranks: list[dict[str, Any]] = []
         self._metrics = MetricsFile(folder / METRICS, run.metrics)
         self._best_return = -math.inf
         self._best: dict[str, Any] | None = None  # until it is written
@@ -38,18 +66,17 @@ class Keeper:
         self._failing = False
 
     def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
         run, state = self.run, saved["training"]
-        load_weights(run.policy, saved)
-        run.learner._restore(state["learner"])
-        run.steps, run.seconds, run._recent = state["steps"], state["seconds"], state["recent"]
+        self._other_ranks = state.get("other_ranks", [])
         self._best_return, self._envs = state["best_return"], state["envs"]
         self.changes = state["changes"]
         if run.steps:
             self._metrics.read(run.steps)
 
-    def note_update(self) -> None:
+    def note_update(self, other_ranks: list[dict[str, Any]]) -> None:
         """Mark the moment after an update. Whatever happens next, the run is saved as it is now."""
-        self._envs = take_snapshot(self.run.envs)
+        self._envs, self._other_ranks = take_snapshot(self.run.envs), other_ranks
         recent = self.run._settled_return()
         if recent is None or recent > self._best_return:
             self._best = describe_policy(self.run.policy, self._tensors)
@@ -61,7 +88,7 @@ class Keeper:
         try:
             if now >= self._metrics_at:
                 self._metrics_at = now + METRICS_SECONDS
-                self._metrics.write()
+                self._write_metrics()
             if now >= self._save_at:
                 self._save_at = now + SAVE_SECONDS
                 self._write(self.folder)
@@ -90,9 +117,17 @@ class Keeper:
 
     def draw(self) -> None:
         if len(self.run.metrics):
-            draw_curve(self.run.metrics, env_label(self.run.config.env), self.folder / CURVE)
+            draw_curve(self.run.metrics, env_label(self.run.config.subject), self.folder / CURVE)
 
-    def write_config(self, folder: Path) -> None:
+    def write_config(self) -> None:
+        self._write_config(self.folder)
+
+    def _write_metrics(self, sync: bool = False) -> None:
+        self._metrics.write(sync)
+        if self._board:
+            self._board.write()
+
+    def _write_config(self, folder: Path) -> None:
         text = to_toml(self.run.policy._run_settings, self.changes)
         write_atomically(folder / CONFIG, text.encode())
 
@@ -100,13 +135,12 @@ class Keeper:
         # The checkpoint goes last, so that the other files are never behind it.
         run = self.run
         if len(run.metrics):
-            self._metrics.write(sync=True)
+            self._write_metrics(sync=True)
         if self._best:
             write_archive(folder / BEST, CHECKPOINT, self._best)
             self._best = None
         # A callback may have set attributes since the update.
-        attributes = self._envs["attributes"] | run.envs._attributes
-        attributes = {name: values for name, values in attributes.items() if can_pack(values)}
+        attributes = storable(self._envs["attributes"] | run.envs._attributes)
         state = {
             "steps": run.steps,
             "seconds": run.seconds,
@@ -115,6 +149,8 @@ class Keeper:
             "changes": self.changes,
             "learner": run.learner._state(),
             "envs": self._envs | {"attributes": attributes},
+            "other_ranks": self._other_ranks,
+            "reward_range": run._reward_range,
         }
         write_archive(folder / LAST, CHECKPOINT, describe_policy(run.policy) | {"training": state})
 
@@ -122,7 +158,8 @@ class Keeper:
         try:
             folder = Path(tempfile.mkdtemp(prefix="ppo-rescued-"))
             self._metrics = MetricsFile(folder / METRICS, self.run.metrics)
-            self.write_config(folder)
+            self._board = None
+            self._write_config(folder)
             self._write(folder)
         except OSError:
             return ""

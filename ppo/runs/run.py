@@ -2,10 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ppo.config import Config
+from ppo.report.advice import advise
 from ppo.report.metrics import Metrics, mean, mean_by_key
+from ppo.team import Team
 from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
@@ -17,6 +19,21 @@ RECENT_EPISODES = 20
 MAX_INFO_METRICS = 64
 
 
+class Tally(NamedTuple):
+    """What the metrics need of a rollout."""
+
+    episodes: list[Any]
+    lowest_reward: float
+    highest_reward: float
+
+    @classmethod
+    def of(cls, rollout: "Rollout") -> "Tally":
+        ended = rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos
+        rewards = rollout.rewards[rollout.valid]
+        lowest, highest = rewards.min(initial=math.inf), rewards.max(initial=-math.inf)
+        return cls(list(zip(*ended, strict=True)), float(lowest), float(highest))
+
+
 class Run:
     """What `train` returns, and hands to a callback after each update.
 
@@ -24,7 +41,9 @@ class Run:
     callback) or "interrupted". `metrics` holds the rows of metrics.csv.
     """
 
-    def __init__(self, config: Config, folder: Path, envs: parallelEnv, learner: "PPO") -> None:
+    def __init__(
+        self, config: Config, folder: Path, envs: parallelEnv, learner: "PPO", team: Team
+    ) -> None:
         self.config, self.dir, self.envs, self.learner = config, folder, envs, learner
         self.policy = learner.policy
         self.engine: str = learner.engine
@@ -34,11 +53,14 @@ class Run:
         self.status = "running"
         self.eval_return: float | None = None
         self._recent: list[Any] = []  # (return, length, numbers in the last info) of episodes
+        self._reward_range = [math.inf, -math.inf]
+        self._team = team
+        self._steps_per_update = config.rollout_length * envs.num_envs * team.size
 
     @property
     def total_steps(self) -> int:
         """The steps at which the run finishes: its setting, rounded up to whole rollouts."""
-        size = self.config.rollout_length * self.envs.num_envs
+        size = self._steps_per_update
         return self.steps + size * max(0, math.ceil((self.config.steps - self.steps) / size))
 
     def stop(self) -> None:
@@ -46,17 +68,29 @@ class Run:
         if self.status == "running":
             self.status = "stopped"
 
+    @property
+    def advice(self) -> list[str]:
+        """What has plainly gone wrong so far, each with a flag to try."""
+        return advise(self)
+
+    def plot(self, *others: Any, **options: Any) -> Any:
+        """`ppo.plot` of this run, and of any others."""
+        from ppo.report.plotting import plot
+
+        return plot(self, *others, **options)
+
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r}, {self.status}, steps={self.steps})"
 
-    def _record(self, rollout: "Rollout", figures: dict[str, float], seconds: float) -> None:
-        self.steps += rollout.rewards.size
+    def _record(self, tallies: list[Tally], figures: dict[str, float], seconds: float) -> None:
+        """Count an update, given each rank's tally."""
+        self.steps += self._steps_per_update
         self.seconds += seconds
-        ended = list(
-            zip(
-                rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos, strict=True
-            )
-        )
+        ended = [episode for tally in tallies for episode in tally.episodes]
+        self._reward_range = [
+            min(self._reward_range[0], *(tally.lowest_reward for tally in tallies)),
+            max(self._reward_range[1], *(tally.highest_reward for tally in tallies)),
+        ]
         self._recent = recent = (self._recent + ended)[-max(RECENT_EPISODES, len(ended)) :]
         row = {
             "steps": self.steps,
@@ -71,4 +105,5 @@ class Run:
 
     def _settled_return(self) -> float | None:
         """The recent mean return, once it has enough episodes: the first to end are the short."""
-        return self.metrics[-1]["episode_return"] if len(self._recent) >= RECENT_EPISODES else None
+        returns = [episode[0] for episode in self._recent]
+        return mean(returns) if len(returns) >= RECENT_EPISODES else None

@@ -8,8 +8,8 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from ppo.archive import read_archive
-from ppo.config import Config, flag, parse_settings
-from ppo.config_file import preset_for, read_settings, record
+from ppo.config import DEFAULTS, PLANNER, SETTINGS, WORLD_SETTINGS, Config, flag, parse_settings
+from ppo.config_file import method_defaults, preset_for, read_settings, record
 from ppo.errors import InputError
 from ppo.importing import PLACEHOLDER, split_name
 from ppo.locations import CHECKPOINT, CONFIG, LAST, find_checkpoint
@@ -18,9 +18,16 @@ from ppo.vector.parallel import parallelEnv
 
 ARCHITECTURE = "hidden", "separate_critic", "recurrent", "encoder"
 # What a run is. Any other setting may change when it resumes.
-FIXED = (*ARCHITECTURE, "env", "seed", "backend", "init_from", "pretrain")
+MODEL_SHAPE = "model_based", "offline", "members", "model_hidden"
+FIXED = (*ARCHITECTURE, *MODEL_SHAPE, "env", "seed", "backend", "init_from", "pretrain")
+# What a run did whose checkpoint doesn't say, where that isn't the default.
+UNRECORDED = {"noise_correlation": 0.0}
 # A change in these makes the episodes in progress meaningless.
 RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
+
+
+class RefusedChangeError(InputError):
+    """A run can't resume with the settings given."""
 
 
 @dataclass
@@ -39,14 +46,17 @@ def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
         path = find_checkpoint(given["init_from"])
         initial = read_archive(path, CHECKPOINT)
         given = _inherit(given, initial) | {"init_from": str(path.resolve())}
-    if given.get("pretrain"):
-        given = given | {"pretrain": str(Path(given["pretrain"]).expanduser().resolve())}
-    elif given.get("steps") == 0:
+    for name in ("pretrain", "offline"):
+        if given.get(name):
+            given = given | {name: str(Path(given[name]).expanduser().resolve())}
+    if given.get("steps") == 0 and not given.get("pretrain"):
         raise InputError("steps must be at least 1, unless there is --pretrain.")
-    env = given.get("env")
-    if env is None:
+    env, method = given.get("env"), Config(**given).method
+    _refuse_unused(given, method)
+    if env is None and method != "offline":
         raise InputError("name an environment, as in --env CartPole-v1 or --env file.py:MyEnv.")
-    settings = (preset_for(env) if use_preset else {}) | given
+    preset = method_defaults(method) if method else preset_for(env) if use_preset else {}
+    settings = preset | given
     if isinstance(env, parallelEnv | VectorEnv):
         if given.get("num_envs", env.num_envs) != env.num_envs:
             raise InputError(f"num_envs is {given['num_envs']}, but env has {env.num_envs} copies.")
@@ -64,7 +74,7 @@ def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
     saved = read_archive(folder / LAST, CHECKPOINT)
     if "training" not in saved:
         raise InputError(f"{folder / LAST} holds a policy alone. Start from it with --init-from.")
-    before = record(Config(**parse_settings(saved["config"])))
+    before = record(Config(**parse_settings(UNRECORDED | saved["config"])))
     settings = written | given
     _require_named_again(before, settings, named_code(before))
     config = Config(**parse_settings(before) | settings)
@@ -72,19 +82,33 @@ def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
     changed = [name for name in before if repr(before[name]) != repr(after[name])]
     for name in changed:
         if name in FIXED and not _may_be_same(name, before[name], after[name]):
-            raise InputError(
+            raise RefusedChangeError(
                 f"{flag(name)} can't change when a run resumes: it is {before[name]}, not "
                 f"{after[name]}.\nLeave it out, or start a new run with --init-from {folder}."
             )
+    if bool(before["planner"]) != bool(after["planner"]):
+        raise RefusedChangeError("a run can't change between planning and PPO when it resumes.")
     if "steps" in changed and config.steps < steps:
-        raise InputError(f"--steps is the total, and this run has already taken {steps:,}.")
+        raise RefusedChangeError(f"--steps is the total, and this run has already taken {steps:,}.")
     changes = [f"at step {steps}: {name} {before[name]} -> {after[name]}" for name in changed]
     keeps_episodes = not any(name in RESHAPES_EPISODES for name in changed)
     return Plan(config, resumed=saved, changes=changes, keeps_episodes=keeps_episodes)
 
 
+def _refuse_unused(given: dict[str, Any], method: str | None) -> None:
+    for name in WORLD_SETTINGS:
+        if given.get(name, getattr(DEFAULTS, name)) == getattr(DEFAULTS, name):
+            continue
+        if SETTINGS[name]["group"] == PLANNER and method != "plan":
+            raise InputError(f"{flag(name)} is for the command `plan`.")
+        if not method:
+            raise InputError(f"{flag(name)} needs a learned model: --model-based or --offline.")
+
+
 def _inherit(given: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
     """--init-from brings the network's shape, and the environment's id if none is named."""
+    if "architecture" not in initial:
+        raise InputError("--init-from needs a trained network, and a planner has none.")
     shape = parse_settings(initial["architecture"])
     _require_named_again(shape, given, named_code(shape))
     for name in ARCHITECTURE[:-1]:

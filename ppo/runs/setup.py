@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from gymnasium.vector import VectorEnv
+
 from ppo.config import DEFAULTS, Config, flag
 from ppo.config_file import record
 from ppo.errors import InputError
-from ppo.machine import available_cores
 from ppo.runs.settings import ARCHITECTURE, Plan
 from ppo.seeds import derive_seed
+from ppo.team import Team
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 
@@ -31,9 +33,9 @@ THREADED_WEIGHTS = 200_000
 
 
 @contextlib.contextmanager
-def open_envs(config: Config) -> Iterator[parallelEnv]:
+def open_envs(config: Config, team: Team) -> Iterator[parallelEnv]:
     """The run's environments. Those that the user made are the user's to close."""
-    seed = derive_seed(config.seed, "environments")
+    seed = env_seed(config, team)
     with contextlib.ExitStack() as stack:
         if isinstance(config.env, parallelEnv):
             envs = config.env
@@ -45,6 +47,9 @@ def open_envs(config: Config) -> Iterator[parallelEnv]:
             envs._reseed(seed)
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
+            is_ours = config.backend == "subprocess" and not isinstance(config.env, VectorEnv)
+            if team.size > 1 and config.workers is None and is_ours:
+                keywords["workers"] = team.cores()
             envs = parallelEnv(
                 config.env, config.num_envs, seed, wrappers=config.wrapper, **keywords
             )
@@ -55,12 +60,16 @@ def open_envs(config: Config) -> Iterator[parallelEnv]:
         plain = not (
             config.recurrent or config.encoder or envs._stepper.description.observations.has_image
         )
-        if plain and config.engine != "torch" and config.device == "cpu":
+        if plain and not config.method and config.engine != "torch" and config.device == "cpu":
             envs._stepper.warm_up("ppo.engines.compiled_actor")
         yield envs
 
 
-def make_learner(plan: Plan, envs: parallelEnv) -> "PPO":
+def env_seed(config: Config, team: Team) -> int:
+    return derive_seed(config.seed, "environments", *([team.rank] if team.rank else []))
+
+
+def make_learner(plan: Plan, envs: parallelEnv, team: Team) -> "PPO":
     from ppo.checkpoint import load_weights
     from ppo.engines.select import make_actor
     from ppo.learner import PPO
@@ -78,19 +87,20 @@ def make_learner(plan: Plan, envs: parallelEnv) -> "PPO":
     if plan.initial:
         load_weights(policy, plan.initial)
     policy._run_settings = record(config)
-    _move(policy, config.device)
+    move(policy, team.device(config.device))
     names = list(inspect.signature(PPO).parameters)[1:]
     learner = PPO(policy, **{name: getattr(config, name) for name in names})
+    learner._team = team
     make_actor(policy, learner.engine, envs._stepper.description, None)  # compiles, if need be
     return learner
 
 
-def useful_threads(policy: Any) -> int:
+def useful_threads(policy: Any, team: Team) -> int:
     is_small = sum(p.numel() for p in policy.parameters()) < THREADED_WEIGHTS
-    return 1 if is_small else available_cores()
+    return 1 if is_small else team.cores()
 
 
-def _move(policy: Any, device: str) -> None:
+def move(policy: Any, device: str) -> None:
     try:
         policy.to(device)
     except (AssertionError, RuntimeError, TypeError) as error:

@@ -6,24 +6,22 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ppo.config_file import record, to_toml
 from ppo.errors import InputError, RunError, notice, user_code
-from ppo.files import write_atomically
-from ppo.locations import CONFIG
+from ppo.extensions import method_for
 from ppo.report.progress import in_notebook, open_progress, say
 from ppo.report.summary import opening, resume_command, summary
-from ppo.runs.folder import RunFolder
-from ppo.runs.run import Run
-from ppo.runs.settings import Plan, plan_new_run, plan_resumed_run
-from ppo.runs.setup import make_learner, open_envs, useful_threads
+from ppo.runs.method import Method
+from ppo.runs.opening import Request, open_run, writing_in
+from ppo.runs.run import Run, Tally
+from ppo.runs.settings import Plan
+from ppo.runs.setup import env_seed, useful_threads
 from ppo.runs.signals import SignalGuard
 from ppo.seeds import derive_seed
-from ppo.vector.snapshot import restore_snapshot
+from ppo.team import RankLostError, is_follower, join_team
+from ppo.vector.snapshot import restore_snapshot, storable, take_snapshot
 
 if TYPE_CHECKING:
     from ppo.rollout import Rollout
-
-WARM_UP_UPDATES = 20
 
 
 class Supervisor:
@@ -31,115 +29,128 @@ class Supervisor:
 
     run: Run
 
-    def __init__(self, pause_at: int | None, quiet: bool, pretrain: Callable[[Run], str]) -> None:
-        self.pause_at, self.quiet, self._pretrain = pause_at, quiet, pretrain
+    def __init__(self, pause_at: int | None, quiet: bool) -> None:
+        self.pause_at, self.quiet = pause_at, quiet or is_follower()
         self._guard = SignalGuard()
         self.interruptible = self._guard.interruptible
         self._started = False
         self._began = 0.0  # when the rollout under way did
+        self._other_ranks: list[dict[str, Any]] = []  # the snapshots of their environments
 
     @contextlib.contextmanager
-    def running(self, given: dict[str, Any], out: Any, resume: Any, preset: bool) -> Iterator[Run]:
-        self._steps_given = "steps" in given
+    def running(self, request: Request) -> Iterator[Run]:
+        self._team = join_team()
         with self._guard, contextlib.ExitStack() as stack:
             try:
-                self._open(stack, given, out, resume, preset)
+                self._open(stack, request)
                 progress = open_progress(self.run.steps, self.run.total_steps, "step", self.quiet)
                 with self._saving(), progress as self._progress:
                     yield self.run
                 self._evaluate()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, RankLostError) as error:
+                # A signal to the whole job ends some ranks a moment before the others.
+                if isinstance(error, RankLostError) and not self._guard.received:
+                    raise
                 self._end_by_signal()
                 return
             if not self.quiet:
                 say(summary(self.run))
 
+    def before_update(self, rollout: "Rollout") -> None:
+        """Hear from the other ranks now, so that a finished update needs nothing more of them."""
+        self._tallies = self._team.gather(Tally.of(rollout))
+        if self._team.size > 1:
+            self._other_ranks = self._team.gather_at_first(take_snapshot(self.run.envs))[1:]
+
     def after_update(
-        self, rollout: "Rollout", figures: dict[str, float], callback: Callable[[Run], Any] | None
+        self, figures: dict[str, float], callback: Callable[[Run], Any] | None
     ) -> None:
         run = self.run
-        run._record(rollout, figures, time.perf_counter() - self._began)
-        self._keeper.note_update()
+        run._record(self._tallies, figures, time.perf_counter() - self._began)
+        self._keeper.note_update(self._other_ranks)
         self._update_status()
-        self._ease_in()
+        self._method.before_rollout(run)
         if callback:
-            with self.interruptible(), user_code("the callback"):
-                if callback(run) is False:
-                    run.stop()
+            self._call_back(callback)
         self._keeper.keep_up()
         self._progress.show(
             run.steps, run.metrics[-1]["episode_return"], run.steps - self._progress.first
         )
         self._began = time.perf_counter()
 
-    def _open(
-        self,
-        stack: contextlib.ExitStack,
-        given: dict[str, Any],
-        out: Any,
-        resume: Any,
-        preset: bool,
-    ) -> None:
-        if resume:
-            folder = RunFolder.reopen(resume, out)
-            stack.callback(folder.close)
-            plan = plan_resumed_run(folder.path, given)
-        else:
-            plan = plan_new_run(given, preset)
-            folder = RunFolder.create(out, plan.config.env)
-            stack.callback(folder.close)
-            stack.push(lambda kind, *_: self._discard_if_empty(folder, kind))
-            with _writing(folder):
-                write_atomically(folder.path / CONFIG, to_toml(record(plan.config)).encode())
-        self._folder = folder
+    def _call_back(self, callback: Callable[[Run], Any]) -> None:
+        run = self.run
+        with self.interruptible(), user_code("the callback"):
+            if callback(run) is False:
+                run.stop()
+        if self._team.size > 1:
+            heard = self._team.gather((run.status, storable(run.envs._attributes)))
+            for snapshot, (_, attributes) in zip(self._other_ranks, heard[1:], strict=False):
+                snapshot["attributes"] = attributes
+            if any(status == "stopped" for status, _ in heard):
+                run.stop()
+
+    def _open(self, stack: contextlib.ExitStack, request: Request) -> None:
+        plan, self._name, folder = open_run(request, self._team, stack)
+        if folder and not request.resume:
+            stack.push(lambda kind, *_: folder.discard() if self._came_to_nothing(kind) else None)
+        self._method: Method = method_for(plan.config)
         with self.interruptible():
-            envs = stack.enter_context(open_envs(plan.config))
+            envs = stack.enter_context(self._method.open_envs(plan, self._team))
         # Only now is torch imported, while the workers load numba.
         from ppo.policy.threads import torch_threads
-        from ppo.runs.keeper import Keeper
+        from ppo.runs.keeper import Follower, Keeper
 
-        self.run = Run(plan.config, folder.name, envs, make_learner(plan, envs))
-        self._keeper = Keeper(self.run, folder.path)
-        stack.enter_context(torch_threads(useful_threads(self.run.policy)))
-        self._start(plan)
-
-    def _start(self, plan: Plan) -> None:
-        run, seed = self.run, derive_seed(plan.config.seed, "environments")
+        learner = self._method.make_learner(plan, envs, self._team)
+        self.run = run = Run(plan.config, self._name, envs, learner, self._team)
+        self._keeper = Keeper(run, folder.path) if folder else Follower(run)
+        stack.enter_context(torch_threads(useful_threads(run.policy, self._team)))
         if plan.resumed:
             self._keeper.restore(plan.resumed)
         self._update_status()
-        with self.interruptible():
-            if plan.resumed and run.status == "running":
-                restore_snapshot(
-                    run.envs, plan.resumed["training"]["envs"], seed, plan.keeps_episodes
-                )
+        if plan.resumed and run.status == "running":
+            with self.interruptible():
+                self._restore_envs(plan, plan.resumed["training"])
+        self._announce(plan, "steps" in request.given)
+        if not plan.resumed:
+            self._prepare()
+        self._method.before_rollout(run)
+        envs._stepper.settle()
+        self._started, self._began = True, time.perf_counter()
+
+    def _restore_envs(self, plan: Plan, state: dict[str, Any]) -> None:
+        snapshots, team = [state["envs"], *state.get("other_ranks", [])], self._team
+        if len(snapshots) != team.size:
+            plan.changes.append(f"at step {self.run.steps}: ranks {len(snapshots)} -> {team.size}")
+        if team.rank < len(snapshots):
+            seed = env_seed(plan.config, team)
+            restore_snapshot(self.run.envs, snapshots[team.rank], seed, plan.keeps_episodes)
+
+    def _announce(self, plan: Plan, steps_given: bool) -> None:
+        run = self.run
+        if self._team.rank:
+            return
         for change in plan.changes:
             notice(f"note: changed {change}")
         self._keeper.changes += plan.changes
-        with _writing(self._folder):
-            self._keeper.write_config(self._folder.path)
+        with writing_in(self._name):
+            self._keeper.write_config()
         if not self.quiet:
             say(opening(run))
-        if self._steps_given and run.total_steps > run.config.steps > run.steps:
+        if steps_given and run.total_steps > run.config.steps > run.steps:
             (notice if self.quiet else say)(
                 f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "
                 "a whole number of rollouts."
             )
-        if run.config.pretrain and not plan.resumed:
-            with self.interruptible():
-                report = self._pretrain(run)
-            if not self.quiet:
-                say(report)
-        self._ease_in()
-        run.envs._stepper.settle()
-        self._started, self._began = True, time.perf_counter()
 
-    def _ease_in(self) -> None:
-        """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
-        run = self.run
-        updates = run.steps // (run.config.rollout_length * run.envs.num_envs)
-        if run.config.pretrain and updates <= WARM_UP_UPDATES:
-            run.learner.lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
+    def _prepare(self) -> None:
+        with self.interruptible():
+            report = None if self._team.rank else self._method.prepare(self.run)
+        if report and not self.quiet:
+            say(report)
+        if self._team.size > 1:  # machines may round even the first weights differently
+            weights = {name: value.cpu() for name, value in self.run.policy.state_dict().items()}
+            self.run.policy.load_state_dict(self._team.share(weights))
 
     def _update_status(self) -> None:
         run, goal = self.run, self.run.config.stop_at_return
@@ -156,7 +167,7 @@ class Supervisor:
         try:
             yield
         except (InputError, RunError) as error:
-            if self.run.steps:
+            if self.run.steps and not self._team.rank:
                 try:
                     self._keeper.save()
                     kept = f"The run is saved up to step {self.run.steps:,}: fix the cause, then "
@@ -176,15 +187,15 @@ class Supervisor:
                 self._keeper.draw()
 
     def _evaluate(self) -> None:
-        from ppo.evaluation import evaluate
         from ppo.playing import BrokenEpisodeError
 
-        run, episodes = self.run, self.run.config.eval_episodes
+        run, episodes = self.run, 0 if self._team.rank else self.run.config.eval_episodes
         seed = derive_seed(run.config.seed, "evaluation")
         with self.interruptible():
-            while episodes and run.eval_return is None:
+            while episodes:
                 try:
-                    run.eval_return = evaluate(run.policy, run.envs, episodes, seed=seed).mean
+                    run.eval_return = self._method.score(run, episodes, seed)
+                    return
                 except BrokenEpisodeError:
                     continue  # each such failure uses up a restart
                 except RunError as error:
@@ -197,23 +208,18 @@ class Supervisor:
         number = self._guard.received or signal.SIGINT
         if self._started and not self._guard.forced:
             self.run.status = "interrupted"
-            notice(f"Saved at step {self.run.steps:,}. Resume with: {resume_command(self.run.dir)}")
+            if not self._team.rank:
+                notice(
+                    f"Saved at step {self.run.steps:,}. Resume with: {resume_command(self._name)}"
+                )
             if number == signal.SIGINT and in_notebook():
                 return
-        elif hasattr(self, "_folder"):
-            notice(f"Stopped. Resume with: {resume_command(self._folder.name)}")
+        elif hasattr(self, "_name") and not self._team.rank:
+            notice(f"Stopped. Resume with: {resume_command(self._name)}")
         if number == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + number) from None
 
-    def _discard_if_empty(self, folder: RunFolder, raised: Any) -> None:
-        if raised and issubclass(raised, Exception) and not (self._started and self.run.steps):
-            folder.discard()
-
-
-@contextlib.contextmanager
-def _writing(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"can't write in {folder.name}: {error.strerror}.") from error
+    def _came_to_nothing(self, raised: Any) -> bool:
+        failed = raised and issubclass(raised, Exception)
+        return bool(failed and not (self._started and self.run.steps))

@@ -47,12 +47,24 @@ class ActionLayout:
         flat = np.minimum(np.maximum(flat, self.low), self.high)
         return np.where(self.whole, np.rint(flat), flat) if self._rounds else flat
 
-    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        """(*shape, width): uniform for categorical columns, standard normal for Gaussian ones."""
+    def draw_noise(
+        self, rng: np.random.Generator, shape: tuple[int, ...], correlation: float = 0.0
+    ) -> np.ndarray:
+        """(*shape, width): uniform for categorical columns, standard normal for Gaussian ones.
+
+        `correlation` is between neighbors on the first axis. Each draw keeps its distribution.
+        """
         noise = np.empty((*shape, self.width), np.float32)
         gaussian = self.choices == 0
         noise[..., gaussian] = rng.standard_normal((*shape, self.num_gaussian), np.float32)
         noise[..., ~gaussian] = rng.random((*shape, self.width - self.num_gaussian), np.float32)
+        if correlation:
+            # A number drifts, and the draw behind a choice is held or else replaced.
+            held = np.less(rng.random(noise.shape), correlation).astype(np.float32)
+            old = np.where(gaussian, np.float32(correlation), held)
+            new = np.where(gaussian, np.float32((1 - correlation**2) ** 0.5), 1 - held)
+            for t in range(1, len(noise)):
+                noise[t] = old[t] * noise[t - 1] + new[t] * noise[t]
         return noise
 
     def no_noise(self, shape: tuple[int, ...]) -> np.ndarray:

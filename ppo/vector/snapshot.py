@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo.archive import can_pack
 from ppo.errors import notice
 from ppo.seeds import derive_seed
 from ppo.vector.carry import Carry
@@ -16,8 +17,12 @@ def take_snapshot(envs: parallelEnv) -> dict[str, Any]:
     return {
         "carry": envs._carry and vars(envs._carry),
         "noise": envs._noise.bit_generator.state,
-        "attributes": dict(envs._attributes),
+        "attributes": storable(envs._attributes),
     }
+
+
+def storable(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: values for name, values in attributes.items() if can_pack(values)}
 
 
 def restore_snapshot(envs: parallelEnv, snapshot: dict[str, Any], seed: int, replay: bool) -> None:

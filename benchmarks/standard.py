@@ -1,0 +1,156 @@
+"""The standard tasks beside tuned PPO: python -m benchmarks.standard [TASK ...]
+
+Each finished run is kept in results/standard.json with its settings, and is run again only if
+those have changed. Settings were chosen on seeds from 100 up.
+"""
+
+import argparse
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.common import ROOT, print_header, print_row, run_json
+from ppo.config import LEARNING, NETWORK, SETTINGS, Config
+from ppo.config_file import preset_for, record
+from ppo.files import write_atomically
+from ppo.machine import available_cores
+from ppo.report.chart import add_legend, draw_series, new_chart
+from ppo.report.series import combine, read_columns
+
+RESULTS, CHART = ROOT / "benchmarks/results/standard.json", ROOT / "docs/standard.png"
+FIRST_SEED, CURVE_POINTS = 11, 40
+
+
+class Task(NamedTuple):
+    steps: int
+    bar: float  # RL Baselines3 Zoo's tuned PPO
+    seeds: int
+    episodes: int = 100
+    variants: tuple[str, ...] = "default", "preset"
+
+
+TASKS = {
+    "CartPole-v1": Task(10**5, 500, 5),
+    "Pendulum-v1": Task(10**5, -172, 5),
+    "Acrobot-v1": Task(10**6, -73.5, 3),
+    "MountainCar-v0": Task(10**6, -110.4, 3),
+    "MountainCarContinuous-v0": Task(10**5, 88.3, 5),
+    "LunarLander-v3": Task(10**6, 242, 3),
+    "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
+    "HalfCheetah-v5": Task(10**6, 5819, 3, 20),
+    "Hopper-v5": Task(10**6, 2410, 3, 20),
+    "Walker2d-v5": Task(10**6, 3479, 3, 20),
+    "Ant-v5": Task(10**6, 1327, 3, 20),
+    "Swimmer-v5": Task(10**6, 282, 3, 20),
+}
+
+
+def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
+    """All that decides a run's result. A preset that sets only the steps is the default."""
+    config = record(Config(**preset_for(env) if variant == "preset" else {}))
+    names = [name for name in SETTINGS if SETTINGS[name]["group"] in (LEARNING, NETWORK)]
+    chosen = {"env": env, "seed": seed, "steps": TASKS[env].steps}
+    return chosen | {name: config[name] for name in ("num_envs", *names)}
+
+
+def measure(settings: dict[str, Any], variant: str) -> dict[str, Any]:
+    flags = [word for name in ("env", "seed", "steps") for word in (f"--{name}", settings[name])]
+    flags += ["--eval-episodes", TASKS[settings["env"]].episodes]
+    flags += ["--no-preset"] * (variant == "default")
+    with tempfile.TemporaryDirectory() as folder:
+        # The result doesn't depend on the workers, so runs go side by side without any.
+        result = run_json("train.py", *flags, "--workers", 0, "--out", folder, "--json")
+        curve = combine([read_columns(Path(folder), "steps", "episode_return")], 1)
+    parts = np.array_split(np.column_stack([curve.x, curve.y]), CURVE_POINTS)
+    points = [part.mean(axis=0).round(1).tolist() for part in parts if len(part)]
+    figures = {"score": result["eval_return"], "seconds": round(result["seconds"], 1)}
+    return {"settings": settings, **figures, "curve": points}
+
+
+def planned(envs: list[str]) -> dict[tuple[str, str], list[dict[str, Any]]]:
+    return {
+        (env, variant): [settings_of(env, variant, FIRST_SEED + k) for k in range(TASKS[env].seeds)]
+        for env in envs
+        for variant in TASKS[env].variants
+    }
+
+
+def key(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
+
+
+def load_results() -> dict[str, dict[str, Any]]:
+    """Those that today's settings would give."""
+    current = {key(settings) for runs in planned(list(TASKS)).values() for settings in runs}
+    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+    return {key(run["settings"]): run for run in stored if key(run["settings"]) in current}
+
+
+def run_missing(envs: list[str], variants: list[str]) -> None:
+    done = load_results()
+    missing = {
+        key(settings): (settings, variant)
+        for (_, variant), runs in planned(envs).items()
+        for settings in runs
+        if variant in variants and key(settings) not in done
+    }
+    with ThreadPoolExecutor(available_cores()) as pool:
+        for future in as_completed([pool.submit(measure, *job) for job in missing.values()]):
+            done[key(future.result()["settings"])] = future.result()
+            lines = ",\n".join(json.dumps(done[name]) for name in sorted(done))
+            RESULTS.parent.mkdir(exist_ok=True)
+            write_atomically(RESULTS, f"[\n{lines}\n]\n".encode())
+
+
+def report() -> None:
+    done, groups = load_results(), {}
+    for (env, variant), wanted in planned(list(TASKS)).items():
+        runs = [done[key(settings)] for settings in wanted if key(settings) in done]
+        if len(runs) == len(wanted):
+            same = variant == "preset" and groups.get(env, {}).get("default") == runs
+            groups.setdefault(env, {})["default" if same else variant] = runs
+    print_header("Task", "Steps", "Bar", "Settings", "Mean", "Std", "Worst", "Each seed", "Seconds")
+    for env, variants in groups.items():
+        for variant, runs in variants.items():
+            scores, task = [run["score"] for run in runs], TASKS[env]
+            spread = number(stdev(scores)) if len(scores) > 1 else ""
+            figures = number(mean(scores)), spread, number(min(scores))
+            seconds = round(mean(run["seconds"] for run in runs))
+            each = ", ".join(map(number, scores))
+            print_row(env, f"{task.steps:,}", task.bar, variant, *figures, each, seconds)
+    draw(groups)
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 200 else f"{value:.1f}"
+
+
+def draw(groups: dict[str, dict[str, Any]]) -> None:
+    figure, panels = new_chart(-(-len(groups) // 4), 4, size=(3.3, 2.5))
+    for axes, (env, variants) in zip(panels, groups.items(), strict=False):
+        curves = [
+            [tuple(np.array(run["curve"]).T) for run in variants.get(variant, [])]
+            for variant in ("default", "preset")
+        ]
+        series = [combine(runs, 1) for runs in curves]
+        lines = draw_series(axes, series, "steps", "episode_return", env)
+        lines.append(axes.axhline(TASKS[env].bar, color="gray", ls="--", lw=1))
+    for axes in panels[len(groups) :]:
+        axes.remove()
+    labels = "default", "preset", "RL Baselines3 Zoo's final score"
+    add_legend(figure, lines, labels, loc="outside lower center", ncols=3)
+    figure.write(CHART, dpi=100)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--variants", nargs="*", default=["default", "preset"])
+    arguments = parser.parse_args()
+    run_missing(arguments.tasks, arguments.variants)
+    report()

@@ -1,0 +1,81 @@
+"""Draw series on axes, in one style."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+
+# Not pyplot, which would choose a backend and keep every figure alive.
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from ppo.files import replacing
+from ppo.report.series import Series
+
+# Okabe and Ito's colors, which the color-blind can tell apart.
+COLORS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"
+DASHES = "-", "--", ":", "-."
+AXIS_NAMES = {
+    "steps": "Environment steps",
+    "seconds": "Seconds of training",
+    "episode_return": "Episode return",
+    "kl": "KL divergence",
+    "lr": "Learning rate",
+}
+# Text stays text in an SVG, and a PDF gets the TrueType fonts that publishers ask for.
+FILE_STYLE: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
+
+
+class Chart(Figure):
+    """A figure that shows itself in a notebook."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=110)
+        return image.getvalue()
+
+    def write(self, path: Path, dpi: int = 300) -> None:
+        with replacing(path) as temporary, matplotlib.rc_context(FILE_STYLE):
+            self.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
+
+
+def new_chart(rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.6)) -> Any:
+    """The figure, and a flat list of its axes."""
+    figure = Chart(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def draw_series(axes: Any, series: Sequence[Series], x: str, y: str, title: str) -> list[Any]:
+    """Returns the lines, for a legend."""
+    lines = []
+    for k, one in enumerate(series):
+        color, dashes = COLORS[k % len(COLORS)], DASHES[k // len(COLORS) % len(DASHES)]
+        marker = "o" if len(one.x) < 10 else ""
+        lines += axes.plot(one.x, one.y, color=color, ls=dashes, lw=1.5, marker=marker, ms=4)
+        if one.band:
+            axes.fill_between(one.x, *one.band, color=color, alpha=0.18, lw=0)
+    if not any(len(one.x) for one in series):
+        axes.text(0.5, 0.5, "no values yet", ha="center", transform=axes.transAxes)
+    axes.set_title(title, parse_math=False, fontsize=11)
+    axes.set_xlabel(_axis_name(x), parse_math=False)
+    axes.set_ylabel(_axis_name(y), parse_math=False)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+    if x == "steps":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, lw=0.6)
+    return lines
+
+
+def add_legend(owner: Any, lines: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    legend = owner.legend(lines, ["."] * len(lines), frameon=False, fontsize=9, **options)
+    # Set afterwards, or a leading underscore would hide a label and dollars would make it maths.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _axis_name(name: str) -> str:
+    return AXIS_NAMES.get(name, name.removeprefix("info_").replace("_", " ").capitalize())

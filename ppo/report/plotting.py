@@ -1,0 +1,92 @@
+"""Compare runs and sets of seeds in one picture."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ppo.config import parse_value
+from ppo.config_file import read_settings
+from ppo.errors import InputError
+from ppo.files import check_writable
+from ppo.locations import CONFIG, env_label
+from ppo.parsing import choice, count
+from ppo.report.chart import Chart, add_legend, draw_series, new_chart
+from ppo.report.series import combine, folder_of, read_columns, run_folders
+
+FORMATS = ".png", ".svg", ".pdf"
+METRIC_NAMES = {"return": "episode_return", "reward": "episode_return", "length": "episode_length"}
+LEGEND_INSIDE = 4  # with more entries it would cover the curves
+
+
+def plot(
+    *runs: Any,
+    metric: str | Sequence[str] = "episode_return",
+    x: str = "steps",
+    labels: Sequence[str] | None = None,
+    title: str | None = None,
+    smooth: int = 1,
+    out: str | os.PathLike[str] | None = None,
+) -> Chart:
+    """A matplotlib figure with a line for each run, and a panel for each metric.
+
+    A set of seeds, or any folder of runs, gives their interquartile mean with a 95% bootstrap band.
+    `smooth` averages over so many updates. `out` names a PNG, SVG or PDF file to write.
+    """
+    sources = [one for run in runs for one in (run if isinstance(run, list | tuple) else [run])]
+    if not sources:
+        raise InputError("name at least one run to plot.")
+    x = parse_value("x", x, choice("steps", "seconds"))
+    smooth = parse_value("smooth", smooth, count(1))
+    path = None if out is None else _checked_path(out)
+    folders = [folder_of(source) for source in sources]
+    groups = [run_folders(folder) for folder in folders]
+    names = _labels(folders, groups, labels)
+    metrics = [metric] if isinstance(metric, str) else list(metric)
+    columns = min(len(metrics), 3)
+    figure, panels = new_chart(-(-len(metrics) // columns), columns)
+    heading = _shared_env(groups) if title is None else title
+    for axes, name in zip(panels, metrics, strict=False):
+        name = METRIC_NAMES.get(name, name)
+        series = [combine([read_columns(run, x, name) for run in g], smooth) for g in groups]
+        lines = draw_series(axes, series, x, name, heading)
+    for axes in panels[len(metrics) :]:
+        axes.remove()
+    if len(names) > LEGEND_INSIDE:
+        add_legend(figure, lines, names, loc="outside lower center", ncols=2 * columns)
+    elif labels or len(names) > 1 or len(groups[0]) > 1:
+        add_legend(panels[0], lines, names)
+    if path:
+        figure.write(path)
+    return figure
+
+
+def _checked_path(out: str | os.PathLike[str]) -> Path:
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"--out needs a name that ends in {' or '.join(FORMATS)}, not {out!s}.")
+    check_writable(path)
+    return path
+
+
+def _labels(folders: list[Path], groups: list[list[Path]], given: Any) -> list[str]:
+    if given is not None:
+        given = [given] if isinstance(given, str) else list(given)
+        if len(given) != len(folders):
+            raise InputError(f"got {len(given)} labels for {len(folders)} runs.")
+        return list(map(str, given))
+    full = [folder.resolve() for folder in folders]
+    shared = os.path.commonpath([folder.parent for folder in full])
+    return [
+        str(folder.relative_to(shared)) + (f" ({len(group)} runs)" if len(group) > 1 else "")
+        for folder, group in zip(full, groups, strict=True)
+    ]
+
+
+def _shared_env(groups: list[list[Path]]) -> str:
+    names = set()
+    for group in groups:
+        with contextlib.suppress(InputError, KeyError):
+            names.add(env_label(read_settings(group[0] / CONFIG)["env"]))
+    return names.pop() if len(names) == 1 else ""

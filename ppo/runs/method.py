@@ -1,0 +1,34 @@
+"""The parts of a run that differ from one way of learning to another."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ppo.runs.run import Run
+from ppo.runs.settings import Plan
+from ppo.runs.setup import make_learner, open_envs
+from ppo.team import Team
+from ppo.vector.parallel import parallelEnv
+
+
+class Method:
+    """Plain PPO. Cloning and learned models override what they do otherwise."""
+
+    def open_envs(self, plan: Plan, team: Team) -> AbstractContextManager[parallelEnv]:
+        return open_envs(plan.config, team)
+
+    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> Any:
+        """Anything with `policy`, `engine`, `update`, `_state` and `_restore`, as `PPO` has."""
+        return make_learner(plan, envs, team)
+
+    def prepare(self, run: Run) -> str | None:
+        """Work before a new run's first step. Returns a line that reports on it."""
+        return None
+
+    def before_rollout(self, run: Run) -> None:
+        pass
+
+    def score(self, run: Run, episodes: int, seed: int) -> float | None:
+        """The final policy's mean return, or None where there is nothing to try it in."""
+        from ppo.evaluation import evaluate
+
+        return evaluate(run.policy, run.envs, episodes, seed=seed).mean

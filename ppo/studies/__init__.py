@@ -1,0 +1,1 @@
+"""Many runs for one result: sets of seeds, and tuning."""

@@ -1,0 +1,84 @@
+"""One run as a job for a crew."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppo.config import Config
+from ppo.runs.run import Run
+from ppo.studies.crew import Crew
+from ppo.training import train
+
+REPORT_SECONDS = 0.2
+STAGES = 10  # a trial reports at each such share of its steps
+
+
+@dataclass
+class SeedResult:
+    """How one run of a set ended. `error` is None unless it failed."""
+
+    seed: int
+    dir: Path
+    status: str = "failed"
+    steps: int = 0
+    seconds: float = 0.0
+    eval_return: float | None = None
+    advice: tuple[str, ...] = ()
+    error: str | None = None
+
+
+@dataclass
+class TrainingJob:
+    """Reports (steps, total steps, recent return), and stops early if the answer is True."""
+
+    keywords: dict[str, Any]
+    callback: Callable[[Run], Any] | None = None
+    by_stages: bool = False  # and not by the clock
+
+    def __call__(self, report: Callable[[Any], Any]) -> SeedResult:
+        last = -math.inf
+
+        def after_update(run: Run) -> Any:
+            nonlocal last
+            stage = STAGES * run.steps // run.total_steps
+            now = stage if self.by_stages else time.monotonic() // REPORT_SECONDS
+            if now > last:
+                last = now
+                if report((run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
+                    run.stop()
+            return self.callback(run) if self.callback else None
+
+        # Rounded here, or each of many runs would print the same note about it.
+        size = self.keywords["rollout_length"] * self.keywords["num_envs"]
+        steps = size * math.ceil(self.keywords["steps"] / size)
+        run = train(**self.keywords | {"steps": steps}, quiet=True, callback=after_update)
+        ending = run.status, run.steps, run.seconds, run.eval_return, tuple(run.advice)
+        return SeedResult(run.config.seed, run.dir, *ending)
+
+
+def score_settings(
+    crew: Crew,
+    base: Config,
+    changes: dict[str, Any],
+    seed: int,
+    answer: Callable[[Any], Any] = lambda _: False,
+) -> float | None:
+    """The closing evaluation of a run that is not kept, or None if `answer` stopped it."""
+    keywords = vars(base) | share_of_workers(base, crew.cores) | changes
+    with tempfile.TemporaryDirectory(prefix="ppo-trial-") as folder:
+        keywords |= {"seed": seed, "out": folder, "no_preset": True, "tensorboard": False}
+        result = crew.run(TrainingJob(keywords, by_stages=True), answer)
+    return None if result.status == "stopped" else result.eval_return
+
+
+def share_of_workers(config: Config, cores: int) -> dict[str, Any]:
+    """The `workers` setting of a run that has only `cores`, unless it has one already."""
+    if config.workers is not None or config.backend != "subprocess" or os.name != "posix":
+        return {}
+    needs_one = config.step_timeout or config.max_restarts  # to outlive a hang or a segfault
+    return {"workers": cores if cores > 1 or needs_one else 0}

@@ -1,0 +1,104 @@
+"""Experience, the model fitted to it, and the planner that uses the model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ppo.config import DEFAULTS, parse_argument
+from ppo.rollout import Rollout
+from ppo.seeds import derive_seed
+from ppo.world.buffer import ReplayBuffer
+from ppo.world.ensemble import Ensemble
+from ppo.world.fitting import train_predict_model
+from ppo.world.planner import MPCPolicy
+
+# For each new row, and within the limits below: later fits start close to where they end.
+STEPS_PER_ROW, LEAST_STEPS, MOST_STEPS = 2, 200, 20_000
+
+
+class Knowledge:
+    """A buffer of real steps, and an ensemble that keeps up with it.
+
+    All randomness comes from the seed and a count, so that none needs saving.
+    """
+
+    def __init__(self, model: Ensemble, seed: int | None, capacity: int = 1_000_000) -> None:
+        self.model, self.buffer = model, ReplayBuffer(capacity)
+        self._seed = derive_seed(seed, "knowledge")
+
+    def fit(self, new_rows: int) -> dict[str, float]:
+        steps = min(max(STEPS_PER_ROW * new_rows, LEAST_STEPS), MOST_STEPS)
+        return train_predict_model(self.buffer, self.model, max_steps=steps, seed=self.seed("fit"))
+
+    def seed(self, purpose: str, *numbers: int) -> int:
+        return derive_seed(self._seed, purpose, int(self.model.fits), *numbers)
+
+    @contextlib.contextmanager
+    def learning(self, rollout: Rollout) -> Iterator[dict[str, float]]:
+        """Take in a rollout and fit. An error, here or in the block, takes both back."""
+        before = self.state()
+        try:
+            self.buffer.push_rollout(rollout)
+            yield self.fit(rollout.rewards.size)
+        except BaseException:
+            self.restore(before)
+            raise
+
+    def state(self) -> dict[str, Any]:
+        return {"buffer": self.buffer._state(), **self.model._describe()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.buffer._restore(state["buffer"])
+        self.model._load(state["ensemble"])
+
+
+class MBAgent:
+    """A `buffer`, a `model` and a planning `policy`. Further keywords go to `MPCPolicy`."""
+
+    engine = "torch"
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *,
+        members: int = DEFAULTS.members,
+        model_hidden: Any = DEFAULTS.model_hidden,
+        seed: int | None = None,
+        **planning: Any,
+    ) -> None:
+        seed = parse_argument("seed", seed)
+        self.model = Ensemble(
+            observation_space, action_space, members=members, hidden=model_hidden, seed=seed
+        )
+        self._knowledge = Knowledge(self.model, seed)
+        self.buffer = self._knowledge.buffer
+        self.policy = MPCPolicy(self.model, seed=seed, **planning)
+
+    def update(self, rollout: Rollout | None = None, progress: float = 0.0) -> dict[str, float]:
+        """Add a rollout to the buffer and fit the model. With none, fit what the buffer holds."""
+        if rollout is None:
+            return self._knowledge.fit(len(self.buffer))
+        with self._knowledge.learning(rollout) as figures:
+            self._reseed()
+            return figures
+
+    def predict(self, obs: Any, deterministic: bool = True) -> Any:
+        return self.policy.predict(obs)
+
+    def reset(self) -> None:
+        self.policy.reset()
+
+    def _reseed(self) -> None:
+        self.policy._rng = np.random.default_rng(self._knowledge.seed("planning"))
+
+    def _state(self) -> dict[str, Any]:
+        return self._knowledge.state()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._knowledge.restore(state)
+        if self.model.fits:
+            self._reseed()

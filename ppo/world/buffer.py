@@ -1,0 +1,117 @@
+"""Transitions in arrays."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppo.config import parse_argument, parse_value
+from ppo.episodes.trajectory import Trajectory, in_episode
+from ppo.errors import InputError
+from ppo.parsing import count
+from ppo.policy.batches import to_numpy
+from ppo.rollout import Rollout
+from ppo.world.spaces import finite
+
+
+class Transitions(NamedTuple):
+    obs: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_obs: np.ndarray
+    terminals: np.ndarray  # false at a time limit
+
+
+class ReplayBuffer:
+    """The latest `capacity` transitions. Its arrays grow as it fills."""
+
+    def __init__(self, capacity: int = 1_000_000, *, seed: int | None = None) -> None:
+        self.capacity = parse_value("capacity", capacity, count(1))
+        self._arrays: list[np.ndarray] = []
+        self._pushed = 0
+        self._rng = np.random.default_rng(parse_argument("seed", seed))
+
+    def __len__(self) -> int:
+        return min(self._pushed, self.capacity)
+
+    def push(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminal: Any) -> None:
+        """Add one transition."""
+        self.push_batch(*(to_numpy(x)[None] for x in (obs, action, reward, next_obs, terminal)))
+
+    def push_batch(
+        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, terminals: Any
+    ) -> None:
+        """Add transitions, one a row. If anything is wrong with them, none is added."""
+        batch = self._checked([obs, actions, rewards, next_obs, terminals])
+        rows = len(batch[0])
+        self._make_room(batch, min(self._pushed + rows, self.capacity))
+        places = (self._pushed + np.arange(rows)[-self.capacity :]) % self.capacity
+        for array, values in zip(self._arrays, batch, strict=True):
+            array[places] = values[-self.capacity :]
+        self._pushed += rows
+
+    def push_rollout(self, rollout: Rollout) -> None:
+        """Add a rollout's steps, with the actions as the environments got them."""
+        tape, description = rollout._source[:2]
+        if rollout.masks is not None:
+            raise InputError("a learned model can't follow action masks. Use plain PPO.")
+        after, valid = tape.obs[0][1:].copy(), rollout.valid
+        for ending in tape.events.endings:
+            after[ending.t, ending.env] = ending.obs[0]
+        actions = description.actions.to_batch(description.actions.bound(tape.actions[valid]))
+        self.push_batch(
+            tape.obs[0][:-1][valid], actions, tape.rewards[valid], after[valid],
+            tape.terminated[valid],
+        )  # fmt: skip
+
+    def push_episodes(self, episodes: Iterable[Trajectory]) -> None:
+        for index, episode in enumerate(episodes):
+            terminals = np.zeros(len(episode), bool)
+            terminals[-1:] = episode.terminal
+            with in_episode(index):
+                obs = to_numpy(episode.obs)
+                self.push_batch(obs[:-1], episode.acts, episode.rews, obs[1:], terminals)
+
+    def sample(self, batch_size: int, rng: np.random.Generator | None = None) -> Transitions:
+        """Rows drawn evenly, with replacement."""
+        size, stored = parse_value("batch_size", batch_size, count(1)), self.all()
+        rows = (rng or self._rng).integers(len(self), size=size)
+        return Transitions(*(array[rows] for array in stored))
+
+    def all(self) -> Transitions:
+        """Views of everything held. Once the buffer is full, they are not in order of time."""
+        if not len(self):
+            raise InputError("the replay buffer is empty.")
+        return Transitions(*(array[: len(self)] for array in self._arrays))
+
+    def _checked(self, given: list[Any]) -> list[np.ndarray]:
+        names = Transitions._fields
+        batch = [finite(values, name) for name, values in zip(names, given, strict=True)]
+        if to_numpy(given[1]).dtype.kind in "iu":
+            batch[1] = to_numpy(given[1]).astype(np.int64)
+        for k in (2, 4):  # a column is as good as a vector
+            batch[k] = batch[k][:, 0] if batch[k].shape[1:] == (1,) else batch[k]
+        batch[4] = batch[4] != 0
+        obs, actions = (array.shape[1:] for array in (self._arrays or batch)[:2])
+        rows = batch[0].shape[:1] or (1,)
+        for name, array, shape in zip(names, batch, (obs, actions, (), obs, ()), strict=True):
+            if array.shape != rows + shape:
+                raise InputError(f"got {name} of shape {array.shape}, where {rows + shape} is due.")
+        return batch
+
+    def _make_room(self, batch: list[np.ndarray], rows: int) -> None:
+        self._arrays = self._arrays or [values[:0] for values in batch]
+        if batch[1].dtype.kind == "f":  # the first actions may have been whole by chance
+            self._arrays[1] = self._arrays[1].astype(np.float32, copy=False)
+        if rows > (room := len(self._arrays[0])):
+            extra = min(max(rows, 2 * room), self.capacity) - room
+            self._arrays = [
+                np.concatenate([array, np.zeros((extra, *array.shape[1:]), array.dtype)])
+                for array in self._arrays
+            ]
+
+    def _state(self) -> dict[str, Any]:
+        return {"arrays": [array[: len(self)] for array in self._arrays], "pushed": self._pushed}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._arrays, self._pushed = list(state["arrays"]), state["pushed"]

@@ -1,0 +1,69 @@
+"""PPO whose rollouts come from a learned model."""
+
+import copy
+from typing import Any
+
+from ppo.config import Config
+from ppo.learner import PPO
+from ppo.rollout import Rollout, collect_trajectories
+from ppo.vector.parallel import parallelEnv
+from ppo.world.agent import Knowledge
+
+
+class ModelLearner:
+    """Stands in for a run's `PPO`, and saves a model and its data beside the optimizer."""
+
+    def __init__(
+        self, ppo: PPO, knowledge: Knowledge, imagined: parallelEnv, config: Config
+    ) -> None:
+        self.ppo, self.policy, self.engine = ppo, ppo.policy, ppo.engine
+        self.model, self.buffer = knowledge.model, knowledge.buffer
+        self._knowledge, self._imagined, self._config = knowledge, imagined, config
+
+    def _state(self) -> dict[str, Any]:
+        return self.ppo._state() | self._knowledge.state()
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.ppo._restore(state)
+        self._knowledge.restore(state)
+
+
+class OfflineLearner(ModelLearner):
+    """The run's own environments are the model."""
+
+    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        figures = self.ppo.update(rollout, progress)
+        self._start_new_branches()
+        return figures
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        if self.policy.trained_steps:
+            self._start_new_branches()
+
+    def _start_new_branches(self) -> None:
+        self._imagined._reseed(self._knowledge.seed("branches", self.policy.trained_steps))
+
+
+class BranchingLearner(ModelLearner):
+    """Real rollouts teach the model, and branches from their states teach the policy."""
+
+    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        before = copy.deepcopy((self.policy.state_dict(), self.ppo._state()))
+        steps_before = self.policy.trained_steps
+        try:
+            with self._knowledge.learning(rollout) as fit:
+                each = [self._improve(k, progress) for k in range(self._config.model_updates)]
+        except BaseException:  # as with plain PPO, an update counts whole or not at all
+            self.policy.load_state_dict(before[0])
+            self.policy.trained_steps = steps_before
+            self.ppo._restore(before[1])
+            raise
+        return {name: sum(figures[name] for figures in each) / len(each) for name in each[0]} | fit
+
+    def _improve(self, turn: int, progress: float) -> dict[str, float]:
+        self._imagined._reseed(self._knowledge.seed("branches", turn))
+        imagined = collect_trajectories(
+            self._imagined, self.policy, self._config.horizon, engine=self.engine
+        )
+        return self.ppo.update(imagined, progress)

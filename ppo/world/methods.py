@@ -1,0 +1,142 @@
+"""Runs that use a learned model. They share the training loop, and all that keeps a run."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ppo.config import Config, flag
+from ppo.config_file import record
+from ppo.episodes.storage import load_episodes
+from ppo.errors import InputError
+from ppo.evaluation import evaluate
+from ppo.policy.fit import check_spaces
+from ppo.runs.method import Method
+from ppo.runs.run import Run
+from ppo.runs.settings import Plan
+from ppo.runs.setup import env_seed, make_learner, move, open_envs
+from ppo.team import Team
+from ppo.trust import named_code
+from ppo.vector.limits import check_memory, check_rollout_fits
+from ppo.vector.parallel import parallelEnv
+from ppo.world.agent import Knowledge, MBAgent
+from ppo.world.ensemble import Ensemble, build_ensemble
+from ppo.world.learners import BranchingLearner, OfflineLearner
+from ppo.world.model_env import ModelEnv
+from ppo.world.planner import OPTIONS
+from ppo.world.rewards import FROM_ENV
+
+BRANCHES = 128
+
+
+class Planning(Method):
+    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> MBAgent:
+        config = plan.config
+        _check(config, envs, "recurrent", "encoder", "init_from", "pretrain")
+        names = *OPTIONS, "members", "model_hidden", "reward", "seed"
+        options = {name: getattr(config, name) for name in names}
+        agent = MBAgent(envs.observation_space, envs.action_space, **options)
+        agent.policy._attach(envs)
+        agent.policy._run_settings = record(config)
+        move(agent.policy, config.device)
+        return agent
+
+
+class ModelBased(Method):
+    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> BranchingLearner:
+        config = plan.config
+        _check(config, envs, "recurrent", "pretrain")
+        knowledge = Knowledge(
+            _new_model(config, envs.observation_space, envs.action_space), config.seed
+        )
+        reward = envs if config.reward == FROM_ENV else config.reward
+        imagined = _imagined(knowledge, config, BRANCHES, reward, None)
+        return BranchingLearner(make_learner(plan, envs, team), knowledge, imagined, config)
+
+
+class Offline(Method):
+    @contextlib.contextmanager
+    def open_envs(self, plan: Plan, team: Team) -> Iterator[parallelEnv]:
+        _check(plan.config, None, "recurrent", "pretrain")
+        if plan.config.reward == FROM_ENV:
+            raise InputError("an offline run asks no environment: use --reward file.py:function.")
+        if plan.resumed:  # which holds the episodes, so their file may be gone
+            model = build_ensemble(plan.resumed["training"]["learner"]["ensemble"])
+            self._knowledge = Knowledge(model, plan.config.seed, capacity=2**40)
+        else:
+            self._knowledge = _read_episodes(plan)
+        config = plan.config = replace(plan.config, rollout_length=plan.config.horizon)
+        move(model := self._knowledge.model, config.device)
+        if config.env is not None:  # for the closing evaluation, which must not fail at the end
+            with open_envs(replace(config, num_envs=1, workers=None), team) as real:
+                ours = model.observation_space, model.action_space
+                check_spaces(ours, (real.observation_space, real.action_space))
+        seed = env_seed(config, team)
+        yield _imagined(self._knowledge, config, config.num_envs, config.reward, seed)
+
+    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> OfflineLearner:
+        return OfflineLearner(make_learner(plan, envs, team), self._knowledge, envs, plan.config)
+
+    def prepare(self, run: Run) -> str:
+        steps = len(self._knowledge.buffer)
+        loss = self._knowledge.fit(steps)["model_loss"]
+        return f"Fitted a model to {steps:,} recorded steps: held-out loss {loss:.2g}."
+
+    def score(self, run: Run, episodes: int, seed: int) -> float | None:
+        config = run.config
+        if config.env is None:
+            return None
+        making: dict[str, Any] = {"env_kwargs": config.env_kwargs, "wrapper": config.wrapper}
+        return evaluate(run.policy, config.env, episodes, seed=seed, **making).mean
+
+
+def _read_episodes(plan: Plan) -> Knowledge:
+    """Also names the plan's environment after the file's, if that needs no code imported."""
+    config = plan.config
+    episodes = load_episodes(Path(str(config.offline)))
+    if config.env is None and episodes.env and not named_code({"env": episodes.env}):
+        config = plan.config = replace(config, env=episodes.env)
+    pair = episodes.observation_space, episodes.action_space
+    if None in pair:
+        if config.env is None:
+            raise InputError(f"{config.offline} doesn't record its spaces: name its --env.")
+        with open_envs(replace(config, num_envs=1, workers=None), Team()) as real:
+            pair = real.observation_space, real.action_space
+    knowledge = Knowledge(_new_model(config, *pair), config.seed, capacity=2**40)
+    knowledge.buffer.push_episodes(episodes)
+    if not len(knowledge.buffer):
+        raise InputError(f"{config.offline} holds no steps.")
+    return knowledge
+
+
+def _new_model(config: Config, *spaces: Any) -> Ensemble:
+    shape = {"members": config.members, "hidden": config.model_hidden}
+    model = Ensemble(*spaces, **shape, seed=config.seed)  # type: ignore[arg-type]
+    move(model, config.device)
+    return model
+
+
+def _imagined(
+    knowledge: Knowledge, config: Config, branches: int, reward: Any, seed: int | None
+) -> parallelEnv:
+    options = {"horizon": config.horizon, "penalty": config.penalty, "reward": reward, "seed": seed}
+    envs = ModelEnv(knowledge.model, knowledge.buffer, branches, **options)._parallel
+    check_rollout_fits(envs._stepper, config.horizon)
+    return envs
+
+
+def _check(config: Config, envs: parallelEnv | None, *refused: str) -> None:
+    for name in refused:
+        if getattr(config, name):
+            raise InputError(f"{flag(name)} can't be combined with a learned model: leave it out.")
+    sizes = 1, *config.model_hidden
+    weights = config.members * sum(a * b for a, b in itertools.pairwise(sizes))
+    check_memory(32 * weights, "the ensemble", "--members or --model-hidden")
+    if envs is not None:
+        seed = envs._first_seed
+        has_masks = envs.action_masks() is not None
+        envs._reseed(seed)
+        if has_masks:
+            raise InputError("a learned model can't follow action masks. Use plain PPO.")

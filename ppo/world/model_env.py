@@ -1,0 +1,75 @@
+"""A learned model as a vector environment."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from ppo.config import DEFAULTS, parse_argument
+from ppo.vector.parallel import parallelEnv
+from ppo.world.buffer import ReplayBuffer
+from ppo.world.ensemble import Ensemble
+from ppo.world.imagining import Dream
+
+
+class ModelEnv(VectorEnv):
+    """`n` branches, each from a real state in `env_pool`, and cut after `horizon` steps.
+
+    It follows later changes to the model and the pool. `penalty` takes the model's uncertainty
+    off the reward. `reward` is a function of (obs, actions), or an environment with `get_reward`.
+    """
+
+    def __init__(
+        self,
+        model: Ensemble,
+        env_pool: ReplayBuffer,
+        n: int = 256,
+        *,
+        horizon: int = DEFAULTS.horizon,
+        penalty: float = 0.0,
+        reward: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        self._dream, self._pool = Dream(model, penalty, reward), env_pool
+        self.num_envs, self.horizon = (
+            parse_argument("num_envs", n),
+            parse_argument("horizon", horizon),
+        )
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        real = model.observation_space
+        # A prediction falls between whole numbers.
+        low, high = (
+            bound.reshape(real.shape).cpu().numpy() for bound in (model.lowest, model.highest)
+        )
+        self.single_observation_space = spaces.Box(low, high, dtype=np.float32)
+        self.single_action_space = model.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._seed = parse_argument("seed", seed)
+        self._rng = np.random.default_rng(self._seed)
+
+    @functools.cached_property
+    def _parallel(self) -> parallelEnv:
+        """What `collect_trajectories` steps when it is given this environment as it is."""
+        return parallelEnv(self, seed=self._seed)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self._obs = self._pool.sample(self.num_envs, self._rng).obs
+        self._ages = np.zeros(self.num_envs, int)
+        return self._obs.copy(), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._obs, rewards, terminated = self._dream.step(self._obs, actions, self._rng)
+        self._ages += 1
+        truncated = (self._ages >= self.horizon) & ~terminated
+        infos: dict[str, Any] = {}
+        if (done := terminated | truncated).any():
+            infos = {"final_obs": self._obs.copy(), "_final_obs": done}
+            self._obs[done] = self._pool.sample(int(done.sum()), self._rng).obs
+            self._ages[done] = 0
+        return self._obs.copy(), rewards, terminated, truncated, infos

@@ -1,0 +1,163 @@
+"""A policy that plans in a model at every step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from ppo.config import DEFAULTS, parse_argument
+from ppo.errors import InputError
+from ppo.importing import name_of
+from ppo.policy.batches import actions_tensor, to_numpy
+from ppo.policy.fit import check_spaces
+from ppo.seeds import derive_seed
+from ppo.vector.limits import check_memory
+from ppo.vector.parallel import parallelEnv
+from ppo.world.ensemble import Ensemble
+from ppo.world.imagining import checked_penalty
+from ppo.world.proposals import proposal
+from ppo.world.rewards import FROM_ENV, reward_function
+from ppo.world.scoring import calculate_sum_of_rewards
+from ppo.world.spaces import WorldSpaces
+
+OPTIONS = (
+    *("planner", "horizon", "candidates", "iterations"),
+    *("elites", "smoothing", "warm_start", "penalty"),
+)
+
+
+class MPCPolicy(nn.Module):
+    """Model-predictive control: try sequences of actions, and take the best one's first.
+
+    `planner` is "random" for one round of even draws, or "cem" for the cross-entropy method. The
+    other keywords mean what the flags of `ppo plan` do. `model` is an `Ensemble`, or known dynamics
+    (see `calculate_sum_of_rewards`) with its spaces. With an unfitted ensemble it acts at random.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        observation_space: spaces.Space | None = None,
+        action_space: spaces.Space | None = None,
+        *,
+        planner: str = "cem",
+        horizon: int = DEFAULTS.horizon,
+        candidates: int = DEFAULTS.candidates,
+        iterations: int = DEFAULTS.iterations,
+        elites: int = DEFAULTS.elites,
+        smoothing: float = DEFAULTS.smoothing,
+        warm_start: bool = DEFAULTS.warm_start,
+        penalty: float = 0.0,
+        reward: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(model, Ensemble):
+            observation_space, action_space = model.observation_space, model.action_space
+        elif observation_space is None or action_space is None or not callable(model):
+            raise InputError("the model must be an Ensemble, or a function given with both spaces.")
+        self.model, self._spaces = model, WorldSpaces(observation_space, action_space)
+        self.observation_space, self.action_space = self._spaces.observations, self._spaces.actions
+        self.planner = parse_argument("planner", planner) or "cem"
+        self.horizon = parse_argument("horizon", horizon)
+        self.candidates = parse_argument("candidates", candidates)
+        self.iterations = parse_argument("iterations", iterations)
+        self.elites = parse_argument("elites", elites)
+        self.smoothing = parse_argument("smoothing", smoothing)
+        self.warm_start = parse_argument("warm_start", warm_start)
+        self.penalty, self.reward = checked_penalty(penalty, model), reward
+        self._check_sizes()
+        is_the_envs = isinstance(reward, str) and reward == FROM_ENV
+        self._reward = reward if is_the_envs else reward_function(reward)
+        # The last plan is the policy's memory: it is cleared and saved as an LSTM's would be.
+        self.memory_size = self.horizon * self._spaces.action_size
+        self._seed = derive_seed(parse_argument("seed", seed), "planning")
+        self._run_settings: dict[str, Any] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the last plan. An episode played from here is the same each time."""
+        self._plans: np.ndarray | None = None
+        self._rng = np.random.default_rng(self._seed)
+
+    def predict(self, obs: Any, deterministic: bool = True) -> Any:
+        """An action for one observation, or a batch of them for a batch."""
+        is_batch = np.ndim(obs) > len(self.observation_space.shape)
+        states = self._spaces.read_obs(obs if is_batch else to_numpy(obs)[None])
+        if self._plans is None or len(self._plans) != len(states):
+            self._plans = np.zeros((len(states), self.memory_size))
+        flat, self._plans = self._plan_each(states, self._plans)
+        layout = self._spaces.layout
+        return layout.to_batch(flat) if is_batch else layout.to_list(flat)[0]
+
+    get_action = predict
+
+    def act(self, states: Any, *, memory: Any = None) -> dict[str, Any]:
+        """For `collect_trajectories`. A planner has no log-probs or values, so those are zero."""
+        states = self._spaces.read_obs(states)
+        plans = np.zeros((len(states), self.memory_size)) if memory is None else to_numpy(memory)
+        flat, plans = self._plan_each(states, plans)
+        actions = actions_tensor(self._spaces.layout, torch.from_numpy(flat).float())
+        zeros = torch.zeros(len(states))
+        return {"a": actions, "log_pi_a": zeros, "ent": zeros, "v": zeros, "memory": plans}
+
+    def calculate_sum_of_rewards(
+        self, obs: Any, candidate_action_sequences: Any, model: Any = None
+    ) -> np.ndarray:
+        """The function of this name, with this planner's reward and penalty."""
+        return calculate_sum_of_rewards(
+            obs, candidate_action_sequences, self.model if model is None else model,
+            reward=self._reward, penalty=self.penalty,
+        )  # fmt: skip
+
+    def _plan_each(self, states: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pairs = zip(self._spaces.shape_obs(states), plans, strict=True)
+        actions, later = zip(*(self._plan(obs, plan) for obs, plan in pairs), strict=True)
+        return np.array(actions), np.array(later)
+
+    def _plan(self, obs: np.ndarray, last_plan: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The flat action to take, and the plan for the steps after it."""
+        search = proposal(self._spaces, last_plan.reshape(self.horizon, -1))
+        no_plan = np.zeros(self.memory_size)
+        if not getattr(self.model, "fits", True):
+            return search.draw_evenly(self._rng, 1)[0, 0], no_plan
+        if self.planner == "random":
+            return self._ranked(obs, search.draw_evenly(self._rng, self.candidates))[0, 0], no_plan
+        ranked = None
+        for _ in range(self.iterations):
+            sequences = search.draw(self._rng, self.candidates)
+            if ranked is not None:
+                sequences[-1] = ranked[0]  # so that no round does worse than the one before
+            ranked = self._ranked(obs, sequences)
+            search.refit(ranked[: self.elites], self.smoothing)
+        rest = np.concatenate([search.plan[1:], np.zeros_like(search.plan[:1])])
+        return ranked[0, 0], rest.ravel() if self.warm_start else no_plan  # type: ignore[index]
+
+    def _ranked(self, obs: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+        shaped = sequences.reshape(*sequences.shape[:2], *self.action_space.shape)
+        returns = self.calculate_sum_of_rewards(obs, shaped)
+        return sequences[np.argsort(-returns, kind="stable")]
+
+    def _check_sizes(self) -> None:
+        if self.planner == "cem" and self.elites > self.candidates:
+            raise InputError(f"elites is {self.elites}, of only {self.candidates} candidates.")
+        numbers = 6 * self._spaces.obs_size + 4 * self._spaces.action_size + 16
+        rows = self.candidates * self.horizon * getattr(self.model, "members", 1)
+        check_memory(4 * rows * numbers, "the planner", "--candidates or --horizon")
+
+    def _attach(self, envs: parallelEnv) -> None:
+        """Called before it plays in these environments."""
+        ours = self.observation_space, self.action_space
+        check_spaces(ours, (envs.observation_space, envs.action_space))
+        if isinstance(self.reward, str) and self.reward == FROM_ENV:
+            self._reward = reward_function(envs)
+
+    def _describe(self) -> dict[str, Any]:
+        if not isinstance(self.model, Ensemble):
+            raise InputError("a planner can be saved only with an Ensemble as its model.")
+        is_env = not (self.reward is None or isinstance(self.reward, str) or callable(self.reward))
+        reward = FROM_ENV if is_env else self.reward and name_of(self.reward)
+        options = {name: getattr(self, name) for name in OPTIONS} | {"reward": reward}
+        return {"config": self._run_settings, "planner": options, **self.model._describe()}

@@ -1,0 +1,84 @@
+"""What each rank does in `test_distributed.py`. One start serves many checks, since it is slow."""
+
+import copy
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+import torch
+from conftest import SMALL, same_weights
+from toys import MaskedRecall, Slide
+
+import ppo
+from ppo.team import join_team
+
+
+def columns(rollout, envs):
+    """The part of a rollout that some of its environments took."""
+    steps, n = rollout.rewards.shape
+    rows = torch.arange(steps * n).reshape(steps, n)[:, envs].flatten()
+    parts = {"vals_last": rollout.vals_last[envs]}
+    for name, value in vars(rollout).items():
+        if isinstance(value, torch.Tensor):
+            parts[name] = value[rows]
+        elif isinstance(value, np.ndarray) and value.ndim == 2:
+            parts[name] = value[:, envs]
+    return dataclasses.replace(rollout, **parts)
+
+
+def assert_equal_on_all(team, policy):
+    states = team.gather(policy.state_dict())
+    assert all(torch.equal(value, states[1][name]) for name, value in states[0].items())
+
+
+def same_step_as_one_rank(team, env, engine, recurrent=False):
+    with ppo.parallelEnv(env, n=5, seed=0, workers=0) as envs:
+        pair = envs.observation_space, envs.action_space
+        alone = ppo.ActorCritic(*pair, recurrent=recurrent, seed=0)
+        shared = copy.deepcopy(alone)
+        options = {"minibatch_size": 1000, "epochs": 3, "entropy_coef": 0.01, "engine": engine}
+        one, many = ppo.PPO(alone, **options), ppo.PPO(shared, **options)
+        many._team = team
+        for _ in range(2):
+            rollout = team.share(ppo.collect_trajectories(envs, alone, 20))
+            expected = one.update(rollout)
+            # Unequal shares, so that a plain mean of the gradients would be wrong.
+            found = many.update(columns(rollout, slice(1, 5) if team.rank else slice(0, 1)))
+            for name in ("grad_norm", "explained_variance"):
+                assert found[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-4)
+        for name, value in alone.state_dict().items():
+            assert torch.allclose(shared.state_dict()[name], value, atol=2e-5), name
+        many.minibatch_size = 16  # one rank now has fewer minibatches, and then no rows at all
+        many.update(part := columns(rollout, slice(1, 5) if team.rank else slice(0, 1)))
+        many.update(dataclasses.replace(part, valid=part.valid & bool(team.rank)))
+        assert_equal_on_all(team, shared)
+
+
+def runs_stop_and_resume_as_one(team):
+    os.mkdir(f"machine-{team.rank}")
+    os.chdir(f"machine-{team.rank}")  # no shared disk
+    settings = SMALL | {"steps": 640, "target_kl": 1e-4}
+    whole = ppo.train(Slide, out="whole", **settings)
+    assert whole.metrics["steps"] == [128, 256, 384, 512, 640] and whole.policy.trained_steps == 640
+    assert_equal_on_all(team, whole.policy)
+    first, second = team.gather(whole.envs._carry.states[0])
+    assert not np.isin(first, second).any()
+
+    def stop_one(run):
+        return not (team.rank == 1 and run.steps == 256)
+
+    assert ppo.train(Slide, out="cut", callback=stop_one, **settings).steps == 256
+    assert same_weights(ppo.train(resume="cut", quiet=True).policy, whole.policy)
+    assert sorted(os.listdir()) == ([] if team.rank else ["cut", "whole"])
+    with pytest.raises(ppo.InputError, match="already holds a run"):
+        ppo.train(Slide, out="whole", **settings)
+
+
+if __name__ == "__main__":
+    team = join_team()
+    assert team.size == 2
+    for engine in ("compiled", "torch"):
+        same_step_as_one_rank(team, Slide, engine)
+    same_step_as_one_rank(team, MaskedRecall, "torch", recurrent=True)
+    runs_stop_and_resume_as_one(team)

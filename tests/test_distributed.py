@@ -1,0 +1,62 @@
+"""Several ranks train one policy."""
+
+import csv
+import socket
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, finish, start, wait_until
+
+import ppo
+
+
+def start_ranks(*words):
+    """Two ranks with no launcher, which would otherwise end the survivor by itself."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return [start(*words, env=shared | {"RANK": str(rank)}) for rank in range(2)]
+
+
+def torchrun(*words):
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"
+    address = "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    return finish(start(*launcher, *address, ROOT / "train.py", *words))
+
+
+def test_two_ranks_take_the_step_of_one_keep_equal_weights_and_resume_exactly():
+    for status, _, errors in map(finish, start_ranks(ROOT / "tests/ranks.py")):
+        assert status == 0, errors
+
+
+def test_a_killed_rank_ends_the_job_promptly_and_torchrun_resumes_it():
+    flags = "--env toys:Slow --num-envs 1 --rollout-length 8 --workers 0 --out run --seed 0"
+    first, second = start_ranks(ROOT / "train.py", *flags.split(), "--eval-episodes", 1)
+    try:
+        wait_until(Path("run/metrics.csv").exists)
+    finally:
+        second.kill()
+    killed_at = time.monotonic()
+    status, _, errors = finish(first)
+    finish(second)
+    assert time.monotonic() - killed_at < 20
+    assert status == 1 and "lost another rank" in errors and "Traceback" not in errors
+    saved = ppo.load("run").trained_steps
+    assert f"saved up to step {saved:,}" in errors
+
+    status, output, errors = torchrun("--resume", "run", "--steps", saved + 32, "--json")
+    assert status == 0 and output.count("run_dir") == 1 and "afresh" not in errors, errors
+    with open("run/metrics.csv") as file:
+        assert [int(row["steps"]) for row in csv.DictReader(file)] == [*range(16, saved + 33, 16)]
+    alone = ppo.train(resume="run", steps=saved + 40, quiet=True)
+    assert alone.steps == saved + 40 and "ranks 2 -> 1" in Path("run/config.toml").read_text()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_learn_over_nccl():
+    status, _, errors = torchrun("--env", "toys:Match", "--device", "cuda", "--out", "run")
+    assert status == 0, errors
+    assert ppo.evaluate("run", "toys:Match").mean == 5

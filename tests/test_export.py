@@ -1,0 +1,87 @@
+"""An exported model does what `predict` does."""
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, ROOT, box, finish, start
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from torch import nn
+
+import ppo
+from ppo import InputError
+from ppo.spaces.tree import pick, walk
+
+PLAY = """
+import sys
+sys.modules["torch"] = sys.modules["ppo"] = None  # so that importing them would fail
+import gymnasium, onnxruntime
+model, env = onnxruntime.InferenceSession("out/policy.onnx"), gymnasium.make("CartPole-v1")
+for seed in range(3):
+    (obs, _), steps, done = env.reset(seed=seed), 0, False
+    while not done:
+        obs, _, *ends, _ = env.step(model.run(["action"], {"observation": obs[None]})[0][0])
+        steps, done = steps + 1, any(ends)
+    print(steps)
+"""
+
+
+def named_leaves(root, space, batch):
+    paths = [path for path, _ in walk(space)]
+    return {".".join([root, *map(str, path)]): pick(batch, root, path) for path in paths}
+
+
+def test_it_solves_cartpole_in_a_process_without_torch():
+    from ppo.cli import export
+
+    export.main("ppo", [str(ROOT / "checkpoints/cartpole.safetensors"), "--out", "out/policy.onnx"])
+    status, output, errors = finish(start("-c", PLAY))
+    assert (status, output.split()) == (0, ["500"] * 3), errors
+    assert str(ROOT).encode() not in open("out/policy.onnx", "rb").read()  # noqa: SIM115
+
+
+def test_every_space_with_masks_and_memory_matches_predict_over_steps():
+    observations = spaces.Dict(OBSERVATION_SPACES | {"image": box(0, 255, (9, 10, 3), np.uint8)})
+    actions = spaces.Dict(ACTION_SPACES)
+    policy = ppo.ActorCritic(observations, actions, hidden=(8,), recurrent=True, seed=0)
+    torch.manual_seed(0)
+    policy.actor.weight.data.normal_()  # so that actions vary, and some pass their bounds
+    policy._needs_mask, rng = True, np.random.default_rng(0)
+    batches = batch_space(observations, 7)
+    batches.seed(0)
+    policy.update_normalizers(batches.sample(), np.zeros(7))
+    model = onnxruntime.InferenceSession(ppo.export(policy, "policy.onnx"))
+    memory, names = (
+        np.zeros((7, policy.memory_size), np.float32),
+        [o.name for o in model.get_outputs()],
+    )
+    for _ in range(4):
+        obs, mask = batches.sample(), rng.random((7, policy._actions.mask_size)) < 0.9
+        mask |= ~policy._actions.has_choice(mask)[:, None]
+        given = named_leaves("observation", observations, obs) | {"mask": mask, "memory": memory}
+        found = dict(zip(names, model.run(None, given), strict=True))
+        memory = found.pop("next_memory")
+        expected = named_leaves("action", actions, policy.predict(obs, mask=mask))
+        assert found.keys() == expected.keys()
+        for (name, values), (_, leaf) in zip(expected.items(), walk(actions), strict=True):
+            assert found[name].dtype == values.dtype
+            assert np.allclose(found[name], values, rtol=1e-4, atol=1e-4), name
+            assert all(leaf.contains(found[name][i, ...]) for i in range(7)), name
+
+
+def test_a_custom_encoder_is_exported_with_the_policy():
+    env = gym.make("Pendulum-v1")
+    pair = env.observation_space, env.action_space
+    policy = ppo.ActorCritic(*pair, encoder=nn.Sequential(nn.Linear(3, 5), nn.ReLU()), seed=0)
+    model = onnxruntime.InferenceSession(ppo.export(policy, "policy.onnx"))
+    obs = env.reset(seed=0)[0][None]
+    assert model.run(None, {"observation": obs})[0] == pytest.approx(policy.predict(obs), abs=1e-6)
+
+
+def test_a_wrong_name_or_a_planner_is_refused():
+    with pytest.raises(InputError, match="ends in .onnx"):
+        ppo.export(ROOT / "checkpoints/cartpole.safetensors", "last.safetensors")
+    with pytest.raises(InputError, match="not MPCPolicy"):
+        ppo.export(ROOT / "tests/fixtures/planner-v1.safetensors", "policy.onnx")

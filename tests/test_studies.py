@@ -1,0 +1,114 @@
+"""Sets of seeds, and tuning."""
+
+import json
+import os
+import shutil
+import signal
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from conftest import ROOT, SMALL, finish, is_gone, same_weights, start, wait_until
+from scipy import stats
+from toys import Match
+
+import ppo
+from ppo import InputError
+from ppo.report.statistics import bootstrap_interval, interquartile_mean
+
+UNSEEDED = {name: value for name, value in SMALL.items() if name != "seed"}
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 5, 8, 11])
+def test_the_interquartile_mean_is_scipys(count):
+    values = np.random.default_rng(count).normal(size=(3, count))
+    assert interquartile_mean(values) == pytest.approx(stats.trim_mean(values, 0.25, axis=1))
+
+
+def test_the_interval_is_scipys():
+    values = np.random.default_rng(0).normal(size=20)
+    theirs = stats.bootstrap(
+        [values], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile",
+        random_state=0,
+    )  # fmt: skip
+    assert bootstrap_interval(values) == pytest.approx(theirs.confidence_interval, abs=0.06)
+
+
+def test_a_set_outlives_failed_seeds_and_resumes_to_the_runs_of_each_seed_alone(capsys, no_curve):
+    def sabotage(run):
+        if run.config.seed == 5 and run.steps == 128:
+            os._exit(7)
+        if run.config.seed == 6 and run.steps == 128:
+            raise OSError("the cable came loose")
+
+    settings = UNSEEDED | {"steps": 256, "eval_episodes": 4}
+    hurt = ppo.train(Match, seeds=3, seed=5, out="set", callback=sabotage, **settings)
+    assert [run.status for run in hurt.runs] == ["failed", "failed", "finished"]
+    assert "status 7" in hurt.runs[0].error and "cable" in hurt.runs[1].error
+    assert hurt.returns == [hurt.iqm] and "seed 6 failed" in capsys.readouterr().err
+    for wrong in ({"hidden": [8]}, {"seed": 1}, {"seeds": 2}):
+        with pytest.raises(InputError, match=f"--{next(iter(wrong))}"):
+            ppo.train(resume="set", **wrong)
+
+    whole = ppo.train(resume="set", seeds=4)
+    alone = [ppo.train(Match, seed=seed, **settings) for seed in range(5, 9)]
+    assert whole.returns == [run.eval_return for run in alone]
+    assert all(same_weights(ppo.load(f"set/seed-{r.config.seed}"), r.policy) for r in alone)
+    assert whole.iqm == np.sort(whole.returns)[1:3].mean()
+    printed = capsys.readouterr().out
+    assert "Seed 8: return" in printed and "Interquartile mean of 4 seeds" in printed
+
+
+def test_a_signal_saves_every_seed_and_leaves_no_process():
+    flags = "--env toys:Slow --seeds 2 --num-envs 1 --rollout-length 8 --out set --eval-episodes 1"
+    process = start(ROOT / "train.py", *flags.split())
+    wait_until(Path("set/seed-0/metrics.csv").exists)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGTERM)
+    status, _, errors = finish(process)
+    assert status == 143 and "--resume set" in errors and "Traceback" not in errors
+    assert ppo.load("set/seed-0").trained_steps >= 8
+    assert family and all(is_gone(child.pid) for child in family)
+
+
+def test_the_stored_set_of_format_1_resumes_from_the_command_line():
+    shutil.copytree(ROOT / "tests/fixtures/set-v1", "set")
+    status, output, errors = finish(start(ROOT / "train.py", "--resume", "set", "--json"))
+    assert status == 0, errors
+    result = json.loads(output)
+    assert [(run["seed"], run["steps"]) for run in result["runs"]] == [(0, 128), (1, 128)]
+    assert result["interval"][0] <= result["iqm"] <= result["interval"][1]
+
+
+def test_a_wrong_name_is_refused_once_and_leaves_no_folder():
+    with pytest.raises(InputError, match="Did you mean CartPole-v1"):
+        ppo.train("CartPol-v1", seeds=4, out="set", quiet=True)
+    assert not Path("set").exists()
+
+
+def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_curve):
+    import optuna
+
+    # The untuned rate is too low to learn anything in so few steps.
+    monkeypatch.setattr("ppo.runs.settings.preset_for", lambda env: {"lr": 0.0})
+    fixed = {"steps": 640, "num_envs": 2, "epochs": 3, "hidden": [4], "eval_episodes": 16}
+    first = ppo.tune("toys:Scaled", env_kwargs={"scale": 1}, trials=5, out="study", seed=0, **fixed)
+    with pytest.raises(InputError, match="--steps can't change"):
+        ppo.tune(resume="study", steps=100)
+    result = ppo.tune(resume="study", trials=12)
+    trials = optuna.load_study(study_name="ppo", storage="sqlite:///study/study.db").trials
+    assert (first.trials, result.trials, len(trials)) == (5, 12, 12)
+    assert len({str(trial.params) for trial in trials}) == 12
+    assert any(trial.state.name == "PRUNED" for trial in trials)
+    assert not any("epochs" in trial.params for trial in trials)
+    assert np.mean(result.returns) > np.mean(result.baseline_returns)
+    written = tomllib.loads(result.config.read_text())
+    assert result.settings.items() <= written.items() and written["seed"] == "none"
+    assert ppo.train(config=result.config, seed=1, quiet=True).config.lr == result.settings["lr"]
+
+
+def test_an_unsent_environment_is_refused():
+    with ppo.parallelEnv(Match, workers=0) as envs, pytest.raises(InputError, match="of its own"):
+        ppo.train(envs, seeds=2)
