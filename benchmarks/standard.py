@@ -101,7 +101,7 @@ def run_missing(envs: list[str], variants: list[str]) -> None:
     }
     with ThreadPoolExecutor(available_cores()) as pool:
         for future in as_completed([pool.submit(measure, *job) for job in missing.values()]):
-            done[key(future.result()["settings"])] = future.result()
+            done = load_results() | {key(future.result()["settings"]): future.result()}
             lines = ",\n".join(json.dumps(done[name]) for name in sorted(done))
             RESULTS.parent.mkdir(exist_ok=True)
             write_atomically(RESULTS, f"[\n{lines}\n]\n".encode())
