@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ppo.files import write_atomically
+
 ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks/results"
 
 
 class Case(NamedTuple):
@@ -15,18 +18,23 @@ class Case(NamedTuple):
     rollout_length: int
     minibatch_size: int
     epochs: int
-    # Updates to time, so that each side runs for some seconds.
-    updates: int
-    peer_updates: int
+    hidden: tuple[int, ...] = 64, 64
+    backend: str = "subprocess"
+
+    @property
+    def rollout_size(self) -> int:
+        return self.num_envs * self.rollout_length
 
 
 CASES = {
-    "A": Case("CartPole-v1", 1, 2048, 64, 10, 60, 3),
-    "B": Case("CartPole-v1", 8, 128, 256, 4, 300, 30),
-    "C": Case("CartPole-v1", 64, 128, 2048, 4, 50, 12),
-    "D": Case("HalfCheetah-v5", 16, 128, 256, 10, 30, 6),
-    "E": Case("Pendulum-v1", 4, 1024, 256, 2, 50, 6),
-    "Pong": Case("ALE/Pong-v5", 8, 128, 256, 4, 2, 2),
+    "A": Case("CartPole-v1", 1, 2048, 64, 10),
+    "B": Case("CartPole-v1", 8, 128, 256, 4),
+    "C": Case("CartPole-v1", 64, 128, 2048, 4),
+    "C-native": Case("CartPole-v1", 64, 128, 2048, 4, backend="native"),
+    "D": Case("HalfCheetah-v5", 16, 128, 256, 10),
+    "D-wide": Case("HalfCheetah-v5", 16, 128, 256, 10, hidden=(256, 256)),
+    "E": Case("Pendulum-v1", 4, 1024, 256, 2),
+    "Pong": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=()),
 }
 
 
@@ -40,6 +48,18 @@ def run_json(*words: object) -> Any:
     if done.returncode:
         raise SystemExit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def load_kept(name: str) -> Any:
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else []
+
+
+def keep(name: str, results: list[Any]) -> None:
+    """One result a line, so that a new measurement makes a small change."""
+    lines = ",\n".join(map(json.dumps, results))
+    RESULTS.mkdir(exist_ok=True)
+    write_atomically(RESULTS / f"{name}.json", f"[\n{lines}\n]\n".encode())
 
 
 def print_row(*cells: object) -> None:

@@ -1,86 +1,186 @@
-"""Time one trainer on one case: python -m benchmarks.contenders CASE ours|dummy|subproc [THREADS]
+"""Each trainer on a case, as `turns.Contender` starts it. Ours saves and logs; the peers don't."""
 
-Both are timed by the wall clock from the end of their first update to the end of their last, with
-the same networks and settings. Ours saves and logs as usual; the peer does neither.
-"""
-
+import multiprocessing
+import os
 import sys
 import tempfile
-import time
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import gymnasium as gym
+
 from benchmarks.common import CASES, Case
+from benchmarks.turns import Clock
+from ppo.machine import available_cores
+from ppo.vector.recipe import Recipe
 
-SHARED = {"gamma": 0.99, "gae_lambda": 0.95, "max_grad_norm": 0.5}
-
-
-def rate(case: Case, marks: list[float]) -> float:
-    return (len(marks) - 1) * case.num_envs * case.rollout_length / (marks[-1] - marks[0])
-
-
-def time_ours(case: Case) -> float:
-    import ppo
-
-    marks: list[float] = []
-    # The peer shares its convolutions between actor and critic, and nothing else.
-    network = {"hidden": []} if case.env.startswith("ALE/") else {"separate_critic": True}
-    with tempfile.TemporaryDirectory() as folder:
-        ppo.train(
-            case.env,
-            steps=(case.updates + 1) * case.num_envs * case.rollout_length,
-            num_envs=case.num_envs,
-            rollout_length=case.rollout_length,
-            minibatch_size=case.minibatch_size,
-            epochs=case.epochs,
-            lr=3e-4,
-            lr_schedule="constant",
-            noise_correlation=0,
-            callback=lambda run: marks.append(time.perf_counter()),
-            **{"no_preset": True, "seed": 0, "eval_episodes": 0, "quiet": True, "out": folder},
-            **network,
-            **SHARED,
-        )
-    return rate(case, marks)
+GAMMA, GAE_LAMBDA, LR, MAX_GRAD_NORM = 0.99, 0.95, 3e-4, 0.5
+ENDLESS = 10**9
 
 
-def make_env(name: str) -> Any:
+def make_env(name: str) -> gym.Env:
     """The very environment that ours steps, with the same preprocessing and no checker."""
-    from ppo.vector.recipe import Recipe
-
     return Recipe(name).build()
 
 
-def time_peer(case: Case, vector: str, threads: int) -> float:
+def ours(case: Case, workers: str | None = None) -> None:
+    import torch  # noqa: F401 (importing is not timed, for any contender)
+
+    import ppo
+
+    shared = {"gamma": GAMMA, "gae_lambda": GAE_LAMBDA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM}
+    ppo.train(
+        **case._asdict(),
+        **shared,
+        # The peers share their convolutions between actor and critic, and nothing else.
+        separate_critic=bool(case.hidden),
+        lr_schedule="constant",
+        noise_correlation=0,
+        workers=workers,
+        **{"steps": ENDLESS, "seed": 0, "no_preset": True, "quiet": True},
+        out=tempfile.mkdtemp(),
+        callback=Clock(case.rollout_size),
+    )
+
+
+def sb3(case: Case, vector: str, threads: str) -> None:
     import torch
     from stable_baselines3 import PPO
+
+    torch.set_num_threads(int(threads))
+    _learn(PPO, case, vector)
+
+
+def sbx(case: Case, vector: str) -> None:
+    from sbx import PPO
+
+    _learn(PPO, case, vector)
+
+
+def _learn(algorithm: Any, case: Case, vector: str) -> None:
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-    marks: list[float] = []
+    clock = Clock(case.rollout_size)
 
-    class Timed(PPO):
+    class Timed(algorithm):
         def train(self) -> None:
-            super().train()
-            marks.append(time.perf_counter())
+            super().train()  # which reads its losses back, so JAX has finished too
+            clock()
 
     factories = [partial(make_env, case.env)] * case.num_envs
-    envs = DummyVecEnv(factories) if vector == "dummy" else SubprocVecEnv(factories, "fork")
-    torch.set_num_threads(threads)
     Timed(
-        "CnnPolicy" if case.env.startswith("ALE/") else "MlpPolicy",
-        envs,
+        "MlpPolicy" if case.hidden else "CnnPolicy",
+        DummyVecEnv(factories) if vector == "dummy" else SubprocVecEnv(factories, vector),
         n_steps=case.rollout_length,
         batch_size=case.minibatch_size,
         n_epochs=case.epochs,
-        learning_rate=3e-4,
+        learning_rate=LR,
+        gamma=GAMMA,
+        gae_lambda=GAE_LAMBDA,
+        max_grad_norm=MAX_GRAD_NORM,
+        policy_kwargs={"net_arch": list(case.hidden)},
         seed=0,
         device="cpu",
-        **SHARED,
-    ).learn((case.peer_updates + 1) * case.num_envs * case.rollout_length)
-    envs.close()
-    return rate(case, marks)
+    ).learn(ENDLESS)
+
+
+def rejax(case: Case) -> None:
+    """On Gymnax's rewrite of the environment, with ten updates in each compiled call."""
+    import jax
+    from rejax import PPO
+
+    clock = Clock(10 * case.rollout_size)
+    algorithm = PPO.create(
+        env=case.env,
+        num_envs=case.num_envs,
+        num_steps=case.rollout_length,
+        num_minibatches=case.rollout_size // case.minibatch_size,
+        num_epochs=case.epochs,
+        learning_rate=LR,
+        gamma=GAMMA,
+        gae_lambda=GAE_LAMBDA,
+        max_grad_norm=MAX_GRAD_NORM,
+        ent_coef=0.0,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": case.hidden},
+    )
+
+    def ten_updates(state: Any) -> Any:
+        return jax.lax.fori_loop(0, 10, lambda _, s: algorithm.train_iteration(s), state)
+
+    # Weak types would change in the first call, and have the second compiled again.
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    shapes = jax.eval_shape(ten_updates, state)
+    state = jax.tree.map(lambda x, like: jax.numpy.asarray(x, like.dtype), state, shapes)
+    advance = jax.jit(ten_updates)
+    while True:
+        state = jax.block_until_ready(advance(state))
+        clock()
+
+
+def rltools(case: Case, blas: str) -> None:
+    """With its approximate tanh, since ours is one too."""
+    if blas != "mkl":
+        os.environ["RL_TOOLS_DISABLE_MKL"] = "1"
+    from rltools import PPO
+
+    def make() -> gym.Env:
+        env = make_env(case.env)
+        # It insists on these bounds. Relabeling them spares it the time of a wrapper.
+        env.action_space = gym.spaces.Box(-1, 1, env.action_space.shape)
+        return env
+
+    clock = Clock(case.rollout_size)
+    network = {"HIDDEN_DIM": case.hidden[0], "ACTIVATION_FUNCTION": "FAST_TANH"}
+    state = PPO(
+        make,
+        N_ENVIRONMENTS=case.num_envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=case.rollout_length,
+        BATCH_SIZE=case.minibatch_size,
+        N_EPOCHS=case.epochs,
+        OPTIMIZER_ALPHA=LR,
+        GAMMA=GAMMA,
+        LAMBDA=GAE_LAMBDA,
+        TOTAL_STEP_LIMIT=ENDLESS,
+        enable_evaluation=False,
+        enable_blas=blas != "no-blas",
+        **{f"{part}_{k}": v for part in ("ACTOR", "CRITIC") for k, v in network.items()},
+    ).State(0)
+    while True:
+        state.step()
+        clock()
+
+
+def ceiling(case: Case) -> None:
+    """The environments alone under random actions, with no meeting but once in many steps."""
+    cores = 1 if case.backend == "native" else min(available_cores(), case.num_envs)
+    clock = Clock(4 * case.rollout_size)
+    with multiprocessing.Pool(cores) as pool:
+        while True:
+            pool.starmap(_step_at_random, [(case, case.num_envs // cores)] * cores, 1)
+            clock()
+
+
+def _step_at_random(case: Case, copies: int) -> None:
+    envs, actions = _random_play(case, copies)
+    for action in actions:
+        for env in envs:
+            _, _, terminated, truncated, _ = env.step(action)
+            if case.backend != "native" and (terminated or truncated):
+                env.reset()
+
+
+@cache
+def _random_play(case: Case, copies: int) -> tuple[list[Any], list[Any]]:
+    if case.backend == "native":
+        envs = [gym.make_vec(case.env, copies, "vector_entry_point")]
+    else:
+        envs = [make_env(case.env) for _ in range(copies)]
+    for env in envs:
+        env.reset()
+    return envs, [envs[0].action_space.sample() for _ in range(4 * case.rollout_length)]
 
 
 if __name__ == "__main__":
-    name, who, *threads = sys.argv[1:]
-    print(time_ours(CASES[name]) if who == "ours" else time_peer(CASES[name], who, int(*threads)))
+    name, who, *options = sys.argv[1:]
+    contenders = ours, sb3, sbx, rejax, rltools, ceiling
+    {one.__name__: one for one in contenders}[who](CASES[name], *options)

@@ -1,41 +1,121 @@
-"""Steps per second beside Stable-Baselines3: python -m benchmarks.speed [CASE ...]
+"""Steps per second beside the peers: python -m benchmarks.speed [CASE ...]
 
-The peer first tries each vector environment and thread count, and keeps its best. Then the two
-take turns, and the medians are compared. Nothing else should be running.
+Each peer first tries all its set-ups, and keeps its best. Then all take turns, and medians are
+compared. Results are kept in results/speed.json. Nothing else should be running.
 """
 
 import argparse
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from typing import Any
 
-from benchmarks.common import CASES, print_header, print_row, run_json
+from benchmarks.common import CASES, ROOT, keep, load_kept, print_header, print_row
+from benchmarks.turns import Contender
 from ppo.machine import available_cores
+from ppo.report.chart import COLORS, new_chart
+
+NAMES = {
+    "ours": "brisk-ppo",
+    "sb3": "Stable-Baselines3",
+    "sbx": "SBX",
+    "rejax": "Rejax",
+    "rltools": "RLtools",
+    "ceiling": "Environment alone",
+}
+VECTORS = "dummy", "fork"  # DummyVecEnv, and SubprocVecEnv
 
 
-def measure(case: str, *who: object) -> float:
-    return run_json("-m", "benchmarks.contenders", case, *who)
+def setups(name: str) -> list[tuple[str, ...]]:
+    """RLtools has only continuous actions, and Rejax no MuJoCo. Neither takes a vector class."""
+    case, threads = CASES[name], map(str, sorted({1, available_cores()}))
+    vectors = VECTORS if case.num_envs > 1 else VECTORS[:1]
+    found = [("ours",), ("ceiling",)]
+    if case.env in ("CartPole-v1", "Pendulum-v1"):
+        found.append(("rejax",))
+    if case.backend == "native":
+        return found
+    found += [("sb3", vector, count) for count in threads for vector in vectors]
+    if case.hidden:
+        found += [("sbx", vector) for vector in vectors]
+    if case.env in ("HalfCheetah-v5", "Pendulum-v1"):
+        found += [("rltools", blas) for blas in ("mkl", "openblas", "no-blas")]
+    return found
 
 
-def best_peer(case: str) -> tuple[str, int]:
-    options = [(v, t) for v in ("dummy", "subproc") for t in sorted({1, available_cores()})]
-    speeds = {option: measure(case, *option) for option in options}
-    # On a noisy machine one try can't tell the best two apart.
-    finalists = sorted(options, key=speeds.get)[-2:]
-    return max(finalists, key=lambda option: speeds[option] + measure(case, *option))
+def best_setup(rivals: list[Contender]) -> Contender:
+    """Those near the lead get more turns: on a noisy machine one can't tell them apart."""
+    for _ in range(3):
+        if len(rivals) > 1:
+            for rival in rivals:
+                rival.take_turn()
+            lead = max(median(rival.rates) for rival in rivals)
+            rivals = [rival for rival in rivals if median(rival.rates) > 0.75 * lead]
+    return max(rivals, key=lambda rival: median(rival.rates or [0]))
+
+
+def measure(name: str, rounds: int, only: list[str]) -> list[dict[str, Any]]:
+    wanted = [setup for setup in setups(name) if setup[0] in only]
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(available_cores()) as pool:
+            started = list(pool.map(lambda s: stack.enter_context(Contender(name, *s)), wanted))
+        groups = [[one for one in started if one.who == who] for who in NAMES]
+        finalists = [best_setup(group) for group in groups if group]
+        turns = [[one.take_turn() for one in finalists] for _ in range(rounds)]
+    return [
+        {
+            "case": name,
+            "who": one.who,
+            "setup": " ".join(one.options),
+            "first_update": round(one.first_update, 1),
+            "rates": [round(rate) for rate in rates],
+        }
+        for one, rates in zip(finalists, zip(*turns, strict=True), strict=True)
+    ]
+
+
+def report(results: list[dict[str, Any]]) -> None:
+    print_header("Case", "Trainer", "Best set-up", "Start, s", "Steps/s", "Ours / it", "By round")
+    for result in results:
+        ours = next(r["rates"] for r in results if r["case"] == result["case"])
+        ratios = [a / b for a, b in zip(ours, result["rates"], strict=True)]
+        rate = median(result["rates"])
+        compared = f"{median(ours) / rate:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        start = result["case"], NAMES[result["who"]], result["setup"], result["first_update"]
+        print_row(*start, f"{rate:,.0f}", *(("", "") if result["who"] == "ours" else compared))
+
+
+def draw(results: list[dict[str, Any]]) -> None:
+    cases = list(dict.fromkeys(result["case"] for result in results))
+    figure, panels = new_chart(-(-len(cases) // 2), 2, size=(5.0, 1.9))
+    for axes, name in zip(panels, cases, strict=False):
+        rates = {r["who"]: median(r["rates"]) for r in results if r["case"] == name}
+        colors = [{"ours": COLORS[0], "ceiling": "0.85"}.get(who, "0.55") for who in rates]
+        bars = axes.barh([NAMES[who] for who in rates], list(rates.values()), color=colors)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=9)
+        axes.set(xticks=[], xlim=(0, 1.25 * max(rates.values())), ylim=(len(rates) - 0.4, -0.6))
+        axes.set_title(f"{name}: {CASES[name].env}, steps per second", loc="left", fontsize=10)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    for axes in panels[len(cases) :]:
+        axes.remove()
+    figure.write(ROOT / "docs/speed.png", dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=NAMES, help="these alone, and keep nothing")
     arguments = parser.parse_args()
-    print_header("Case", "Ours", "Stable-Baselines3", "Its best setup", "Ratio", "Each round")
-    for case in arguments.cases:
-        peer = best_peer(case)
-        rounds = [(measure(case, "ours"), measure(case, *peer)) for _ in range(arguments.rounds)]
-        ours, theirs = map(median, zip(*rounds, strict=True))
-        each = ", ".join(f"{a / b:.1f}" for a, b in rounds)
-        setup = f"{peer[0]}, threads: {peer[1]}"
-        print_row(case, f"{ours:,.0f}", f"{theirs:,.0f}", setup, f"{ours / theirs:.1f}x", each)
+    results = [] if arguments.only else load_kept("speed")
+    for name in arguments.cases:
+        new = measure(name, arguments.rounds, ["ours", *(arguments.only or NAMES)])
+        results = [result for result in results if result["case"] != name] + new
+        results.sort(key=lambda result: list(CASES).index(result["case"]))
+        if not arguments.only:
+            keep("speed", results)
+            draw(results)
+    report(results)
 
 
 if __name__ == "__main__":

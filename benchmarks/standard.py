@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common import ROOT, print_header, print_row, run_json
+from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_json
 from ppo.config import LEARNING, NETWORK, SETTINGS, Config
 from ppo.config_file import preset_for, record
-from ppo.files import write_atomically
 from ppo.machine import available_cores
 from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
 
-RESULTS, CHART = ROOT / "benchmarks/results/standard.json", ROOT / "docs/standard.png"
+CHART = ROOT / "docs/standard.png"
 FIRST_SEED, CURVE_POINTS = 11, 40
 
 
@@ -87,7 +86,7 @@ def key(settings: dict[str, Any]) -> str:
 def load_results() -> dict[str, dict[str, Any]]:
     """Those that today's settings would give."""
     current = {key(settings) for runs in planned(list(TASKS)).values() for settings in runs}
-    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+    stored = load_kept("standard")
     return {key(run["settings"]): run for run in stored if key(run["settings"]) in current}
 
 
@@ -102,9 +101,7 @@ def run_missing(envs: list[str], variants: list[str]) -> None:
     with ThreadPoolExecutor(available_cores()) as pool:
         for future in as_completed([pool.submit(measure, *job) for job in missing.values()]):
             done = load_results() | {key(future.result()["settings"]): future.result()}
-            lines = ",\n".join(json.dumps(done[name]) for name in sorted(done))
-            RESULTS.parent.mkdir(exist_ok=True)
-            write_atomically(RESULTS, f"[\n{lines}\n]\n".encode())
+            keep("standard", [done[name] for name in sorted(done)])
 
 
 def report() -> None:

@@ -107,6 +107,23 @@ def test_gradients_and_adam_steps_equal_autograds(observations, actions, masked,
     assert (ours.policy.actor.weight - policy.actor.weight).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize("size", [400, 520])
+def test_a_minibatch_in_parts_equals_autograds_on_any_number_of_threads(size):
+    make_envs, policy = setting("vector", "mixed", True)
+    rollout = collect_trajectories(make_envs(), policy, 141)
+    options = {"minibatch_size": size, "epochs": 3, "entropy_coef": 0.03, "seed": 0}
+    reference = PPO(copy.deepcopy(policy), engine="torch", **options)
+    expected, learners = reference.update(rollout), []
+    for threads in (1, 2, 4):
+        learners.append(learner := PPO(copy.deepcopy(policy), **options))
+        learner._engine.gradient.threads = threads
+        assert learner.update(rollout) == pytest.approx(expected, rel=1e-2, abs=1e-3)
+        assert learner._engine.gradient._parts(size) > 1
+        assert same_weights(learner.policy, learners[0].policy)
+    for a, b in zip(learner.policy.parameters(), reference.policy.parameters(), strict=True):
+        assert torch.allclose(a, b, atol=1e-4)
+
+
 def test_the_loss_is_the_one_written_out_by_hand():
     make_envs, policy = setting("vector", "discrete")
     rollout = collect_trajectories(make_envs(), policy, 9)

@@ -15,6 +15,7 @@ from ppo.engines import kernels
 from ppo.engines.base import FIGURES, Batch, Objective, Pool
 from ppo.engines.compiled_actor import announcing_compilation
 from ppo.engines.flat import FlatNetwork
+from ppo.engines.sharing import SharedGradient
 from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.batches import flat_actions, to_numpy
 from ppo.policy.normalizer import CLIP
@@ -28,21 +29,18 @@ def _blas() -> ThreadpoolController:
 class CompiledEngine:
     def __init__(self, policy: ActorCritic) -> None:
         self.policy, self.network = policy, FlatNetwork(policy)
-        self.grads = np.zeros(self.network.size, np.float32)
+        self.gradient = SharedGradient(self.network)
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0
-        self._capacity = 0
         if not kernels.adam.signatures:
             self._load_kernels()
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
-        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
-        self._rows, self._settings = self._prepare(batch), np.array(objective, np.float64)
         before = self.moments.copy(), self.steps
         # On products this small, BLAS threads cost more than they save.
         try:
-            with _blas().limit(limits=1):
+            with _blas().limit(limits=1), self._working_on(self._prepare(batch), objective):
                 yield
         except BaseException:
             self.moments, self.steps = before
@@ -50,29 +48,18 @@ class CompiledEngine:
         self.network.write(self.params)
 
     def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
-        self.gradient(indices, self._totals)
+        grads, figures = self.gradient.compute(indices.numpy())
         if pool:
-            pool(torch.from_numpy(self.grads))
+            pool(torch.from_numpy(grads))
         self.steps += 1
-        kernels.adam(
-            self.params, self.grads, self.moments, self.steps, lr, self._settings, self._totals
-        )
-
-    def gradient(self, indices: Tensor, totals: np.ndarray) -> None:
-        rows = indices.numpy()
-        if len(rows) > self._capacity:
-            self._allocate(len(rows))
-        kernels.gradient(
-            self.params, self.network.layers, self.network.columns, rows, *self._rows,
-            self._settings, self._activations, self._deltas, self.grads, totals,
-        )  # fmt: skip
+        kernels.adam(self.params, grads, self.moments, self.steps, lr, self._settings, figures)
+        self._totals += figures
 
     def totals(self) -> np.ndarray:
         return self._totals.copy()
 
     def is_healthy(self, indices: Tensor) -> bool:
-        probe = np.zeros(len(FIGURES))
-        self.gradient(indices, probe)
+        _, probe = self.gradient.compute(indices.numpy())
         return all(np.isfinite(a).all() for a in (probe, self.params, self.moments))
 
     def state(self) -> dict[str, Any]:
@@ -87,6 +74,12 @@ class CompiledEngine:
             for parameter, view in self.network.views(moment):
                 view[...] = saved[parameter][index] if parameter in saved else 0
         self.steps = max((entry[0] for entry in saved.values()), default=0)
+
+    def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
+        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
+        self._settings = np.array(objective, np.float64)
+        network = self.params, self.network.layers, self.network.columns
+        return self.gradient.working_on((*network, *rows, self._settings))
 
     def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `kernels.gradient` takes."""
@@ -110,21 +103,8 @@ class CompiledEngine:
 
     def _load_kernels(self) -> None:
         """Take a step on no rows, so that the first update is no slower than the others."""
-        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
         empty = np.zeros((0, 0), np.float32)
-        self._rows = empty, empty, empty.astype(bool), empty
-        self._settings = np.zeros(len(Objective._fields))
-        self._allocate(1)
-        with announcing_compilation():
+        rows = empty, empty, empty.astype(bool), empty
+        with announcing_compilation(), self._working_on(rows, Objective(0, 0, 0, 0)):
             self.step(torch.zeros(0, dtype=torch.long), 0.0)
         self.restore({})
-
-    def _allocate(self, rows: int) -> None:
-        layers = self.network.layers
-        used = rows * (layers[-1, kernels.WRITES] + 1)
-        spare = max(rows * layers[-1, kernels.INPUTS], 3 * layers[-2, kernels.OUTPUTS])
-        self._activations, self._deltas = (
-            np.zeros(used, np.float32),
-            np.zeros(used + spare, np.float32),
-        )
-        self._capacity = rows

@@ -14,6 +14,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import intrinsic
 
 # The columns of the layer table. READS and WRITES are offsets into one row's activations.
 WEIGHTS, INPUTS, OUTPUTS, READS, WRITES = range(5)
@@ -22,6 +23,10 @@ CHOICES, OFFSET, SCALE = range(3)
 # The entries of `settings` and of `totals`.
 CLIP, VALUE_COEF, ENTROPY_COEF, MAX_GRAD_NORM = range(4)
 POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(6)
+# A board has a row for each part of a minibatch. Its columns, and the values of the first:
+STATE, FIRST, LAST, ROWS = range(4)
+DONE, POSTED, TAKEN, CLOSED = range(4)
+IDLE_LOOKS = 1_000_000  # some milliseconds, after which a helper leaves
 
 F = np.float32
 FEATURE_CLIP = F(10.0)
@@ -240,6 +245,7 @@ def loss_gradient(
     std_grads: Array,
     columns: Array,
     indices: Array,
+    rows: int,
     actions: Array,
     masks: Array,
     targets: Array,
@@ -247,25 +253,23 @@ def loss_gradient(
     totals: Array,
     spare: Array,
 ) -> None:
-    """The gradient of the policy's loss and entropy bonus at the action head's (rows, outputs).
+    """The gradient of the policy's loss and entropy bonus at the action head's outputs.
 
-    `targets` holds each row's old log-prob and advantage. Minibatch means are added to `totals`.
+    `indices` are some of a minibatch's `rows`, and their share of its means is added to `totals`.
+    `targets` holds each row's old log-prob and advantage.
     """
-    rows = len(indices)
     clip, bonus = settings[CLIP], settings[ENTROPY_COEF] / rows
     log_width, gaussian = 0.0, 0
     for c in range(columns.shape[1]):
         if columns[CHOICES, c] == 0:
             log_width += log_stds[gaussian] + math.log(columns[SCALE, c]) + LOG_ROOT_TWO_PI
-            std_grads[gaussian], spare[gaussian] = (
-                -settings[ENTROPY_COEF],
-                math.exp(-log_stds[gaussian]),
-            )
+            std_grads[gaussian] = -bonus * len(indices)
+            spare[gaussian] = math.exp(-log_stds[gaussian])
             gaussian += 1
     # Scratch: 1 / std, then each output's probability or deviation, then its entropy term.
     kept, entropy_terms = spare[gaussian:], spare[gaussian + outputs.shape[1] :]
     fixed_entropy = log_width + 0.5 * gaussian
-    for r in range(rows):
+    for r in range(len(indices)):
         i = indices[r]
         log_prob, entropy, output, gaussian = -log_width, fixed_entropy, 0, 0
         for c in range(columns.shape[1]):
@@ -314,6 +318,7 @@ def gradient(
     layers: Array,
     columns: Array,
     indices: Array,
+    all_rows: int,
     features: Array,
     actions: Array,
     masks: Array,
@@ -324,7 +329,10 @@ def gradient(
     grads: Array,
     totals: Array,
 ) -> None:
-    """PPO's gradient on rows `indices`. `targets` is (old log-prob, advantage, scaled return)."""
+    """The part of PPO's gradient on `all_rows` rows that comes from those in `indices`.
+
+    `targets` is (old log-prob, advantage, scaled return).
+    """
     rows, width = len(indices), features.shape[1]
     gathered = block(activations, 0, rows, width)
     for r in range(rows):
@@ -336,14 +344,68 @@ def gradient(
     loss_gradient(
         block(activations, head, rows, layers[-2, OUTPUTS]),
         block(deltas, head, rows, layers[-2, OUTPUTS]),
-        params[stds:], grads[stds:], columns, indices, actions, masks, targets, settings, totals,
-        deltas[critic + rows :],
+        params[stds:], grads[stds:], columns, indices, all_rows, actions, masks, targets, settings,
+        totals, deltas[critic + rows :],
     )  # fmt: skip
     for r in range(rows):
         error = activations[critic + r] - targets[indices[r], 2]
-        deltas[critic + r] = 2 * settings[VALUE_COEF] * error / rows
-        totals[VALUE_LOSS] += float(error) * float(error) / rows
+        deltas[critic + r] = 2 * settings[VALUE_COEF] * error / all_rows
+        totals[VALUE_LOSS] += float(error) * float(error) / all_rows
     backward(params, layers, activations, deltas, grads, rows)
+
+
+@intrinsic
+def swap_if(_: Any, row: Any, old: Any, new: Any) -> Any:
+    """If `row[0]` is `old`, make it `new` and return True, in one step for all threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = context.make_array(signature.args[0])(context, builder, args[0]).data
+        return builder.extract_value(builder.cmpxchg(first, args[1], args[2], "seq_cst"), 1)
+
+    return numba.boolean(row, numba.int64, numba.int64), generate
+
+
+@kernel()
+def share_gradient(
+    board: Array, order: Array, data: Any, buffers: Any, rows: int, parts: int
+) -> None:
+    """Work on the gradient of `order[:rows]`, in parts that any thread may take.
+
+    The leader posts the parts, and returns with their sum in the first one's buffers. A helper
+    gives no `parts`, and serves until the board is closed. Threads watch the board and never
+    sleep, since waking one takes as long as a small part.
+    """
+    params, layers, columns, features, actions, masks, targets, settings = data
+    activations, deltas, grads, totals = buffers
+    for k in range(parts):
+        board[k, FIRST], board[k, LAST] = rows * k // parts, rows * (k + 1) // parts
+        board[k, ROWS] = rows
+        swap_if(board[k], DONE, POSTED)
+    looks = 0
+    while looks < (parts or IDLE_LOOKS):
+        # From opposite ends, so that a part's buffers tend to stay in one core's cache.
+        k = looks if parts else len(board) - 1 - looks % len(board)
+        looks += 1
+        if swap_if(board[k], POSTED, TAKEN):
+            for i in range(totals.shape[1]):
+                totals[k, i] = 0
+            gradient(
+                params, layers, columns, order[board[k, FIRST] : board[k, LAST]], board[k, ROWS],
+                features, actions, masks, targets, settings,
+                activations[k], deltas[k], grads[k], totals[k],
+            )  # fmt: skip
+            swap_if(board[k], TAKEN, DONE)
+            looks = looks if parts else 0
+        elif board[k, STATE] == CLOSED:
+            return
+    for k in range(parts):
+        while not swap_if(board[k], DONE, DONE):
+            pass
+    for k in range(1, parts):
+        for i in range(grads.shape[1]):
+            grads[0, i] += grads[k, i]
+        for i in range(totals.shape[1]):
+            totals[0, i] += totals[k, i]
 
 
 @kernel("reassoc")

@@ -72,8 +72,7 @@ class ForeignStepper(Stepper):
             done = tape.terminated[t] | tape.truncated[t]
             self._write_state(obs, info, tape, t + 1)
             for i in range(n if infos else 0):
-                tape.events.infos[i] = _row_of(info, i, n)
-                tape.events.step_infos.setdefault(i, []).append(tape.events.infos[i])
+                tape.events.keep_info(i, _row_of(info, i, n))
             for i in np.flatnonzero(done).tolist():
                 self._end_episode(i, info, tape, t)
             if self.mode == AutoresetMode.NEXT_STEP:

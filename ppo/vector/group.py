@@ -92,7 +92,7 @@ class EnvGroup(Stepper):
         status[TICK] = self.ticks = self.ticks + 1
         each = self.description.actions.to_list(actions)
         rewards, observations = tape.rewards[t], tape.obs[0][t + 1]
-        shape, dtype = self._usual if not (infos or self._masked) else (None, None)
+        shape, dtype = (None, None) if self._masked else self._usual
         status[PHASE] = STEP
         for i in self._everyone if only is None else self._chosen(only):
             status[ENV] = i
@@ -117,6 +117,8 @@ class EnvGroup(Stepper):
                 ):
                     rewards[i] = reward
                     observations[i] = obs
+                    if infos:
+                        tape.events.keep_info(i, info)
                     continue
             except (TypeError, ValueError, AttributeError):
                 pass
@@ -142,8 +144,7 @@ class EnvGroup(Stepper):
         tape.rewards[t, i] = reward
         self._write_observation(obs, tape, t + 1, i)
         if infos:
-            tape.events.infos[i] = info = own_info(info)
-            tape.events.step_infos.setdefault(i, []).append(info)
+            tape.events.keep_info(i, info)
         if terminated or truncated:
             tape.terminated[t, i], tape.truncated[t, i] = terminated, truncated
             last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]

@@ -1,5 +1,7 @@
 """What travels between a worker and its parent."""
 
+import copyreg
+import io
 import itertools
 import mmap
 import os
@@ -28,19 +30,20 @@ def map_file(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0)
 
 
+class _Pickler(pickle.Pickler):
+    """Infos are full of numpy's scalars, whose own way to pickle is several times slower."""
+
+    dispatch_table = copyreg.dispatch_table | dict.fromkeys(
+        [np.float64, np.float32], lambda x: (type(x), (float(x),))
+    )
+
+
 def dumps(message: Any) -> bytes:
     try:
-        return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+        return buffer.getvalue()
     except Exception:  # the slower pickler also takes lambdas, and classes from a notebook
         return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-
-
-def simplify_infos(events: Events) -> None:
-    """Turn numpy's float64 into the equal Python float, which pickles many times quicker."""
-    for info in itertools.chain(*events.step_infos.values()):
-        for key, value in info.items():
-            if type(value) is np.float64:
-                info[key] = float(value)
 
 
 def dumps_reply(reply: Any) -> bytes:

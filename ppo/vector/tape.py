@@ -12,7 +12,7 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 
 NUMBER = (float, int, np.floating, np.integer, np.bool_)
-PLAIN = frozenset({float, int, bool, np.float64})
+PLAIN = frozenset({float, int, bool, np.float64, np.float32})
 MUTABLE = (np.ndarray, list, dict)
 ALIGNMENT = 64
 
@@ -46,6 +46,11 @@ class Events:
         for i, infos in other.step_infos.items():
             self.step_infos.setdefault(i + first, []).extend(infos)
         self.masked |= other.masked
+
+    def keep_info(self, i: int, info: Any) -> None:
+        """The info of a step that environment `i` has just taken."""
+        self.infos[i] = info = own_info(info)
+        self.step_infos.setdefault(i, []).append(info)
 
     def step_info(self, i: int) -> dict[Any, Any]:
         """The info of an environment's latest step, which may have ended an episode."""

@@ -7,6 +7,7 @@ import importlib
 import os
 import pickle
 import random
+import select
 import signal
 import sys
 import threading
@@ -20,7 +21,8 @@ import numpy as np
 from ppo.errors import InputError, RunError, describe, user_traceback
 from ppo.seeds import derive_seed
 from ppo.vector.group import EnvGroup, Share
-from ppo.vector.messages import dumps, dumps_reply, map_file, simplify_infos
+from ppo.vector.messages import dumps, dumps_reply, map_file
+from ppo.vector.patience import Patience
 from ppo.vector.status import IDLE, PHASE, status_view
 from ppo.vector.stepper import Actor, Description
 from ppo.vector.tape import Events, Tape
@@ -34,6 +36,7 @@ class Service:
     def __init__(self, status: memoryview, tape_file: int) -> None:
         self.status, self.tape_file = status, tape_file
         self.group: EnvGroup
+        self.command = ""  # the latest
 
     def build(self, share: Share) -> Description:
         # For an environment that first uses these too late to be given its own.
@@ -76,7 +79,6 @@ class Service:
         tape = self.group.next_tape(states, len(noise))
         tape.playing = playing
         self.group.run(tape, actor, noise, infos)
-        simplify_infos(tape.events)
         return tape.arrays, tape.events
 
     def replay(self, episodes: Sequence[Any]) -> tuple[list[float | None], Events]:
@@ -92,8 +94,8 @@ class Service:
     def answer(self, request: bytes) -> bytes:
         """The pickled result of a command, or the error that it ended in."""
         try:
-            command, *args = pickle.loads(request)
-            return dumps_reply(getattr(self, command)(*args))
+            self.command, *args = pickle.loads(request)
+            return dumps_reply(getattr(self, self.command)(*args))
         except (InputError, RunError) as error:
             return dumps(error)
         except Exception as error:
@@ -132,10 +134,13 @@ def main(
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     os.set_inheritable(socket, False)  # an environment's own children must not hold it open
     service = Service(status_view(map_file(status_file), index), tape_file)
-    connection = Connection(socket)
+    connection, patience, poller = Connection(socket), Patience(), select.poll()
+    poller.register(socket, select.POLLIN)
     with contextlib.suppress(EOFError, OSError):
         while True:
             connection.send_bytes(service.answer(connection.recv_bytes()))
+            if service.command == "step":
+                patience.watch(poller)
     if hasattr(service, "group"):
         service.group.close()
     connection.close()
