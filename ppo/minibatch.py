@@ -66,7 +66,7 @@ def _indices(inds: Any) -> np.ndarray:
     if type(inds) is int and inds >= 0:
         return np.arange(inds)
     array = to_numpy(inds)
-    if (array.size and array.dtype.kind not in "iu") or array.ndim > 1 or (array < 0).any():
+    if array.ndim > 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
         raise InputError(f"inds must be a count or a list of row indices, not {inds!r:.60}.")
     return np.arange(int(array)) if array.ndim == 0 else array.astype(np.int64, copy=False)
 

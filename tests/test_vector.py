@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import threading
 
@@ -116,8 +117,10 @@ def test_calls_attributes_and_async_steps_reach_real_workers_without_torch():
         envs.reset()
 
 
-def test_a_workers_exception_arrives_with_its_traceback_and_the_envs_stay_usable():
-    with parallelEnv(toys.Breaks, 2, workers=2, env_kwargs={"at": 2}) as envs:
+def test_a_workers_exception_arrives_with_its_traceback_and_the_envs_stay_usable(tmp_path):
+    # One copy only: a second might be stopped before its own failure, and meet it later.
+    breaking = {"at": 2, "once": str(tmp_path / "broken")}
+    with parallelEnv(toys.Breaks, 2, workers=2, env_kwargs=breaking) as envs:
         envs.step([0, 0])
         with pytest.raises(RunError) as raised:
             envs.step([1, 1])
@@ -125,6 +128,30 @@ def test_a_workers_exception_arrives_with_its_traceback_and_the_envs_stay_usable
     text = str(raised.value)
     assert "toys.py" in text and "raise OSError" in text and "group.py" not in text
     assert text.endswith("step 4 (its own step 2, action: 1): OSError: the cable came loose")
+
+
+def test_staying_awake_is_given_up_where_it_does_not_pay():
+    class Poller:
+        ready, looks = [], 0
+
+        def poll(self, timeout):
+            self.looks += 1
+            return self.ready
+
+    poller, patience, watched = Poller(), Patience(), []
+    for _ in range(100):
+        before = poller.looks
+        assert patience.watch(poller) == []
+        watched.append(poller.looks > before)
+    assert sum(watched) <= 7
+    poller.ready = [(3, 1)]
+    assert [patience.watch(poller) for _ in range(100)].count([(3, 1)]) > 20
+
+
+def test_numpy_scalars_keep_their_type_and_value_between_processes():
+    values = [np.float32(0.1), np.float64(0.1), np.float32("inf"), np.int8(3), np.float16(0.1)]
+    again = pickle.loads(dumps(values))
+    assert again == values and list(map(type, again)) == list(map(type, values))
 
 
 def test_loose_types_and_unpicklable_infos(capfd):
@@ -151,6 +178,8 @@ def test_workers_outlive_the_thread_that_started_them_but_not_their_owner():
 SCRIPT = """
 import sys, gymnasium as gym, toys
 from ppo import parallelEnv
+from ppo.vector.messages import dumps
+from ppo.vector.patience import Patience
 
 class Local(toys.Breaks):
     pid = toys.Counter.pid

@@ -76,7 +76,7 @@ class CompiledEngine:
         self.steps = max((entry[0] for entry in saved.values()), default=0)
 
     def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
-        self.params, self._totals = self.network.read(), np.zeros(len(FIGURES))
+        self.params, self._totals = kernels.aligned(self.network.read()), np.zeros(len(FIGURES))
         self._settings = np.array(objective, np.float64)
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))

@@ -27,6 +27,7 @@ class CompiledActor:
     memory = None
 
     def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
+        self.params = kernels.aligned(self.params)  # here, since it may have come in a pickle
         features = np.empty((tape.num_envs, self.observations.num_features), np.float32)
         arrays = features, tape.masks, noise, tape.actions, tape.log_probs, tape.values
         network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
@@ -71,10 +72,10 @@ class CompiledActor:
 
     def _scratch(self) -> np.ndarray:
         activations = self.layers[VALUE_HEAD, kernels.WRITES] + 1
-        return np.zeros(activations + self.layers[ACTION_HEAD, kernels.OUTPUTS], np.float32)
+        return kernels.aligned_zeros(1, activations + self.layers[ACTION_HEAD, kernels.OUTPUTS])[0]
 
     def _feeding(self, head: int) -> np.ndarray:
-        """The layer table, with no outputs for the hidden layers that `head` doesn't depend on."""
+        """The layer table, with no outputs for the layers that `head` doesn't depend on."""
         layers = self.layers.copy()
         wanted = layers[head, kernels.READS]
         for layer in layers[:ACTION_HEAD][::-1]:
@@ -82,6 +83,8 @@ class CompiledActor:
                 wanted = layer[kernels.READS]
             else:
                 layer[kernels.OUTPUTS] = 0
+        if layers[ACTION_HEAD, kernels.READS] != layers[VALUE_HEAD, kernels.READS]:
+            layers[ACTION_HEAD + VALUE_HEAD - head, kernels.OUTPUTS] = 0  # the other head
         return layers
 
 

@@ -39,12 +39,29 @@ Q1, Q2, Q3, Q4 = 4.67831858e-01, 2.61887835e-02, 3.42215104e-04, 8.59000726e-07
 Array = Any
 
 
-def kernel(*fastmath: str) -> Callable[[Any], Any]:
-    """Compile with the given liberties. Full fastmath would make the checks for NaN vanish."""
+def aligned_zeros(rows: int, width: int) -> np.ndarray:
+    """Float32 rows of at least `width`, each at the start of a cache line, which is quicker."""
+    width += -width % 16
+    room = np.zeros(rows * width + 15, np.float32)
+    start = -room.ctypes.data % 64 // 4
+    return room[start : start + rows * width].reshape(rows, width)
+
+
+def aligned(values: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(1, len(values))[0, : len(values)]
+    copy[:] = values
+    return copy
+
+
+def kernel(*fastmath: str, counted: bool = True) -> Callable[[Any], Any]:
+    """Compile with the given liberties. Full fastmath would make the checks for NaN vanish.
+
+    A kernel that takes views for each row is quicker if their references aren't `counted`.
+    """
 
     def decorate(function: Any) -> Any:
         options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
-        options |= {"nogil": True, "no_cfunc_wrapper": True}
+        options |= {"nogil": True, "no_cfunc_wrapper": True, "_nrt": counted}
         try:
             return numba.njit(cache=True, **options)(function)
         except RuntimeError:  # no folder is writable
@@ -64,7 +81,7 @@ def tanh(x: Any) -> Any:
     return x * above / below
 
 
-@kernel()
+@kernel(counted=False)
 def forward_row(params: Array, layers: Array, row: Array) -> None:
     """One row, in a fixed order of sums. BLAS would round differently for each batch size."""
     for layer in range(len(layers)):
@@ -74,20 +91,25 @@ def forward_row(params: Array, layers: Array, row: Array) -> None:
         bias = weights[inputs * outputs :]
         if outputs < 8:  # too narrow to vectorize
             for j in range(outputs):
-                total = bias[j]
-                for i in range(inputs):
-                    total += x[i] * weights[np.uint64(i * outputs + j)]
-                y[j] = total
+                even, odd = bias[j], F(0)  # two sums, so that each need not wait for the last
+                for i in range(0, inputs - 1, 2):
+                    even += x[np.uint64(i)] * weights[np.uint64(i * outputs + j)]
+                    odd += x[np.uint64(i + 1)] * weights[np.uint64((i + 1) * outputs + j)]
+                if inputs % 2:
+                    even += x[inputs - 1] * weights[(inputs - 1) * outputs + j]
+                y[j] = even + odd
         else:
             for j in range(outputs):
                 y[j] = bias[j]
             table = weights[: inputs * outputs].reshape(inputs, outputs)
-            for i in range(0, inputs - 3, 4):  # four at a time, to store `y` less often
+            for i in range(0, inputs - 7, 8):  # eight at a time, to store `y` less often
                 a, b, c, d = x[i], x[i + 1], x[i + 2], x[i + 3]
+                e, f, g, h = x[i + 4], x[i + 5], x[i + 6], x[i + 7]
+                part = table[i:]
                 for j in range(outputs):
-                    total = y[j] + a * table[i, j] + b * table[i + 1, j]
-                    y[j] = total + c * table[i + 2, j] + d * table[i + 3, j]
-            for i in range(inputs - inputs % 4, inputs):
+                    low = y[j] + a * part[0, j] + b * part[1, j] + c * part[2, j] + d * part[3, j]
+                    y[j] = low + e * part[4, j] + f * part[5, j] + g * part[6, j] + h * part[7, j]
+            for i in range(inputs - inputs % 8, inputs):
                 a = x[i]
                 for j in range(outputs):
                     y[j] += a * table[i, j]
@@ -96,7 +118,7 @@ def forward_row(params: Array, layers: Array, row: Array) -> None:
                 y[j] = tanh(y[j])
 
 
-@kernel()
+@kernel(counted=False)
 def softmax(logits: Array, mask: Array, count: int, probabilities: Array) -> float:
     """Fill in `count` probabilities, zero where masked, and return the log of their normalizer."""
     top = -np.inf
@@ -112,7 +134,7 @@ def softmax(logits: Array, mask: Array, count: int, probabilities: Array) -> flo
     return top + math.log(total)
 
 
-@kernel()
+@kernel(counted=False)
 def act(
     params: Array,
     layers: Array,
@@ -237,7 +259,7 @@ def backward(
                 below[i] *= F(1) - x[i] * x[i]
 
 
-@kernel()
+@kernel(counted=False)
 def loss_gradient(
     outputs: Array,
     deltas: Array,

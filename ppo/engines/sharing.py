@@ -84,7 +84,7 @@ class SharedGradient:
         layers, parts = self._layers, self._parts(rows)
         used = rows * (layers[-1, kernels.WRITES] + 1)
         spare = max(rows * layers[-1, kernels.INPUTS], 3 * layers[-2, kernels.OUTPUTS])
-        arrays = [np.zeros((parts, n), np.float32) for n in (used, used + spare, self._size)]
+        arrays = [kernels.aligned_zeros(parts, n) for n in (used, used + spare, self._size)]
         self._order = np.zeros(rows, np.int64)
         self._buffers = *arrays, np.zeros((parts, LINE))
-        self._result = self._buffers[2][0], self._buffers[3][0, : kernels.GRAD_NORM + 1]
+        self._result = arrays[2][0, : self._size], self._buffers[3][0, : kernels.GRAD_NORM + 1]

@@ -79,6 +79,8 @@ class ActionLayout:
         ]
 
     def to_batch(self, flat: np.ndarray) -> Any:
+        if not self.is_nested:
+            return flat.astype(self.space.dtype).reshape(len(flat), *self.leaves[0].shape)
         return tree.nest(self.space, self.to_leaves(flat))
 
     def to_list(self, flat: np.ndarray) -> Any:

@@ -101,6 +101,8 @@ class ObservationLayout:
 
     def convert(self, observation: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """The checked leaves of one observation, or of a batch."""
+        if not self.is_nested:
+            return [self.leaves[0].convert(observation, batch)]
         parts = zip(self.leaves, self.split(observation), strict=True)
         return [leaf.convert(value, batch) for leaf, value in parts]
 

@@ -17,6 +17,7 @@ from ppo.vector.tape import Ending, Tape, numbers_in
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step"})
+OUTCOMES = "rewards", "terminated flags", "truncated flags"
 
 
 class ForeignStepper(Stepper):
@@ -38,7 +39,7 @@ class ForeignStepper(Stepper):
             getattr(envs, "render_mode", None),
             time_limit,
         )
-        self._resetting = np.zeros(self.num_envs, bool)
+        self._resetting: list[int] = []
         self._masked = False
         # Asking for a missing attribute would shut an AsyncVectorEnv down.
         self._has_mask_method = hasattr(envs, "action_masks") or (
@@ -53,7 +54,7 @@ class ForeignStepper(Stepper):
             # EnvPool takes its seed when it is made, and warns of one given here.
             seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
-            self._resetting[:] = False
+            self._resetting = []
             self._write_state(obs, info, tape, 0)
         tape.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 
@@ -61,26 +62,34 @@ class ForeignStepper(Stepper):
         self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
     ) -> None:
         self.ticks += 1
+        try:  # not `_watching`, which costs a tenth of a quick step
+            self._step(actions, tape, t, infos)
+        except Exception:
+            with self._watching(f"at {self.moment(self.ticks)}"):
+                raise
+
+    def _step(self, actions: np.ndarray, tape: Tape, t: int, infos: bool) -> None:
         n = self.num_envs
-        with self._watching(None):
-            obs, *outcome, info = self.envs.step(self.description.actions.to_batch(actions))
-            names = "rewards", "terminated flags", "truncated flags"
-            for array, values, name in zip(tape.outcomes, outcome, names, strict=False):
-                array[t] = as_numbers(values, (n,), name)
-                array[t, self._resetting] = 0
-            tape.invalid[t] = self._resetting
-            done = tape.terminated[t] | tape.truncated[t]
-            self._write_state(obs, info, tape, t + 1)
-            for i in range(n if infos else 0):
-                tape.events.keep_info(i, _row_of(info, i, n))
-            for i in np.flatnonzero(done).tolist():
-                self._end_episode(i, info, tape, t)
-            if self.mode == AutoresetMode.NEXT_STEP:
-                self._resetting = done
-                tape.masks[t + 1, done] = True  # the action that answers this state is ignored
-            elif self.mode == AutoresetMode.DISABLED and done.any():
-                obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
-                self._write_state(obs, first_info, tape, t + 1, done)
+        obs, *outcome, info = self.envs.step(self.description.actions.to_batch(actions))
+        for array, values, name in zip(tape.outcomes, outcome, OUTCOMES, strict=False):
+            array[t] = as_numbers(values, (n,), name)
+        for i in self._resetting:
+            tape.rewards[t, i] = tape.terminated[t, i] = tape.truncated[t, i] = 0
+            tape.invalid[t, i] = True
+        done = tape.terminated[t] | tape.truncated[t]
+        ended = done.nonzero()[0].tolist()
+        self._write_state(obs, info, tape, t + 1)
+        for i in range(n if infos else 0):
+            tape.events.keep_info(i, _row_of(info, i, n))
+        for i in ended:
+            self._end_episode(i, info, tape, t)
+        if self.mode == AutoresetMode.NEXT_STEP:
+            self._resetting = ended
+            if self._masked:  # the action that answers a last state is ignored
+                tape.masks[t + 1, done] = True
+        elif self.mode == AutoresetMode.DISABLED and ended:
+            obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
+            self._write_state(obs, first_info, tape, t + 1, done)
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         with self._watching(f"in {name}"):
@@ -141,13 +150,12 @@ class ForeignStepper(Stepper):
         return masks
 
     @contextlib.contextmanager
-    def _watching(self, when: str | None) -> Iterator[None]:
+    def _watching(self, when: str) -> Iterator[None]:
         try:
             yield
         except RunError:
             raise
         except Exception as error:
-            when = when or f"at {self.moment(self.ticks)}"
             if isinstance(error, InputError):
                 raise RunError(f"the vector environment returned {error} {when}.") from None
             raise RunError(
