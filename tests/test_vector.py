@@ -16,6 +16,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
+from ppo.vector.messages import dumps
+from ppo.vector.patience import Patience
 
 
 def reference(factory, n):
@@ -178,8 +180,6 @@ def test_workers_outlive_the_thread_that_started_them_but_not_their_owner():
 SCRIPT = """
 import sys, gymnasium as gym, toys
 from ppo import parallelEnv
-from ppo.vector.messages import dumps
-from ppo.vector.patience import Patience
 
 class Local(toys.Breaks):
     pid = toys.Counter.pid
