@@ -22,16 +22,18 @@ def recording(run: ppo.Run, episodes: int, path: Path) -> tuple[int, float]:
 
 
 def speed(folder: Path) -> None:
-    print_header("Environment", "Training", "Recording", "Ratio", "Time of 10x the episodes")
+    """Training's rate leaves its start-up out. So does that of the episodes beyond a tenth."""
+    print_header("Environment", "Training", "Recording", "With start-up", "Time of 10x")
     for env, steps, episodes in [("CartPole-v1", 204_800, 96), ("HalfCheetah-v5", 51_200, 16)]:
         rounds = []
-        for turn in range(3):
+        for turn in range(5):
             run = ppo.train(env, steps=steps, seed=1, out=folder / f"{env}-{turn}", **QUIET)
             few, many = (recording(run, n, folder / "episodes") for n in (episodes, 10 * episodes))
-            rounds.append((run.steps / run.seconds, many[0] / many[1], many[1] / few[1]))
-        trained, recorded, growth = map(median, zip(*rounds, strict=True))
-        ratio = f"{recorded / trained:.2f}x"
-        print_row(env, f"{trained:,.0f}", f"{recorded:,.0f}", ratio, f"{growth:.1f}x")
+            recorded = (many[0] - few[0]) / (many[1] - few[1]), many[0] / many[1]
+            rounds.append((run.steps / run.seconds, *recorded, many[1] / few[1]))
+        trained, *rates, growth = map(median, zip(*rounds, strict=True))
+        cells = (f"{rate:,.0f} ({rate / trained:.2f}x)" for rate in rates)
+        print_row(env, f"{trained:,.0f}", *cells, f"{growth:.1f}x")
 
 
 def cloning(folder: Path) -> None:

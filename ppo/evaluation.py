@@ -15,7 +15,7 @@ from ppo.config import parse_argument, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.importing import name_of
 from ppo.parsing import count
-from ppo.players import player_for, takes_batches
+from ppo.players import player_for
 from ppo.playing import EPISODE_CAP, Rules, Stretch, play
 from ppo.report.metrics import mean, mean_by_key
 from ppo.report.screen import Screen, WindowClosedError, open_renderable
@@ -121,7 +121,6 @@ def _open_envs(
     if screen:
         envs = open_renderable(seed, settings, screen)
     else:
-        copies = copies_for(policy, episodes) if takes_batches(policy) else 1
-        envs = parallelEnv(n=copies, seed=seed, workers=0, **settings)
+        envs = parallelEnv(n=copies_for(policy, episodes), seed=seed, workers=0, **settings)
     with envs:
         yield envs, name_of(settings["env_name"])

@@ -5,6 +5,7 @@ from typing import Any
 from ppo.config import parse_settings
 from ppo.errors import InputError
 from ppo.importing import PLACEHOLDER, name_of, split_name
+from ppo.players import takes_batches
 from ppo.trust import named_code, require_trust
 
 MAKING = "env", "env_kwargs", "wrapper", "backend", "max_episode_steps"
@@ -39,6 +40,8 @@ def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, A
 
 def copies_for(policy: Any, episodes: int) -> int:
     """No more than the policy was trained with: a simulator may allow only so many."""
+    if not takes_batches(policy):
+        return 1
     return min(episodes, (getattr(policy, "_run_settings", None) or {}).get("num_envs", COPIES))
 
 

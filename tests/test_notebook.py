@@ -11,6 +11,7 @@ EXTRA = """
 import toys
 class Mine(toys.Match): pass
 print("mine", ppo.train(Mine, steps=10_000, seed=0, workers=2, quiet=True).eval_return)
+ppo.evaluate(run.policy, episodes=1, max_episode_steps=10, render=True)
 """
 
 
@@ -25,4 +26,5 @@ def test_the_quickstart_solves_cartpole(monkeypatch):
     assert float(re.search(r"mean return: ([\d.]+)", text)[1]) >= 475
     assert "mine 5.0" in text and "\r" not in text
     assert any("image/png" in data for data in shown)
+    assert any("data:image/gif;base64,R0lGOD" in data.get("text/html", "") for data in shown)
     assert any("<progress" in data.get("text/html", "") for data in shown)

@@ -40,20 +40,13 @@ def record(
 
     With `into`, they are added to that list as they end, so that an error loses none.
     """
-    episodes, seed = parse_value("episodes", episodes, count(1)), parse_argument("seed", seed)
-    seed = derive_seed(None, "recording") if seed is None else seed
+    episodes, seed = parse_value("episodes", episodes, count(1)), _first_seed(seed)
     if isinstance(policy, str | os.PathLike):
         policy = load(policy, trust=trust)
     given = {"env": env, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
     settings = env_settings(policy, given, trust)
-    copies = copies_for(policy, episodes) if takes_batches(policy) else 1
-    # A suite's own vector class can't give each episode its seed.
-    settings |= {
-        "backend": "subprocess",
-        "workers": 0 if workers is None and copies == 1 else workers,
-    }
     kept = Episodes() if into is None else into
-    with parallelEnv(n=copies, seed=seed, **settings) as envs:
+    with _open_envs(settings, copies_for(policy, episodes), seed, workers) as envs:
         kept.observation_space, kept.action_space = envs.observation_space, envs.action_space
         kept.env = name_of(settings["env_name"])
         limit = settings["max_episode_steps"] or envs._stepper.description.time_limit
@@ -77,11 +70,9 @@ def rollout_policy(
     """`n_trajs` episodes of a saved policy, each cut at `traj_len` steps if it lasts that long."""
     n_trajs = parse_value("n_trajs", n_trajs, count(1))
     traj_len = parse_value("traj_len", traj_len, count(1))
-    policy = load(filename, trust=trust)
+    policy, seed = load(filename, trust=trust), _first_seed(seed)
     settings = env_settings(policy, {"env": env_name}, trust)
-    settings["backend"] = "subprocess"
-    seed = derive_seed(None, "recording") if seed is None else parse_argument("seed", seed)
-    with parallelEnv(n=copies_for(policy, n_trajs), seed=seed, workers=0, **settings) as envs:
+    with _open_envs(settings, copies_for(policy, n_trajs), seed, 0) as envs:
         rules = Rules(n_trajs, seed, traj_len, deterministic, infos=True)
         return all_episodes(envs, _quickest_player(policy, envs, deterministic), rules)
 
@@ -90,6 +81,16 @@ def all_episodes(envs: parallelEnv, player: Player, rules: Rules) -> Episodes:
     kept = Episodes(observation_space=envs.observation_space, action_space=envs.action_space)
     _fill(kept, envs, player, rules, quiet=True)
     return kept
+
+
+def _first_seed(seed: int | None) -> int:
+    return derive_seed(None, "recording") if seed is None else parse_argument("seed", seed)
+
+
+def _open_envs(settings: dict[str, Any], n: int, seed: int, workers: int | None) -> parallelEnv:
+    workers = 0 if workers is None and n == 1 else workers
+    # A suite's own vector class can't give each episode its seed.
+    return parallelEnv(n=n, seed=seed, workers=workers, **settings | {"backend": "subprocess"})
 
 
 def _fill(kept: Episodes, envs: parallelEnv, player: Player, rules: Rules, quiet: bool) -> None:

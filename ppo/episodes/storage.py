@@ -109,16 +109,22 @@ def _split(content: dict[str, Any]) -> Episodes:
 
 def _by_key(infos: Sequence[dict[Any, Any]]) -> list[dict[str, Any]]:
     """Infos as columns: for each key, the steps that have it and their values."""
-    columns: dict[Any, tuple[list[int], list[Any]]] = {}
-    for step, info in enumerate(infos):
-        for key, value in info.items():
-            steps, values = columns.get(key) or columns.setdefault(key, ([], []))
-            steps.append(step)
-            values.append(value)
     return [
         {"key": key if can_pack(key) else repr(key), "steps": np.array(steps), **_column(values)}
-        for key, (steps, values) in columns.items()
+        for key, (steps, values) in _gathered(infos).items()
     ]
+
+
+def _gathered(infos: Sequence[dict[Any, Any]]) -> dict[Any, tuple[Any, list[Any]]]:
+    keys = dict.fromkeys(itertools.chain.from_iterable(infos))
+    if sum(map(len, infos)) == len(keys) * len(infos):  # as usual, every step has every key
+        return {key: (np.arange(len(infos)), [info[key] for info in infos]) for key in keys}
+    columns: dict[Any, tuple[Any, list[Any]]] = {key: ([], []) for key in keys}
+    for step, info in enumerate(infos):
+        for key, value in info.items():
+            columns[key][0].append(step)
+            columns[key][1].append(value)
+    return columns
 
 
 def _column(values: list[Any]) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Stepper(ABC):
         act, bound, step = actor.bind(tape, noise), self.description.actions.bound, self.step
         playing = tape.playing
         for t in range(tape.length):
-            if playing is not None and not playing.any():
+            if playing is not None and not np.count_nonzero(playing):
                 return self.check(tape, t)
             if not act(t):
                 self.check(tape, t)
