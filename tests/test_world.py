@@ -22,6 +22,7 @@ from ppo.world import (
     rollout_model,
     train_predict_model,
 )
+from ppo.world.outlook import GAMMA, LAMBDA, lambda_targets, successors
 
 SPACES = Slide.observation_space, Slide.action_space
 
@@ -260,6 +261,30 @@ def test_a_warm_start_begins_from_the_rest_of_the_last_plan():
         policy = MPCPolicy(Slide.dynamics, *SPACES, horizon=3, warm_start=warm, seed=0)
         rest = policy.act(np.array([[0.9]]))["memory"][0]
         assert rest == pytest.approx([-1, -1, 0] if warm else [0, 0, 0], abs=0.1)
+
+
+def test_the_outlooks_targets_equal_a_plain_recursion_whatever_the_order_of_rows():
+    rng, pool = np.random.default_rng(0), ReplayBuffer()
+    guesses, terminals, order = rng.random(60), rng.random(60) < 0.1, rng.permutation(60)
+    expected = np.where(terminals, 1, GAMMA * guesses)
+    for t in reversed(np.flatnonzero(~terminals[:-1])):
+        expected[t] = GAMMA * ((1 - LAMBDA) * guesses[t] + LAMBDA * expected[t + 1])
+    pool.push_batch(order[:, None], order[:, None], order, order[:, None] + 1, terminals[order])
+    found = lambda_targets(terminals[order], successors(pool.all()), guesses[order])
+    assert found == pytest.approx(expected[order])
+
+
+def test_a_planner_backs_away_from_an_end_that_lies_beyond_its_horizon():
+    rng, pool, x = np.random.default_rng(0), ReplayBuffer(), 0.0
+    for action in rng.uniform(-1, 1, 1500):
+        after = x + 0.02 + 0.05 * action  # a drift towards the end at 1
+        pool.push([x], [action], 1, [after], after > 1)
+        x = 0.0 if after > 1 else after
+    model = fitted(pool, 300)
+    sums = calculate_sum_of_rewards([0.3], [[[-1]], [[1]]], model, beyond=True)
+    steps_left = (1 - np.array([0.27, 0.37])) / 0.02
+    assert sums == pytest.approx(1 + (1 - GAMMA**steps_left) / (1 - GAMMA), rel=0.2)
+    assert MPCPolicy(model, horizon=1, seed=0).predict([0.3])[0] < -0.9
 
 
 def test_an_agent_learns_to_plan_from_one_rollout():

@@ -25,13 +25,21 @@ class Knowledge:
     All randomness comes from the seed and a count, so that none needs saving.
     """
 
-    def __init__(self, model: Ensemble, seed: int | None, capacity: int = 1_000_000) -> None:
-        self.model, self.buffer = model, ReplayBuffer(capacity)
+    def __init__(
+        self, model: Ensemble, seed: int | None, capacity: int = 1_000_000, plans: bool = False
+    ) -> None:
+        self.model, self.buffer, self._plans = model, ReplayBuffer(capacity), plans
         self._seed = derive_seed(seed, "knowledge")
 
     def fit(self, new_rows: int) -> dict[str, float]:
         steps = min(max(STEPS_PER_ROW * new_rows, LEAST_STEPS), MOST_STEPS)
-        return train_predict_model(self.buffer, self.model, max_steps=steps, seed=self.seed("fit"))
+        return train_predict_model(
+            self.buffer,
+            self.model,
+            max_steps=steps,
+            for_planning=self._plans,
+            seed=self.seed("fit"),
+        )
 
     def seed(self, purpose: str, *numbers: int) -> int:
         return derive_seed(self._seed, purpose, int(self.model.fits), *numbers)
@@ -74,7 +82,7 @@ class MBAgent:
         self.model = Ensemble(
             observation_space, action_space, members=members, hidden=model_hidden, seed=seed
         )
-        self._knowledge = Knowledge(self.model, seed)
+        self._knowledge = Knowledge(self.model, seed, plans=True)
         self.buffer = self._knowledge.buffer
         self.policy = MPCPolicy(self.model, seed=seed, **planning)
 

@@ -20,6 +20,7 @@ from ppo.parsing import count
 from ppo.policy.normalizer import Normalizer
 from ppo.seeds import derive_seed
 from ppo.spaces.serial import decode_space, encode_space
+from ppo.world.outlook import Outlook
 from ppo.world.spaces import WorldSpaces
 
 # Of the noise in a standardized target.
@@ -74,6 +75,7 @@ class Ensemble(nn.Module):
                 torch.randn(self.members, inputs, outputs, generator=rng) / math.sqrt(inputs)
             )
             self.biases.append(torch.zeros(self.members, 1, outputs))
+        self.outlook = Outlook(world.obs_size, derive_seed(rng.initial_seed(), "outlook"))
         self.register_buffer("elites", torch.arange(elites))
         self.register_buffer("fits", torch.zeros((), dtype=torch.int64))
         for name, bound in [
@@ -128,6 +130,10 @@ class Ensemble(nn.Module):
         )
         features = self.inputs(torch.cat([states, codes], dim=1))
         return states, self(features.expand(len(self.elites), -1, -1), self._elite_layers())
+
+    def _standardized(self, states: Tensor) -> Tensor:
+        size = self._spaces.obs_size
+        return (states - self.inputs.shift[:size]) / self.inputs.scale[:size]
 
     def _elite_layers(self) -> Layers:
         pairs = zip(self.weights, self.biases, strict=True)

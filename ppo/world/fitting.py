@@ -11,7 +11,7 @@ from ppo.errors import InputError
 from ppo.parsing import count, real
 from ppo.policy.normalizer import Moments
 from ppo.seeds import derive_seed
-from ppo.world.buffer import ReplayBuffer
+from ppo.world.buffer import ReplayBuffer, Transitions
 from ppo.world.ensemble import Ensemble
 
 STEPS_BETWEEN_CHECKS = 50
@@ -39,12 +39,14 @@ def train_predict_model(
     patience: int = 4,
     max_steps: int = 2000,
     lr: float = 3e-3,
+    for_planning: bool = True,
     seed: int | None = None,
 ) -> dict[str, float]:
     """Go on fitting `model` to all of `env_pool`, and choose its elites.
 
     The held-out loss is checked every 50 steps. A check with no gain halves the learning rate,
     and `patience` of them in a row end the fit. Each member keeps its best weights.
+    `for_planning` also fits how soon a termination follows each state, which only a planner uses.
     Returns the elites' held-out `model_loss`, and the `model_steps` taken.
     """
     size = parse_value("batch_size", batch_size, count(1))
@@ -52,7 +54,7 @@ def train_predict_model(
     max_steps = parse_value("max_steps", max_steps, count(1))
     training, held_out = _split(len(env_pool), parse_value("holdout", holdout, real(0, 0.9)))
     rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "fitting"))
-    optimizer = torch.optim.Adam(model.parameters(), parse_argument("lr", lr), fused=True)
+    optimizer = torch.optim.Adam(_members(model), parse_argument("lr", lr), fused=True)
     rows = _standardize(env_pool, model)
     best = _Best(model, rows.take(np.tile(held_out, (model.members, 1))))
     steps = stale = 0
@@ -68,8 +70,21 @@ def train_predict_model(
         best.restore()
     _calibrate_noise(model, best.held_out)
     model.elites.copy_(best.losses.argsort(stable=True)[: len(model.elites)])
+    if for_planning:
+        _fit_outlook(env_pool.all(), model, int(rng.integers(2**62)))
     model.fits += 1
     return {"model_loss": best.losses[model.elites].mean().item(), "model_steps": steps}
+
+
+def _members(model: Ensemble) -> list[nn.Parameter]:
+    """The parameters whose first axis is the members."""
+    return [*model.weights, *model.biases]
+
+
+def _fit_outlook(data: Transitions, model: Ensemble, seed: int) -> None:
+    flat = (model._here(model._spaces.read_obs(obs)) for obs in (data.obs, data.next_obs))
+    states, following = map(model._standardized, flat)
+    model.outlook.fit(data, states, following, seed)
 
 
 def _split(rows: int, share: float) -> tuple[np.ndarray, np.ndarray]:
@@ -134,7 +149,7 @@ class _Best:
 
     def __init__(self, model: Ensemble, held_out: Rows) -> None:
         self.model, self.held_out = model, held_out
-        self.weights = [parameter.detach().clone() for parameter in model.parameters()]
+        self.weights = [parameter.detach().clone() for parameter in _members(model)]
         with torch.no_grad():
             self.losses = _losses(model, held_out)[0]
 
@@ -143,13 +158,13 @@ class _Best:
         """Whether any member has clearly improved."""
         losses = _losses(self.model, self.held_out)[0]
         better, gained = losses < self.losses, losses < (1 - LEAST_GAIN) * self.losses
-        for kept, parameter in zip(self.weights, self.model.parameters(), strict=True):
+        for kept, parameter in zip(self.weights, _members(self.model), strict=True):
             kept[better] = parameter[better]
         self.losses = torch.where(better, losses, self.losses)
         return bool(gained.any())
 
     @torch.no_grad()
     def restore(self) -> None:
-        for kept, parameter in zip(self.weights, self.model.parameters(), strict=True):
+        for kept, parameter in zip(self.weights, _members(self.model), strict=True):
             parameter.copy_(kept)
             parameter.grad = None

@@ -104,12 +104,12 @@ class MPCPolicy(nn.Module):
         return {"a": actions, "log_pi_a": zeros, "ent": zeros, "v": zeros, "memory": plans}
 
     def calculate_sum_of_rewards(
-        self, obs: Any, candidate_action_sequences: Any, model: Any = None
+        self, obs: Any, candidate_action_sequences: Any, model: Any = None, *, beyond: bool = False
     ) -> np.ndarray:
         """The function of this name, with this planner's reward and penalty."""
         return calculate_sum_of_rewards(
             obs, candidate_action_sequences, self.model if model is None else model,
-            reward=self._reward, penalty=self.penalty,
+            reward=self._reward, penalty=self.penalty, beyond=beyond,
         )  # fmt: skip
 
     def _plan_each(self, states: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -137,7 +137,7 @@ class MPCPolicy(nn.Module):
 
     def _ranked(self, obs: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         shaped = sequences.reshape(*sequences.shape[:2], *self.action_space.shape)
-        returns = self.calculate_sum_of_rewards(obs, shaped)
+        returns = self.calculate_sum_of_rewards(obs, shaped, beyond=True)
         return sequences[np.argsort(-returns, kind="stable")]
 
     def _check_sizes(self) -> None:

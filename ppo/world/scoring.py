@@ -20,13 +20,15 @@ def calculate_sum_of_rewards(
     *,
     reward: Any = None,
     penalty: float = 0.0,
+    beyond: bool = False,
 ) -> np.ndarray:
     """The expected return, (N,), of each of (N, H, action) sequences from one observation.
 
     Each elite follows each sequence by its own mean predictions, and their returns are averaged.
     A reward counts by the probability that no earlier step was terminal.
     `model` is an `Ensemble`, or known dynamics as a function from batches of (obs, actions) to
-    (next_obs, rewards, terminals).
+    (next_obs, rewards, terminals). `beyond` adds what an ensemble expects after the last step,
+    from how soon a termination followed such states in its data.
     """
     sequences = to_numpy(candidate_action_sequences)
     finite(sequences, "the action sequences")
@@ -34,7 +36,7 @@ def calculate_sum_of_rewards(
         raise InputError(f"got sequences of shape {sequences.shape}, where (N, H, action) is due.")
     function, penalty = reward_function(reward), checked_penalty(penalty, model)
     if isinstance(model, Ensemble):
-        rewards, ends = _follow_ensemble(model, obs, sequences, function, penalty)
+        rewards, ends = _follow_ensemble(model, obs, sequences, function, penalty, beyond)
     else:
         rewards, ends = _follow_function(model, obs, sequences, function)
     alive = np.cumprod(1 - ends[:-1], axis=0)
@@ -44,7 +46,12 @@ def calculate_sum_of_rewards(
 
 @torch.inference_mode()
 def _follow_ensemble(
-    model: Ensemble, obs: Any, sequences: np.ndarray, reward: RewardFunction | None, penalty: float
+    model: Ensemble,
+    obs: Any,
+    sequences: np.ndarray,
+    reward: RewardFunction | None,
+    penalty: float,
+    beyond: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rewards and the probabilities of an end, each (H, elites, N)."""
     world, (count, horizon), layers = model._spaces, sequences.shape[:2], model._elite_layers()
@@ -69,9 +76,11 @@ def _follow_ensemble(
         known = known_rewards(reward, world, *(a.reshape(rewards.size, -1) for a in flat))
         rewards, ends = known[0].reshape(shape), np.maximum(ends, known[1].reshape(shape))
     if penalty:
-        rewards = (
-            rewards - penalty * model._disagreement(outputs.swapaxes(0, 1))[:, None].cpu().numpy()
-        )
+        doubt = model._disagreement(outputs.swapaxes(0, 1))
+        rewards = rewards - penalty * doubt[:, None].cpu().numpy()
+    if beyond and model.outlook.reward:
+        after = (1 - ends[-1]) * model.outlook.worth(model._standardized(state))
+        rewards = np.concatenate([rewards[:-1], rewards[-1:] + after])
     return rewards, ends
 
 
