@@ -19,7 +19,7 @@ NAMES = {
     "ours": "brisk-ppo",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
-    "rejax": "Rejax",
+    "rejax": "Rejax, own environment",
     "rltools": "RLtools",
     "ceiling": "Environment alone",
 }

@@ -82,6 +82,13 @@ def test_the_stored_set_of_format_1_resumes_from_the_command_line():
     assert result["interval"][0] <= result["iqm"] <= result["interval"][1]
 
 
+def test_a_finished_set_takes_more_seeds_though_its_steps_were_rounded(capfd):
+    ppo.train(Match, steps=100, seeds=1, out="set", **SMALL)
+    runs = ppo.train(Match, resume="set", seeds=2, quiet=True).runs
+    assert [(run.status, run.steps) for run in runs] == [("finished", 128)] * 2
+    assert not capfd.readouterr().err
+
+
 def test_a_wrong_name_is_refused_once_and_leaves_no_folder():
     with pytest.raises(InputError, match="Did you mean CartPole-v1"):
         ppo.train("CartPol-v1", seeds=4, out="set", quiet=True)
@@ -107,6 +114,14 @@ def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_
     written = tomllib.loads(result.config.read_text())
     assert result.settings.items() <= written.items() and written["seed"] == "none"
     assert ppo.train(config=result.config, seed=1, quiet=True).config.lr == result.settings["lr"]
+
+
+def test_the_stored_study_resumes_with_its_trials_and_checks():
+    shutil.copytree(ROOT / "tests/fixtures/study-v1", "study")
+    written = tomllib.loads(Path("study/tuned.toml").read_text())
+    result = ppo.tune(resume="study", check_seeds=1, quiet=True)
+    assert (result.trials, result.settings, result.returns) == (3, {}, [93.6])
+    assert tomllib.loads(result.config.read_text()).items() >= written.items()
 
 
 def test_an_unsent_environment_is_refused():

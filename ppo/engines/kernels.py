@@ -376,8 +376,7 @@ def gradient(
     backward(params, layers, activations, deltas, grads, rows)
 
 
-@intrinsic
-def swap_if(_: Any, row: Any, old: Any, new: Any) -> Any:
+def _swap_if(_: Any, row: Any, old: Any, new: Any) -> Any:
     """If `row[0]` is `old`, make it `new` and return True, in one step for all threads."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -385,6 +384,9 @@ def swap_if(_: Any, row: Any, old: Any, new: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(first, args[1], args[2], "seq_cst"), 1)
 
     return numba.boolean(row, numba.int64, numba.int64), generate
+
+
+swap_if: Any = intrinsic(_swap_if)
 
 
 @kernel()

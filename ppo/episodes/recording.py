@@ -90,7 +90,8 @@ def _first_seed(seed: int | None) -> int:
 def _open_envs(settings: dict[str, Any], n: int, seed: int, workers: int | None) -> parallelEnv:
     workers = 0 if workers is None and n == 1 else workers
     # A suite's own vector class can't give each episode its seed.
-    return parallelEnv(n=n, seed=seed, workers=workers, **settings | {"backend": "subprocess"})
+    settings = settings | {"backend": "subprocess"}
+    return parallelEnv(n=n, seed=seed, workers=workers, **settings)
 
 
 def _fill(kept: Episodes, envs: parallelEnv, player: Player, rules: Rules, quiet: bool) -> None:

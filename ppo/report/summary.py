@@ -67,8 +67,9 @@ def summary(run: "Run") -> str:
     speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
     lines = [f"{ENDINGS[run.status]}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
     if run.eval_return is not None:
-        episodes = run.config.eval_episodes
-        lines.append(f"Mean return over {episodes} fresh episodes: {score(run.eval_return)}")
+        count = run.config.eval_episodes
+        episodes = f"{count} fresh episode{'s' * (count > 1)}"
+        lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
     lines += [f"Advice:  {advice}" for advice in run.advice]
     lines.append(f"Saved in {run.dir}")
     if run.status in ("paused", "stopped"):

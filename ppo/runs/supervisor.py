@@ -4,7 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ppo.errors import InputError, RunError, notice, user_code
 from ppo.extensions import method_for
@@ -28,6 +28,7 @@ class Supervisor:
     """Does for the training loop all that isn't learning: saving, reporting and stopping."""
 
     run: Run
+    notes_rounding: ClassVar[bool] = True
 
     def __init__(self, pause_at: int | None, quiet: bool) -> None:
         self.pause_at, self.quiet = pause_at, quiet or is_follower()
@@ -111,7 +112,7 @@ class Supervisor:
         if plan.resumed and run.status == "running":
             with self.interruptible():
                 self._restore_envs(plan, plan.resumed["training"])
-        self._announce(plan, "steps" in request.given)
+        self._announce(plan, self.notes_rounding and "steps" in request.given)
         if not plan.resumed:
             self._prepare()
         self._method.before_rollout(run)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ppo.config import Config
 from ppo.runs.run import Run
+from ppo.runs.supervisor import Supervisor
 from ppo.studies.crew import Crew
 from ppo.training import train
 
@@ -53,10 +54,8 @@ class TrainingJob:
                     run.stop()
             return self.callback(run) if self.callback else None
 
-        # Rounded here, or each of many runs would print the same note about it.
-        size = self.keywords["rollout_length"] * self.keywords["num_envs"]
-        steps = size * math.ceil(self.keywords["steps"] / size)
-        run = train(**self.keywords | {"steps": steps}, quiet=True, callback=after_update)
+        Supervisor.notes_rounding = False  # or each of many runs would print the same note
+        run = train(**self.keywords, quiet=True, callback=after_update)
         ending = run.status, run.steps, run.seconds, run.eval_return, tuple(run.advice)
         return SeedResult(run.config.seed, run.dir, *ending)
 
