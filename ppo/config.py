@@ -77,7 +77,7 @@ class Config:
     entropy_coef: float = setting(0.0, real(0), LEARNING, "weight of the entropy bonus")
     noise_correlation: float | None = setting(
         None, optional(real(0, 1)), LEARNING,
-        "how much exploration noise lasts to the next step; if not given, 0.3 for discrete "
+        "how much exploration noise lasts to the next step; if not given, 0.5 for discrete "
         "actions and else 0",
     )  # fmt: skip
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
