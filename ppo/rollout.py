@@ -18,7 +18,7 @@ from ppo.vector.parallel import parallelEnv
 from ppo.vector.tape import Ending, Tape
 
 # Independent choices cancel out, and may never reach a first reward. With continuous actions, the
-# bias that correlation brings can cost more than it gains. A run records this as "none", so a change
+# bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
 # here would also change the runs that resume.
 CHOICE_CORRELATION = 0.5
 

@@ -11,13 +11,14 @@ from ppo.world.buffer import Transitions
 
 GAMMA, LAMBDA = 0.99, 0.95
 WIDTH, ROUNDS, STEPS_IN_ROUND, BATCH, LR = 32, 6, 60, 256, 3e-3
+LEAST_ENDS = 5  # a fit to fewer is noise, and large enough to drown the rewards
 DOUBLINGS = 8  # after 2**8 steps, the weight of a lambda-return is spent
 
 
 class Outlook(nn.Module):
     """From a standardized state to the mean of GAMMA ** (steps until a termination)."""
 
-    reward: Tensor  # of an ordinary step, or 0 while no termination has been seen
+    reward: Tensor  # of an ordinary step, or 0 until it is fitted
 
     def __init__(self, size: int, seed: int) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class Outlook(nn.Module):
 
     def fit(self, data: Transitions, states: Tensor, following: Tensor, seed: int) -> None:
         """By TD(lambda). `states` and `following` are the data's observations, standardized."""
-        if data.terminals.all() or not data.terminals.any():
+        if data.terminals.all() or data.terminals.sum() < LEAST_ENDS:
             return
         rng, later = np.random.default_rng(seed), successors(data)
         optimizer = torch.optim.AdamW(self.parameters(), LR, fused=True)
