@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo.config import parse_argument
-from ppo.engines.select import choose_engine, make_actor
+from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.errors import InputError
 from ppo.policy.batches import actions_tensor, states_tensor
 from ppo.policy.fit import check_fit
@@ -110,7 +110,8 @@ def collect_trajectories(
     tape = stepper.next_tape(carry.states, length)
     tape.events.masked = carry.masked
     noise = stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape, correlation)
-    stepper.run(tape, actor, noise)
+    with acting_threads(policy, tape.num_envs):
+        stepper.run(tape, actor, noise)
     # Workers report in the order of their environments, which must not show in the result.
     tape.events.endings.sort(key=lambda ending: ending[:2])
     rollout = _to_rollout(tape, actor, envs)

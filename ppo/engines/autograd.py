@@ -27,7 +27,11 @@ class AutogradEngine:
             raise InputError("PPO needs a torch.nn.Module with parameters and an act() method.")
         self.policy: Any = policy
         self.parameters = [p for p in policy.parameters() if p.requires_grad and p.numel()]
-        self.optimizer = torch.optim.Adam(self.parameters, eps=ADAM_EPSILON, foreach=True)
+        is_plain = all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in self.parameters
+        )
+        way: Any = {"fused" if is_plain else "foreach": True}
+        self.optimizer = torch.optim.Adam(self.parameters, eps=ADAM_EPSILON, **way)
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:

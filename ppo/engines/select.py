@@ -1,5 +1,6 @@
 """Choose an engine for a policy. numba is imported only if the compiled one is chosen."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,11 @@ from ppo.engines.base import Engine
 from ppo.engines.flat import FlatNetwork, obstacle
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError
+from ppo.policy.actor_critic import ActorCritic
+from ppo.policy.threads import torch_threads
 from ppo.vector.stepper import Description
+
+FEW_ROWS = 16
 
 
 def choose_engine(policy: Any, wanted: str) -> str:
@@ -30,6 +35,12 @@ def make_engine(policy: Any, engine: str) -> Engine:
     from ppo.engines.compiled import CompiledEngine
 
     return CompiledEngine(policy)
+
+
+def acting_threads(policy: Any, rows: int) -> contextlib.AbstractContextManager[None]:
+    """One thread for a small job. Torch's others spin afterwards, on cores that workers need."""
+    is_small = isinstance(policy, ActorCritic) and not policy._architecture["encoder"]
+    return torch_threads(1) if is_small and rows <= FEW_ROWS else contextlib.nullcontext()
 
 
 def make_actor(policy: Any, engine: str, envs: Description, memory: np.ndarray | None) -> Any:

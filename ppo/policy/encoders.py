@@ -85,8 +85,12 @@ class ImageInput(Normalizer):
     def forward(self, x: Tensor) -> Tensor:
         # Convolutions are quickest channels-last. Reorder while still bytes, then work in place.
         x = _channels_first(x, self.leaf.shape).contiguous(memory_format=torch.channels_last)
-        x = x.to(self.shift.dtype, copy=True)
-        return x.sub_(self.shift[:, None, None]).div_(self.scale[:, None, None]).clamp_(-CLIP, CLIP)
+        x = x.to(self.shift.dtype, copy=True).sub_(self._along_row(self.shift))
+        return x.div_(self._along_row(self.scale)).clamp_(-CLIP, CLIP)
+
+    def _along_row(self, values: Tensor) -> Tensor:
+        """(C, 1, W), laid out as a row of pixels is. A few channels alone wouldn't vectorize."""
+        return values.repeat(self.shape[2], 1).T[:, None]
 
     def measure(self, rows: np.ndarray) -> Moments:
         count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
