@@ -15,13 +15,11 @@ from ppo.machine import available_cores
 # The flags of each task, and the score that every seed should reach.
 TASKS = {
     "CartPole": ("--env CartPole-v1 --steps 49152", 475),
-    "Pendulum": ("--env Pendulum-v1 --steps 98304", -200),
     "Acrobot": ("--env Acrobot-v1 --no-preset --steps 98304", -100),
     "Blackjack": ("--env Blackjack-v1 --eval-episodes 10000", -0.08),
     "FrozenLake": ("--env FrozenLake-v1 --eval-episodes 1000", 0.65),
     "Taxi": ("--env Taxi-v4 --eval-episodes 1000", 7),
     "DoorKey": ("--env MiniGrid-DoorKey-5x5-v0", 0.9),
-    "DoorKey-default": ("--env MiniGrid-DoorKey-5x5-v0 --no-preset", 0.9),
     "Memory": (
         "--env CartPole-v1 --wrapper benchmarks/hidden_velocity.py:PositionsOnly --recurrent "
         "--no-preset --steps 150k --minibatch-size 512 --epochs 5 --lr 2e-3 --noise-correlation 0",

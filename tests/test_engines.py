@@ -181,6 +181,16 @@ def test_a_diverging_update_changes_nothing(engine, epochs):
     assert same_weights(hurt.policy, spared.policy)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_copy_of_a_learner_goes_on_as_the_original_does(engine):
+    make_envs, policy = setting()
+    rollout, learner = collect_trajectories(make_envs(), policy, 8), PPO(policy, engine=engine)
+    learner.update(rollout)
+    twin = copy.deepcopy(learner)
+    assert twin.update(rollout) == learner.update(rollout)
+    assert same_weights(twin.policy, policy)
+
+
 def test_changed_policies_fall_back_to_torch():
     class Custom(ActorCritic):
         def act(self, *args, **keywords):

@@ -69,6 +69,9 @@ class SharedGradient:
         parts = self._parts(len(self._order))
         self._board = np.zeros((parts, LINE), np.int64)
         arrays = self._board, self._order, self._data, self._buffers
+        # Views are taken anew for each board: they would come apart in a copy of the learner.
+        grads, totals = self._buffers[2:]
+        self._result = grads[0, : self._size], totals[0, : kernels.GRAD_NORM + 1]
         self._work: Any = functools.partial(kernels.share_gradient, *arrays)
         with contextlib.suppress(RuntimeError):  # no thread can be started
             for _ in range(0 if self._is_crowded else min(self.threads, parts) - 1):
@@ -87,4 +90,3 @@ class SharedGradient:
         arrays = [kernels.aligned_zeros(parts, n) for n in (used, used + spare, self._size)]
         self._order = np.zeros(rows, np.int64)
         self._buffers = *arrays, np.zeros((parts, LINE))
-        self._result = arrays[2][0, : self._size], self._buffers[3][0, : kernels.GRAD_NORM + 1]
