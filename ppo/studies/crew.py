@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
-import cloudpickle
-
-from ppo.errors import InputError, RunError, describe
+from ppo.errors import InputError, RunError
 from ppo.machine import available_cores
+from ppo.vector.messages import dumps_by_value
 from ppo.vector.process import THREAD_VARIABLES
 
 Item = TypeVar("Item")
@@ -128,10 +127,5 @@ class Crew:
 
 
 def _pickled(job: Job) -> bytes:
-    try:
-        return cloudpickle.dumps(job)
-    except Exception as error:
-        raise InputError(
-            f"the environment, settings or callback can't be sent to another process: "
-            f"{describe(error)}.\nName the environment, or pass a function that makes one."
-        ) from None
+    refusal = "the environment, settings or callback can't be sent to another process"
+    return dumps_by_value(job, refusal, "Name the environment, or pass a function that makes one.")

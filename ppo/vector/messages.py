@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from ppo.errors import InputError, describe
 from ppo.vector.tape import Events
 
 
@@ -44,6 +45,14 @@ def dumps(message: Any) -> bytes:
         return buffer.getvalue()
     except Exception:  # the slower pickler also takes lambdas, and classes from a notebook
         return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+def dumps_by_value(message: Any, refusal: str, advice: str) -> bytes:
+    """For messages with the user's objects, which another process may be unable to import."""
+    try:
+        return cloudpickle.dumps(message)
+    except Exception as error:
+        raise InputError(f"{refusal}: {describe(error)}.\n{advice}") from None
 
 
 def dumps_reply(reply: Any) -> bytes:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from ppo.errors import InputError, RunError, describe, notice
+from ppo.errors import InputError, RunError, notice
 from ppo.seeds import derive_seed
 from ppo.vector.group import CrashError, Share, agreed
-from ppo.vector.messages import dumps, map_file, shared_file
+from ppo.vector.messages import dumps, dumps_by_value, map_file, shared_file
 from ppo.vector.process import WorkerProcess, close_workers
 from ppo.vector.recipe import Recipe
 from ppo.vector.status import IDLE, PHASE, RESTARTS, STATUS_BYTES, STOP, status_view
@@ -246,14 +245,9 @@ def _part(only: Any, envs: slice) -> Any:
 
 
 def _pickled(request: Any) -> bytes:
-    """For requests with the user's objects, which a worker may be unable to import."""
-    try:
-        return cloudpickle.dumps(request)
-    except Exception as error:
-        raise InputError(
-            f"the environment or its arguments can't be sent to a worker: {describe(error)}.\n"
-            "Create such objects inside the environment, or use workers=0."
-        ) from None
+    refusal = "the environment or its arguments can't be sent to a worker"
+    advice = "Create such objects inside the environment, or use workers=0."
+    return dumps_by_value(request, refusal, advice)
 
 
 def _release(processes: list[WorkerProcess], files: Sequence[int], owner: int) -> None:
