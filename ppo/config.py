@@ -92,6 +92,9 @@ class Config:
     hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the tanh layers")
     separate_critic: bool = setting(False, truth, NETWORK, "give the value its own trunk")
     recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
+    initial_std: float = setting(
+        0.6, real(1e-4, 100), NETWORK, "a new policy's noise, as if actions ran from -1 to 1"
+    )
     encoder: Any = setting(
         None, optional(parsing.name_or_object), NETWORK, "your own first layers: file.py:Class"
     )

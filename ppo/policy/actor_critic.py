@@ -46,6 +46,7 @@ class ActorCritic(nn.Module):
         separate_critic: bool = False,
         recurrent: bool = False,
         encoder: Any = None,
+        initial_std: float = DEFAULTS.initial_std,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -73,7 +74,7 @@ class ActorCritic(nn.Module):
             self.actor = nn.Linear(size, self._actions.num_outputs)
             self.critic = nn.Linear(size, 1)
             self._initialize()
-        self.head = ActionHead(self._actions)
+        self.head = ActionHead(self._actions, parse_argument("initial_std", initial_std))
         self.value_normalizer = Normalizer(1)
         self.memory_size: int = 2 * size * len(self.trunks) if recurrent else 0
         self.trained_steps = 0

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ppo.spaces.actions import ActionLayout
 
-INITIAL_STD = 0.6
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a forbidden action's probability times its log is 0 and not NaN.
 FORBIDDEN = -1e30
@@ -32,10 +31,10 @@ class ActionHead(nn.Module):
     center: Tensor
     scale: Tensor
 
-    def __init__(self, layout: ActionLayout) -> None:
+    def __init__(self, layout: ActionLayout, initial_std: float) -> None:
         super().__init__()
         self.layout = layout
-        self.log_std = nn.Parameter(torch.full((layout.num_gaussian,), math.log(INITIAL_STD)))
+        self.log_std = nn.Parameter(torch.full((layout.num_gaussian,), math.log(initial_std)))
         widths = np.maximum(layout.choices, 1)
         first_output = widths.cumsum() - widths
         first_mask = layout.choices.cumsum() - layout.choices

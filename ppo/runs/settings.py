@@ -19,7 +19,8 @@ from ppo.vector.parallel import parallelEnv
 ARCHITECTURE = "hidden", "separate_critic", "recurrent", "encoder"
 # What a run is. Any other setting may change when it resumes.
 MODEL_SHAPE = "model_based", "offline", "members", "model_hidden"
-FIXED = (*ARCHITECTURE, *MODEL_SHAPE, "env", "seed", "backend", "init_from", "pretrain")
+BEGINNING = "seed", "initial_std", "init_from", "pretrain"
+FIXED = (*ARCHITECTURE, *MODEL_SHAPE, *BEGINNING, "env", "backend")
 # What a run did whose checkpoint doesn't say, where that isn't the default.
 UNRECORDED = {"noise_correlation": 0.0}
 # A change in these makes the episodes in progress meaningless.

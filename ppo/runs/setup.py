@@ -83,7 +83,7 @@ def make_learner(plan: Plan, envs: parallelEnv, team: Team) -> "PPO":
             [decode_space(saved[k]) for k in ("observation_space", "action_space")], spaces
         )
     shape = {name: getattr(config, name) for name in ARCHITECTURE}
-    policy = ActorCritic(*spaces, **shape, seed=config.seed)
+    policy = ActorCritic(*spaces, **shape, initial_std=config.initial_std, seed=config.seed)
     if plan.initial:
         load_weights(policy, plan.initial)
     policy._run_settings = record(config)
