@@ -9,7 +9,7 @@ import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, same_weights
 
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
-from ppo.engines import kernels
+from ppo.engines.kernels.network import tanh
 from ppo.policy.batches import flat_actions
 
 ENGINES = ["compiled", "torch"]
@@ -54,8 +54,8 @@ def jiggled(policy, amount):
 
 def test_the_fast_tanh_is_accurate_and_passes_nan():
     xs = np.concatenate([np.linspace(-12, 12, 4001), [1e-20, 1e30, -np.inf]]).astype(np.float32)
-    assert np.abs([kernels.tanh(x) - np.tanh(np.float64(x)) for x in xs]).max() < 1e-6
-    assert np.isnan(kernels.tanh(np.float32("nan")))
+    assert np.abs([tanh(x) - np.tanh(np.float64(x)) for x in xs]).max() < 1e-6
+    assert np.isnan(tanh(np.float32("nan")))
 
 
 CASES = [("vector", actions, False, NETWORKS[0]) for actions in ACTION_SPACES]

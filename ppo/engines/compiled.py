@@ -1,29 +1,22 @@
 """PPO's update on the compiled kernels."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import scipy.linalg  # noqa: F401 (loads the BLAS that numba calls, so that it can be limited)
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from ppo.engines import kernels
+from ppo.engines.alignment import aligned
 from ppo.engines.base import FIGURES, Batch, Objective, Pool
-from ppo.engines.compiled_actor import announcing_compilation
 from ppo.engines.flat import FlatNetwork
+from ppo.engines.kernels.jit import announcing_compilation
+from ppo.engines.kernels.learning import adam
 from ppo.engines.sharing import SharedGradient
 from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.batches import flat_actions, to_numpy
 from ppo.policy.normalizer import CLIP
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
 
 
 class CompiledEngine:
@@ -32,15 +25,14 @@ class CompiledEngine:
         self.gradient = SharedGradient(self.network)
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0
-        if not kernels.adam.signatures:
+        if not adam.signatures:
             self._load_kernels()
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
         before = self.moments.copy(), self.steps
-        # On products this small, BLAS threads cost more than they save.
         try:
-            with _blas().limit(limits=1), self._working_on(self._prepare(batch), objective):
+            with self._working_on(self._prepare(batch), objective):
                 yield
         except BaseException:
             self.moments, self.steps = before
@@ -52,7 +44,7 @@ class CompiledEngine:
         if pool:
             pool(torch.from_numpy(grads))
         self.steps += 1
-        kernels.adam(self.params, grads, self.moments, self.steps, lr, self._settings, figures)
+        adam(self.params, grads, self.moments, self.steps, lr, self._settings, figures)
         self._totals += figures
 
     def totals(self) -> np.ndarray:
@@ -76,13 +68,13 @@ class CompiledEngine:
         self.steps = max((entry[0] for entry in saved.values()), default=0)
 
     def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
-        self.params, self._totals = kernels.aligned(self.network.read()), np.zeros(len(FIGURES))
+        self.params, self._totals = aligned(self.network.read()), np.zeros(len(FIGURES))
         self._settings = np.array(objective, np.float64)
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))
 
     def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
-        """The features, actions, masks and targets that `kernels.gradient` takes."""
+        """The features, actions, masks and targets that `gradient` takes."""
         observations, layout = self.policy._observations, self.policy._actions
         shift, scale = self.network.norms()
         features = observations.features([to_numpy(x) for x in observations.split(batch.states)])

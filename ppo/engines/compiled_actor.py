@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 
-from ppo.engines import kernels
-from ppo.errors import notice
+from ppo.engines.alignment import aligned, aligned_zeros
+from ppo.engines.kernels import acting
+from ppo.engines.kernels.jit import announcing_compilation
+from ppo.engines.kernels.network import ACTION_HEAD, CHUNK, OUTPUTS, READS, VALUE_HEAD, WRITES, tanh
 from ppo.spaces.observations import ObservationLayout
 from ppo.vector.tape import Tape
-
-ACTION_HEAD, VALUE_HEAD = -2, -1  # their rows in the layer table
 
 
 @dataclass
@@ -27,17 +26,17 @@ class CompiledActor:
     memory = None
 
     def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
-        self.params = kernels.aligned(self.params)  # here, since it may have come in a pickle
+        self.params = aligned(self.params)  # here, since it may have come in a pickle
         features = np.empty((tape.num_envs, self.observations.num_features), np.float32)
         arrays = features, tape.masks, noise, tape.actions, tape.log_probs, tape.values
         network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
-        step = functools.partial(kernels.act, *network, *arrays, self._scratch())
+        step = functools.partial(acting.act, *network, *arrays, self._scratch())
         leaves = self.observations.leaves
         is_plain = len(leaves) == 1 and not leaves[0].is_categorical
         plain = tape.obs[0].reshape(tape.length + 1, tape.num_envs, -1)
         # A separate critic runs once, at the end. Between steps, its weights would push the
         # environments out of the processor's cache.
-        reads = self.layers[:, kernels.READS]
+        reads = self.layers[:, READS]
         critic_at = tape.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
 
         def act(t: int) -> bool:
@@ -58,7 +57,7 @@ class CompiledActor:
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""
-        if not kernels.act.signatures:
+        if not acting.act.signatures:
             with announcing_compilation():
                 self._values(np.zeros((1, self.observations.num_features), np.float32))
 
@@ -67,47 +66,27 @@ class CompiledActor:
         log_probs, values = np.zeros((2, 1, len(features)), np.float32)
         network = self.params, self._feeding(VALUE_HEAD), self.columns[:, :0].copy(), self.norms
         arrays = features, nothing.astype(bool), nothing, nothing, log_probs, values
-        kernels.act(*network, *arrays, self._scratch(), 0)
+        acting.act(*network, *arrays, self._scratch(), 0)
         return values[0]
 
     def _scratch(self) -> np.ndarray:
-        activations = self.layers[VALUE_HEAD, kernels.WRITES] + 1
-        return kernels.aligned_zeros(1, activations + self.layers[ACTION_HEAD, kernels.OUTPUTS])[0]
+        activations = CHUNK * (self.layers[VALUE_HEAD, WRITES] + 1)
+        return aligned_zeros(1, activations + self.layers[ACTION_HEAD, OUTPUTS])[0]
 
     def _feeding(self, head: int) -> np.ndarray:
         """The layer table, with no outputs for the layers that `head` doesn't depend on."""
         layers = self.layers.copy()
-        wanted = layers[head, kernels.READS]
+        wanted = layers[head, READS]
         for layer in layers[:ACTION_HEAD][::-1]:
-            if layer[kernels.WRITES] == wanted:
-                wanted = layer[kernels.READS]
+            if layer[WRITES] == wanted:
+                wanted = layer[READS]
             else:
-                layer[kernels.OUTPUTS] = 0
-        if layers[ACTION_HEAD, kernels.READS] != layers[VALUE_HEAD, kernels.READS]:
-            layers[ACTION_HEAD + VALUE_HEAD - head, kernels.OUTPUTS] = 0  # the other head
+                layer[OUTPUTS] = 0
+        if layers[ACTION_HEAD, READS] != layers[VALUE_HEAD, READS]:
+            layers[ACTION_HEAD + VALUE_HEAD - head, OUTPUTS] = 0  # the other head
         return layers
-
-
-def announcing_compilation() -> Any:
-    """A context that tells the user why it is slow, if numba starts to compile."""
-    return numba.core.event.install_listener("numba:compile", _ANNOUNCER)
-
-
-class _Announcer(numba.core.event.Listener):
-    told = False
-
-    def on_start(self, event: Any) -> None:
-        if not self.told:
-            self.told = True
-            notice("Compiling the engine for this machine. It takes some seconds, and is cached.")
-
-    def on_end(self, event: Any) -> None:
-        pass
-
-
-_ANNOUNCER = _Announcer()
 
 
 def warm_up() -> None:
     """Pay numba's start-up cost. A worker does so while its parent imports torch."""
-    kernels.tanh(np.float32(0))
+    tanh(np.float32(0))

@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo.engines import kernels
+from ppo.engines.alignment import aligned_zeros
 from ppo.engines.flat import FlatNetwork
+from ppo.engines.kernels.board import CLOSED, STATE, share_gradient
+from ppo.engines.kernels.learning import GRAD_NORM
+from ppo.engines.kernels.network import ACTION_HEAD, CHUNK, INPUTS, OUTPUTS, VALUE_HEAD, WRITES
 from ppo.machine import available_cores
 
 # Rows times weights. Below this, moving weights between cores costs what a second core saves.
@@ -40,7 +43,7 @@ class SharedGradient:
 
     @contextlib.contextmanager
     def working_on(self, data: tuple[np.ndarray, ...]) -> Iterator[None]:
-        """`data` is as `kernels.share_gradient` takes it."""
+        """`data` is as `share_gradient` takes it."""
         self._data, began, used = data, time.perf_counter(), time.thread_time()
         try:
             yield
@@ -70,23 +73,24 @@ class SharedGradient:
         self._board = np.zeros((parts, LINE), np.int64)
         arrays = self._board, self._order, self._data, self._buffers
         # Views are taken anew for each board: they would come apart in a copy of the learner.
-        grads, totals = self._buffers[2:]
-        self._result = grads[0, : self._size], totals[0, : kernels.GRAD_NORM + 1]
-        self._work: Any = functools.partial(kernels.share_gradient, *arrays)
+        grads, totals = self._buffers[-2:]
+        self._result = grads[0, : self._size], totals[0, : GRAD_NORM + 1]
+        self._work: Any = functools.partial(share_gradient, *arrays)
         with contextlib.suppress(RuntimeError):  # no thread can be started
             for _ in range(0 if self._is_crowded else min(self.threads, parts) - 1):
                 _helpers().submit(self._work, 0, 0)
 
     def _close_board(self) -> None:
         if self._board is not None:
-            self._board[:, kernels.STATE] = kernels.CLOSED
+            self._board[:, STATE] = CLOSED
             self._board = None
 
     def _allocate(self, rows: int) -> None:
-        """Each part has room for any number of rows, but touches only what it uses."""
         layers, parts = self._layers, self._parts(rows)
-        used = rows * (layers[-1, kernels.WRITES] + 1)
-        spare = max(rows * layers[-1, kernels.INPUTS], 3 * layers[-2, kernels.OUTPUTS])
-        arrays = [kernels.aligned_zeros(parts, n) for n in (used, used + spare, self._size)]
+        used = CHUNK * (layers[VALUE_HEAD, WRITES] + 1)
+        sizes = used, used + 3 * layers[ACTION_HEAD, OUTPUTS]
+        grads = aligned_zeros(parts, self._size)
+        transposed = aligned_zeros(parts, grads.shape[1] + layers[:, INPUTS].max())
         self._order = np.zeros(rows, np.int64)
-        self._buffers = *arrays, np.zeros((parts, LINE))
+        arrays = [aligned_zeros(parts, size) for size in sizes]
+        self._buffers = *arrays, transposed, grads, np.zeros((parts, LINE))
