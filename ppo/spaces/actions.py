@@ -106,9 +106,9 @@ class ActionLayout:
             for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
                 name = tree.label("actions", path)
                 batch = tree.as_numbers(self._batch_of(actions, path), (rows, *leaf.shape), name)
-                flat[:, columns] = values = batch.reshape(rows, -1)
-                fine = self._allowed(leaf, values, columns)
-                if not fine.all():
+                flat[:, columns] = batch.reshape(rows, -1)
+                fine = self._allowed(leaf, flat[:, columns], columns)
+                if np.count_nonzero(fine) < fine.size:
                     offender = tree.first_offender(batch, fine.reshape(batch.shape), name)
                     raise InputError(f"{offender}, outside {leaf}")
         except InputError as error:
@@ -123,8 +123,8 @@ class ActionLayout:
     def _allowed(self, leaf: spaces.Space, values: np.ndarray, columns: slice) -> np.ndarray:
         if isinstance(leaf, spaces.Box):  # clipped later
             return ~np.isnan(values)
-        inside = (values >= self.low[columns]) & (values <= self.high[columns])
-        return inside & (values == np.rint(values)) if values.dtype.kind == "f" else inside
+        nearest = np.minimum(np.maximum(np.rint(values), self.low[columns]), self.high[columns])
+        return nearest == values
 
     def convert_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """A mask as booleans of shape (*batch, mask_size).

@@ -108,6 +108,8 @@ class ObservationLayout:
 
     def nest(self, arrays: Sequence[np.ndarray]) -> Any:
         # Indexing with () gives a scalar for a Discrete leaf, as environments do.
+        if not self.is_nested:
+            return arrays[0][()] if self.leaves[0].is_categorical else arrays[0]
         pairs = zip(self.leaves, arrays, strict=True)
         return tree.nest(self.space, [a[()] if leaf.is_categorical else a for leaf, a in pairs])
 

@@ -106,6 +106,8 @@ def nest(
 
 def as_numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
     """`value` as an array of exactly `shape`. Axes of length one may differ; nothing broadcasts."""
+    if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
+        return value
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):

@@ -42,15 +42,15 @@ class Carry:
 
     def after_step(self, tape: Tape) -> "Carry":
         """The carry after a step by hand, which is not recorded for replay."""
-        going = ~(tape.dones[0] | tape.invalid[0])
+        returns, lengths = self.returns + tape.rewards[0], self.lengths + 1
+        memory = None if self.memory is None else self.memory.copy()
+        for i in [ending.env for ending in tape.events.endings] + tape.void_columns():
+            returns[i] = lengths[i] = 0
+            if memory is not None:
+                memory[i] = 0
+        states, histories = [array[1].copy() for array in tape.states], [None] * tape.num_envs
         return Carry(
-            [array[1].copy() for array in tape.states],
-            tape.events.masked,
-            np.where(going, self.returns + tape.rewards[0], 0),
-            (self.lengths + 1) * going,
-            [None] * tape.num_envs,
-            self.ticks + 1,
-            None if self.memory is None else self.memory * going[:, None],
+            states, tape.events.masked, returns, lengths, histories, self.ticks + 1, memory
         )
 
     def after_rollout(self, tape: Tape, memory: np.ndarray | None) -> tuple["Carry", Finished]:

@@ -166,9 +166,8 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         for i, obs in final_observations(self._stepper, tape).items():
             cut = bool(tape.truncated[0, i] and not tape.terminated[0, i])
             infos[i] = {**events.step_info(i), "final_obs": obs, "truncated": cut}
-        if tape.invalid.any():
-            for i in np.flatnonzero(tape.invalid[0]).tolist():
-                infos[i]["valid"] = False
+        for i in tape.void_columns():
+            infos[i]["valid"] = False
         return infos
 
 

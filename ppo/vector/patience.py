@@ -18,16 +18,15 @@ class Patience:
     def __init__(self) -> None:
         self._penalty = self._skips = 0
 
-    def watch(self, poller: Any) -> list[tuple[int, int]]:
-        """What a `select.poll` has ready within a moment, which may be nothing."""
+    def watch(self, poller: Any) -> None:
+        """Return once a `select.poll` has something ready, or after a moment."""
         if self._skips:
             self._skips -= 1
-            return []
+            return
         deadline = time.perf_counter() + AWAKE_SECONDS
         while time.perf_counter() < deadline:
-            if ready := poller.poll(0):
+            if poller.poll(0):
                 self._penalty //= 2
-                return ready
+                return
             os.sched_yield()  # the sender may need this very core
         self._skips, self._penalty = self._penalty, min(2 * self._penalty + 1, MOST_SKIPPED)
-        return []

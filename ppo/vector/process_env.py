@@ -130,8 +130,8 @@ def final_observations(stepper: Stepper, tape: Tape) -> dict[int, Any]:
     """The true last observation of each episode that ended on a tape of one step."""
     nest = stepper.description.observations.nest
     last = {ending.env: nest(ending.obs) for ending in tape.events.endings}
-    if tape.invalid.any():  # a rebuilt environment's episode ends where it was last seen
-        for i in np.flatnonzero(tape.invalid[0] & tape.truncated[0]).tolist():
+    for i in tape.void_columns():
+        if tape.truncated[0, i]:  # a rebuilt environment's episode ends where it was last seen
             last[i] = nest([array[0, i, ...].copy() for array in tape.obs])
     return last
 

@@ -114,6 +114,10 @@ class Tape:
     def dones(self) -> np.ndarray:
         return self.terminated | self.truncated
 
+    def void_columns(self) -> list[int]:
+        """The environments whose first step never happened."""
+        return self.invalid[0].nonzero()[0].tolist()
+
     def void(self, steps: int | slice, envs: int | slice) -> None:
         """Mark steps that never happened. They cut the episode, and are not learned from."""
         self.rewards[steps, envs] = 0

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ppo.errors import InputError, RunError, describe, user_traceback
+from ppo.machine import available_cores
 from ppo.seeds import derive_seed
 from ppo.vector.group import EnvGroup, Share
 from ppo.vector.messages import dumps, dumps_reply, map_file
@@ -136,10 +137,12 @@ def main(
     service = Service(status_view(map_file(status_file), index), tape_file)
     connection, patience, poller = Connection(socket), Patience(), select.poll()
     poller.register(socket, select.POLLIN)
+    # One that stayed awake on its parent's core would hold the parent up.
+    has_own_core = index < available_cores() - 1
     with contextlib.suppress(EOFError, OSError):
         while True:
             connection.send_bytes(service.answer(connection.recv_bytes()))
-            if service.command == "step":
+            if service.command == "step" and has_own_core:
                 patience.watch(poller)
     if hasattr(service, "group"):
         service.group.close()
