@@ -1,6 +1,7 @@
 """The cases, and how the benchmarks start a trainer."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,16 @@ def run_json(*words: object) -> Any:
     if done.returncode:
         raise SystemExit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_timed(*words: object) -> tuple[Any, float]:
+    """The JSON that Python prints in a new process, and the processor time that it took."""
+    with subprocess.Popen(python(*words), cwd=ROOT, stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{words} failed")
+    return json.loads(output), usage.ru_utime + usage.ru_stime
 
 
 def load_kept(name: str) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_json
+from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_timed
 from ppo.config import LEARNING, NETWORK, SETTINGS, Config
 from ppo.config_file import preset_for, record
 from ppo.machine import available_cores
@@ -59,15 +59,15 @@ def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
 
 def measure(settings: dict[str, Any], variant: str) -> dict[str, Any]:
     flags = [word for name in ("env", "seed", "steps") for word in (f"--{name}", settings[name])]
-    flags += ["--eval-episodes", TASKS[settings["env"]].episodes]
+    flags += ["--eval-episodes", TASKS[settings["env"]].episodes, "--json", "--quiet"]
     flags += ["--no-preset"] * (variant == "default")
     with tempfile.TemporaryDirectory() as folder:
         # The result doesn't depend on the workers, so runs go side by side without any.
-        result = run_json("train.py", *flags, "--workers", 0, "--out", folder, "--json")
+        result, seconds = run_timed("train.py", *flags, "--workers", 0, "--out", folder)
         curve = combine([read_columns(Path(folder), "steps", "episode_return")], 1)
     parts = np.array_split(np.column_stack([curve.x, curve.y]), CURVE_POINTS)
     points = [part.mean(axis=0).round(1).tolist() for part in parts if len(part)]
-    figures = {"score": result["eval_return"], "seconds": round(result["seconds"], 1)}
+    figures = {"score": result["eval_return"], "seconds": round(seconds, 1)}
     return {"settings": settings, **figures, "curve": points}
 
 

@@ -145,7 +145,7 @@ def test_recorded_episodes_replay_and_survive_a_file(make, keywords):
     assert [episode.seed for episode in episodes] == list(range(9, 27))
     for episode in episodes[::4]:
         assert replayed(make(), episode) == episode
-    if "recurrent" not in keywords and make is not toys.Picture:  # BLAS rounds by batch size
+    if "recurrent" not in keywords and make is not toys.Picture:  # torch rounds by batch size
         assert record(policy, make, 2, workers=0, **options) == episodes[:2]
     save_episodes(episodes, "episodes")
     loaded = load_episodes("episodes")

@@ -78,7 +78,7 @@ def normalize(raw: Array, norms: Array, features: Array) -> float:
             x = (raw[r, i] - norms[0, i]) / norms[1, i]
             x = FEATURE_CLIP if x > FEATURE_CLIP else x
             features[r, i] = -FEATURE_CLIP if x < -FEATURE_CLIP else x
-    return poison
+    return float(poison)
 
 
 @kernel()

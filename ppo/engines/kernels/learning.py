@@ -46,7 +46,8 @@ def loss_gradient(
     `indices` are some of a minibatch's `rows`, and their share of its means is added to `totals`
     and `std_grads`. `targets` holds each row's old log-prob and advantage.
     """
-    clip, bonus = settings[CLIP], settings[ENTROPY_COEF] / rows
+    share = 1 / rows
+    clip, bonus = settings[CLIP], settings[ENTROPY_COEF] * share
     log_width, gaussian = 0.0, 0
     for c in range(columns.shape[1]):
         if columns[CHOICES, c] == 0:
@@ -85,7 +86,7 @@ def loss_gradient(
         ratio = math.exp(log_ratio)
         clipped = 1 + clip if ratio > 1 + clip else 1 - clip if ratio < 1 - clip else ratio
         stopped = clipped * advantage < ratio * advantage
-        weight = 0.0 if stopped else -ratio * advantage / rows
+        weight = 0.0 if stopped else -ratio * advantage * share
         for k in range(output):
             deltas[r, k] = weight * deltas[r, k] - bonus * entropy_terms[k]
         output, gaussian = 0, 0
@@ -94,10 +95,10 @@ def loss_gradient(
                 std_grads[gaussian] += weight * (kept[output] * kept[output] - 1)
                 output, gaussian = output + 1, gaussian + 1
             output += int(columns[CHOICES, c])
-        totals[POLICY_LOSS] -= (clipped if stopped else ratio) * advantage / rows
-        totals[ENTROPY] += entropy / rows
-        totals[KL] += (ratio - 1 - log_ratio) / rows
-        totals[CLIP_FRACTION] += (clipped != ratio) / rows
+        totals[POLICY_LOSS] -= (clipped if stopped else ratio) * advantage * share
+        totals[ENTROPY] += entropy * share
+        totals[KL] += (ratio - 1 - log_ratio) * share
+        totals[CLIP_FRACTION] += (clipped != ratio) * share
 
 
 @kernel()
