@@ -25,12 +25,12 @@ class Config:
     env: Any = setting(
         None, optional(parsing.name_or_object), RUN, "an id, module:Id or path/file.py:Class"
     )
-    steps: int = setting(100_000, count(0), RUN, "total over all environments: 100000, 100k, 1e5")
+    steps: int = setting(100_000, count(0), RUN, "total over all copies: 5000, 50k, 1e6")
     seed: int | None = setting(
         None, optional(count(0, 2**63 - 1)), RUN, "drawn and recorded if not given"
     )
     stop_at_return: float | None = setting(
-        None, optional(real()), RUN, "stop once the recent mean training return reaches this"
+        None, optional(real()), RUN, "stop at this mean training return"
     )
     eval_episodes: int = setting(10, count(0), RUN, "fresh episodes that score the final policy")
     init_from: str | None = setting(
@@ -93,7 +93,7 @@ class Config:
     separate_critic: bool = setting(False, truth, NETWORK, "give the value its own trunk")
     recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
     initial_std: float = setting(
-        0.6, real(1e-4, 100), NETWORK, "a new policy's noise, as if actions ran from -1 to 1"
+        0.6, real(1e-4, 100), NETWORK, "first noise, for actions in [-1, 1]"
     )
     encoder: Any = setting(
         None, optional(parsing.name_or_object), NETWORK, "your own first layers: file.py:Class"

@@ -15,6 +15,7 @@ import tomli_w
 
 from ppo.config import SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
+from ppo.files import write_atomically
 from ppo.importing import PLACEHOLDER, name_of
 
 PRESETS = Path(__file__).parent / "presets"
@@ -59,6 +60,10 @@ def record(config: Config) -> dict[str, Any]:
     settings["hidden"] = list(config.hidden)
     settings["env_kwargs"] = _plain(config.env_kwargs)
     return settings
+
+
+def write_settings(path: Path, settings: Mapping[str, Any], changes: Iterable[str] = ()) -> None:
+    write_atomically(path, to_toml(settings, changes).encode())
 
 
 def to_toml(settings: Mapping[str, Any], changes: Iterable[str] = ()) -> str:

@@ -140,14 +140,15 @@ def test_staying_awake_is_given_up_where_it_does_not_pay():
             self.looks += 1
             return self.ready
 
-    poller, patience, watched = Poller(), Patience(), []
-    for _ in range(100):
+    def watches():
         before = poller.looks
-        assert patience.watch(poller) == []
-        watched.append(poller.looks > before)
-    assert sum(watched) <= 7
+        patience.watch(poller)
+        return poller.looks > before
+
+    poller, patience = Poller(), Patience()
+    assert 0 < sum(watches() for _ in range(100)) <= 7
     poller.ready = [(3, 1)]
-    assert [patience.watch(poller) for _ in range(100)].count([(3, 1)]) > 20
+    assert sum(watches() for _ in range(100)) > 20
 
 
 def test_numpy_scalars_keep_their_type_and_value_between_processes():

@@ -24,11 +24,16 @@ def add_settings(
 ) -> Any:
     """Add these settings and the flags beside them. Returns the group of the run's flags."""
     parser.add_argument("env_name", nargs="?", help=argparse.SUPPRESS)
+    parser.epilog = "A preset may replace a [default]. --no-NAME turns the switch --NAME off."
     titles = dict.fromkeys(SETTINGS[name]["group"] for name in names)
     groups = {title: parser.add_argument_group(title) for title in titles}
     for name in names:
         default = (defaults or {}).get(name, SETTINGS[name]["default"])
-        groups[SETTINGS[name]["group"]].add_argument(flag(name), **_options(name, default))
+        group = groups[SETTINGS[name]["group"]]
+        if isinstance(default, bool):
+            _add_switch(group, name, default)
+        else:
+            group.add_argument(flag(name), **_options(name, default))
     add = groups[RUN].add_argument
     add("--out", metavar="DIR", help="its folder [a new one under checkpoints/]")
     add("--config", metavar="FILE", help="settings in a TOML file")
@@ -39,10 +44,14 @@ def add_settings(
     return groups[RUN]
 
 
+def _add_switch(group: Any, name: str, default: bool) -> None:
+    text = SETTINGS[name]["help"] + " [on]" * default
+    group.add_argument(flag(name), action="store_true", help=text)
+    group.add_argument(flag(f"no_{name}"), action="store_false", dest=name, help=argparse.SUPPRESS)
+
+
 def _options(name: str, default: Any) -> dict[str, Any]:
     text = SETTINGS[name]["help"]
-    if isinstance(default, bool):
-        return {"help": text + " [on]" * default, "action": argparse.BooleanOptionalAction}
     if default not in (None, ()):
         text += f" [{' '.join(map(str, default)) if isinstance(default, tuple) else default}]"
     shape = SHAPES.get(name, {"metavar": "NAME" if isinstance(default, str) else "N"})

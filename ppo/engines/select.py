@@ -19,7 +19,7 @@ FEW_ROWS = 16
 
 
 def choose_engine(policy: Any, wanted: str) -> str:
-    """ "compiled" or "torch"."""
+    """Returns "compiled" or "torch"."""
     wanted = parse_argument("engine", wanted)
     if wanted == "torch":
         return wanted

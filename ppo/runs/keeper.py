@@ -8,9 +8,8 @@ from typing import Any
 
 from ppo.archive import write_archive
 from ppo.checkpoint import describe_policy, load_weights
-from ppo.config_file import to_toml
+from ppo.config_file import write_settings
 from ppo.errors import RunError, notice
-from ppo.files import write_atomically
 from ppo.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS, env_label
 from ppo.report.curve import draw_curve
 from ppo.report.metrics import MetricsFile
@@ -128,8 +127,7 @@ class Keeper(Follower):
             self._board.write()
 
     def _write_config(self, folder: Path) -> None:
-        text = to_toml(self.run.policy._run_settings, self.changes)
-        write_atomically(folder / CONFIG, text.encode())
+        write_settings(folder / CONFIG, self.run.policy._run_settings, self.changes)
 
     def _write(self, folder: Path) -> None:
         # The checkpoint goes last, so that the other files are never behind it.

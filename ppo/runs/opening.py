@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo.config_file import record, to_toml
+from ppo.config_file import record, write_settings
 from ppo.errors import InputError, RunError
-from ppo.files import write_atomically
 from ppo.locations import CONFIG, STUDY
 from ppo.report.tensorboard_log import require_tensorboard
 from ppo.runs.folder import RunFolder
@@ -64,7 +63,7 @@ def _claim(request: Request, team: Team, stack: contextlib.ExitStack) -> tuple[P
     stack.callback(folder.close)
     try:
         with writing_in(folder.name):
-            write_atomically(folder.path / CONFIG, to_toml(record(plan.config)).encode())
+            write_settings(folder.path / CONFIG, record(plan.config))
     except RunError:
         folder.discard()
         raise

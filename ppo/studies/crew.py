@@ -1,20 +1,18 @@
 """Run jobs side by side, each in a process whose crash takes no other job with it."""
 
 import contextlib
-import os
 import pickle
 import queue
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
+from ppo.children import start_child
 from ppo.errors import InputError, RunError
 from ppo.machine import available_cores
 from ppo.vector.messages import dumps_by_value
-from ppo.vector.process import THREAD_VARIABLES
 
 Item = TypeVar("Item")
 # A job gets a function through which it reports to its caller, and hears the answer.
@@ -29,15 +27,8 @@ class Hand:
     """A process that runs one job after another. When its input closes, it saves and ends."""
 
     def __init__(self, threads: int) -> None:
-        path = [os.path.abspath(entry) for entry in sys.path]
-        program = f"import sys; sys.path[:] = {path!a}; from ppo.studies.hand import main; main()"
-        self.process: Any = subprocess.Popen(
-            [sys.executable, "-u", "-c", program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the parent
-            env=dict.fromkeys(THREAD_VARIABLES, str(threads)) | dict(os.environ),
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = start_child("ppo.studies.hand", (), threads, **pipes)
 
     def run(self, job: bytes, answer: Callable[[Any], Any]) -> Any:
         """The job's result. Raises EOFError if the process has ended."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo.config import Config, parse_value
-from ppo.config_file import read_settings, record, to_toml
+from ppo.config_file import read_settings, record, write_settings
 from ppo.errors import InputError, RunError, notice
 from ppo.files import write_atomically
 from ppo.importing import name_of
@@ -41,7 +41,7 @@ def train_seeds(
         stack.enter_context(discarding_if_refused(folder, not request.resume))
         stack.enter_context(stopping_on_signals(resume_command(folder.name)))
         with writing_in(folder.name):
-            write_atomically(folder.path / CONFIG, to_toml(record(config)).encode())
+            write_settings(folder.path / CONFIG, record(config))
             text = json.dumps({"format_version": FORMAT_VERSION, "seeds": total})
             write_atomically(folder.path / SEEDS, text.encode())
         crew = stack.enter_context(Crew(total))

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ppo.config import Config, flag
-from ppo.config_file import read_settings, record, to_toml
+from ppo.config_file import read_settings, record, write_settings
 from ppo.errors import InputError, RunError, missing_package
-from ppo.files import write_atomically
 from ppo.locations import CONFIG, RUNS, STUDY
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
@@ -130,7 +129,7 @@ def _create(request: Request, stack: contextlib.ExitStack) -> tuple[RunFolder, C
     folder = RunFolder.create(request.out, base.env)
     stack.callback(folder.close)
     with writing_in(folder.name):
-        write_atomically(folder.path / CONFIG, to_toml(record(base)).encode())
+        write_settings(folder.path / CONFIG, record(base))
     return folder, base
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ppo.config import parse_settings, parse_value
-from ppo.config_file import read_settings, record, to_toml
+from ppo.config_file import read_settings, record, write_settings
 from ppo.errors import InputError, RunError, notice
-from ppo.files import write_atomically
 from ppo.importing import name_of
 from ppo.locations import TUNED
 from ppo.parsing import count
@@ -79,9 +78,8 @@ def tune(
         winner = study.winner()
         returns, baseline = _check(study, crew, winner, checks)
         kept = winner if mean(returns) >= mean(baseline) else {}
-        text = to_toml(record(study.base) | kept | {"seed": None})
         with writing_in(folder.name):
-            write_atomically(folder.path / TUNED, text.encode())
+            write_settings(folder.path / TUNED, record(study.base) | kept | {"seed": None})
         result = Tuning(folder.name, folder.name / TUNED, winner, study.done(), returns, baseline)
     if not quiet:
         say(_summary(result))

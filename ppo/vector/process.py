@@ -6,37 +6,29 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-# Left alone, every maths library would take every core in every worker.
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+from ppo.children import start_child
+
 CLOSE_SECONDS = 3
 
 
 class WorkerProcess:
-    """Started with `subprocess`: multiprocessing would import the user's main script again."""
-
     def __init__(self, index: int, status_file: int, tape_file: int) -> None:
         ours, theirs = socket.socketpair()
         from_main_thread = threading.current_thread() is threading.main_thread()
         files = (theirs.fileno(), status_file, tape_file)
-        path = [os.path.abspath(entry) for entry in sys.path]
-        program = (
-            f"import sys; sys.path[:] = {path!a}; from ppo.vector.worker import main; "
-            f"main(*{(os.getpid(), from_main_thread, index, *files)})"
-        )
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", program],
+            self.process = start_child(
+                "ppo.vector.worker",
+                (os.getpid(), from_main_thread, index, *files),
+                threads=1,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what an environment prints must not mix with results
                 pass_fds=files,
-                start_new_session=True,  # Ctrl-C is for the parent
-                env=dict.fromkeys(THREAD_VARIABLES, "1") | dict(os.environ),
             )
         self.connection = Connection(ours.detach())
         self.socket = self.connection.fileno()
