@@ -24,7 +24,10 @@ def save(policy: Any, path: str | os.PathLike[str]) -> None:
     A planner or an ensemble from `ppo.world` is written the same way.
     """
     if not (isinstance(policy, ActorCritic) or hasattr(policy, "_describe")):
-        raise InputError(f"save() takes an ActorCritic, not {type(policy).__name__}.")
+        raise InputError(
+            f"save() takes an ActorCritic, not {type(policy).__name__}. "
+            "For a module of your own, use torch.save(policy.state_dict(), path)."
+        )
     path = Path(path).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file, such as policy.safetensors.")

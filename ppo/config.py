@@ -155,6 +155,10 @@ OTHER_NAMES = {
     "ent_coef": "entropy_coef",
     "vf_coef": "value_coef",
     "clip_range": "clip",
+    "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+    "log_std_init": "initial_std",
+    "use_sde": "noise_correlation",
     "environment": "env",
     "env_id": "env",
 }

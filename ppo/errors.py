@@ -5,7 +5,8 @@ import difflib
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+
+OURS = "ppo", "contextlib", "importlib"  # the packages through which a user's code is called
 
 
 class InputError(ValueError):
@@ -29,9 +30,8 @@ def describe(error: BaseException) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """The traceback of `error` from the first frame that is not the trainer's own."""
-    ours = (Path(__file__).parent, Path(contextlib.__file__))
     frames = error.__traceback__
-    while frames and any(Path(frames.tb_frame.f_code.co_filename).is_relative_to(p) for p in ours):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in OURS:
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
@@ -58,7 +59,8 @@ def evaluate(
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
 
     `policy` is anything with `predict`, or a run's folder or file. `env` defaults to the one it was
-    trained in, whose arguments, wrappers and time limit apply unless others are given.
+    trained in, whose arguments, wrappers and time limit apply unless others are given. It may also
+    be an environment that is already made, which is left open.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), parse_argument("seed", seed)
     seed = derive_seed(None, "evaluation") if seed is None else seed
@@ -110,12 +112,12 @@ def _open_envs(
     policy: Any, given: dict[str, Any], episodes: int, seed: int, screen: Screen | None, trust: bool
 ) -> Iterator[tuple[parallelEnv, str]]:
     env = given["env"]
-    if isinstance(env, parallelEnv | VectorEnv):
+    if isinstance(env, parallelEnv | VectorEnv | gym.Env):
         if given["env_kwargs"] or given["wrapper"]:
             raise InputError(
                 "env_kwargs and wrapper can't be applied to environments already made."
             )
-        yield env if isinstance(env, parallelEnv) else parallelEnv(env), name_of(env)
+        yield _borrow(env), name_of(env)
         return
     settings = env_settings(policy, given, trust)
     if screen:
@@ -124,3 +126,10 @@ def _open_envs(
         envs = parallelEnv(n=copies_for(policy, episodes), seed=seed, workers=0, **settings)
     with envs:
         yield envs, name_of(settings["env_name"])
+
+
+def _borrow(env: Any) -> parallelEnv:
+    """What the caller made is the caller's to close."""
+    if isinstance(env, gym.Env):
+        return parallelEnv(lambda: env, 1, workers=0)
+    return env if isinstance(env, parallelEnv) else parallelEnv(env)

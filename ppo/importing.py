@@ -14,6 +14,7 @@ from ppo.errors import InputError, suggest, user_code
 
 # Stands, in a saved config, for an object that only the user's program can supply again.
 PLACEHOLDER = "<python "
+RELATIVE_IMPORT = re.compile(rb"^\s*from\s*\.[\w.]*\s+import\b", re.MULTILINE)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -86,18 +87,43 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         neighbors = (file.name for file in path.parent.glob("*.py"))
         raise InputError(f"there is no file {path}.{suggest(path.name, neighbors)}")
-    _add_to_path(path.parent)
+    root = _package_root(path)
+    # For its imports of `sibling`, of `package.sibling`, and of `folder.sibling` from here.
+    for folder in (path.parent, *([root.parent] if _is_package(root) else []), Path.cwd()):
+        _add_to_path(folder)
     importlib.invalidate_caches()
-    if path.stem.isidentifier() and _origin(path.stem) == path:
-        return importlib.import_module(path.stem)
-    # The file's own name means another module, so it gets one that is the same in every process.
-    name = "user_file_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    if not RELATIVE_IMPORT.search(path.read_bytes()):
+        return _import_at(path.stem, path)
+    inner = path.relative_to(root).with_suffix("").parts
+    package = _import_at(root.name, root).__name__
+    return importlib.import_module(".".join([package, *inner]).removesuffix(".__init__"))
+
+
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file()
+
+
+def _package_root(path: Path) -> Path:
+    """The outermost package around a file, or else its folder."""
+    root = path.parent
+    while root != root.parent and _is_package(root) and _is_package(root.parent):
+        root = root.parent
+    return root
+
+
+def _import_at(name: str, path: Path) -> ModuleType:
+    """Import a file or a folder, under its own name unless that means another module."""
+    file = path / "__init__.py" if path.is_dir() else path
+    if name.isidentifier() and _origin(name) == file:
+        return importlib.import_module(name)
+    name = "user_file_" + hashlib.sha256(bytes(path)).hexdigest()[:12]  # alike in every process
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
+        spec = importlib.util.spec_from_file_location(name, file)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            if file.exists():  # a folder need have no __init__.py
+                spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise

@@ -113,6 +113,12 @@ def mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def function(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError("a function")
+    return value
+
+
 def name_or_object(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value).strip()

@@ -88,7 +88,10 @@ class PredictPlayer(Player):
 
     def __init__(self, policy: Any, envs: parallelEnv, deterministic: bool) -> None:
         if not hasattr(policy, "predict"):
-            raise InputError(f"the policy needs a predict() method, and {policy!r:.60} has none.")
+            raise InputError(
+                f"the policy needs a predict() method, and {type(policy).__name__} has none.\n"
+                "Add predict(self, obs), which returns the action for one observation."
+            )
         super().__init__(policy, envs)
         self.deterministic = deterministic
         if hasattr(policy, "_attach"):  # a planner, which may ask the environment for rewards
@@ -109,7 +112,9 @@ def predict(policy: Any, obs: Any, deterministic: bool, mask: Any) -> Any:
     """Call `predict` with the keywords that it takes."""
     offered = {"deterministic": deterministic, "mask": mask}
     keywords = {k: v for k, v in offered.items() if v is not None and accepts(policy.predict, k)}
-    return policy.predict(obs, **keywords)
+    action = policy.predict(obs, **keywords)
+    has_state = type(action) is tuple and len(action) == 2 and action[1] is None
+    return action[0] if has_state else action  # Stable-Baselines3 returns (action, None)
 
 
 def as_batch(action: Any) -> Any:

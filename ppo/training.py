@@ -7,7 +7,7 @@ from typing import Any
 from ppo.config import parse_settings, parse_value
 from ppo.config_file import read_settings
 from ppo.extensions import train_seeds
-from ppo.parsing import count, optional
+from ppo.parsing import count, function, optional
 from ppo.runs.folder import resumes_a_set
 from ppo.runs.opening import Request
 from ppo.runs.run import Run
@@ -38,6 +38,7 @@ def train(
     given = read_settings(config) if config else {}
     given |= parse_settings(settings if env is None else {"env": env, **settings})
     request = Request(given, out, resume, not no_preset)
+    parse_value("callback", callback, optional(function))
     pause = parse_value("pause_at", pause_at, optional(count(0)))
     if seeds is not None or resumes_a_set(resume, out):
         return train_seeds(request, seeds, pause, quiet, callback)

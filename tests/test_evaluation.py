@@ -14,6 +14,7 @@ from PIL import Image
 import ppo
 from envs import Reach
 from ppo import ActorCritic, InputError, RunError, evaluate
+from ppo.episodes import record
 
 SAMPLE = ROOT / "checkpoints/cartpole.safetensors"
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -54,6 +55,26 @@ def test_a_policy_needs_only_predict_of_one_observation():
     assert result.returns == [5, 5, 5] and result.infos == {"is_success": 1}
 
 
+def test_an_environment_already_made_is_played_and_left_open():
+    class Paired:  # as Stable-Baselines3's models are
+        def predict(self, obs, deterministic=False):
+            return int(obs[2] > 0), None
+
+    class Plain:
+        def predict(self, obs):
+            return int(obs[2] > 0)
+
+        def reset(self):
+            pass
+
+    env, closed = gym.make("CartPole-v1"), []
+    env.close = lambda: closed.append(True)
+    expected = [by_hand(Plain(), gym.make("CartPole-v1"), seed) for seed in (7, 8, 9)]
+    assert evaluate(Paired(), env, 3, seed=7).returns == expected and not closed
+    with pytest.raises(InputError, match=r"object has none.\nAdd predict"):
+        evaluate(object(), env)
+
+
 def test_episodes_that_never_end_are_capped_and_reported(monkeypatch, capsys):
     monkeypatch.setattr("ppo.evaluation.EPISODE_CAP", 6)
     policy = ActorCritic(toys.Counter.observation_space, toys.Counter.action_space)
@@ -73,6 +94,13 @@ def test_the_environment_is_rebuilt_as_it_was_trained():
     assert evaluate(run.policy, episodes=1, env_kwargs={"length": 2}).lengths == [2]
     with pytest.raises(InputError, match="policy's observation space"):
         evaluate(run.dir, "CartPole-v1")
+
+
+def test_a_wrapper_that_is_named_again_needs_no_trust():
+    run = ppo.train(toys.Counter, steps=64, wrapper=toys.Doubled, **SMALL)
+    score = evaluate(run.dir, toys.Counter, 1, wrapper=[toys.Doubled]).mean
+    episode = record(run.dir, toys.Counter, 1, wrapper=[toys.Doubled])[0]
+    assert score == episode.rews.sum() == 2 * evaluate(run.dir, toys.Counter, 1, wrapper=[]).mean
 
 
 def test_a_broken_environment_gives_no_score():

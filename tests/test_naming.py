@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toys
+from conftest import finish, start
 from gymnasium import spaces
 
 from ppo import InputError, RunError, parallelEnv
@@ -39,6 +40,30 @@ def test_a_file_may_import_its_neighbors_register_ids_and_share_a_librarys_name(
     assert hasattr(sys.modules["random"], "gauss")
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("folder", "is_package", "line"),
+    [
+        ("robots", True, "from .parts import Counter"),
+        ("robots", True, "from robots.parts import Counter"),
+        ("loose", False, "from loose.parts import Counter"),
+        ("my loose", False, "from . import parts; Counter = parts.Counter"),
+        ("envs", True, "from .parts import Counter"),  # the project has an `envs` too
+        ("robots/arms", True, "from ..arms.parts import Counter"),
+    ],
+)
+def test_a_file_may_import_from_its_package(tmp_path, folder, is_package, line, workers):
+    (tmp_path / folder).mkdir(parents=True)
+    for inner in (folder, folder.split("/")[0]) if is_package else ():
+        (tmp_path / inner / "__init__.py").touch()
+    (tmp_path / folder / "parts.py").write_text("from toys import Counter")
+    (tmp_path / folder / "arm.py").write_text(f"{line}\nclass Arm(Counter): pass")
+    making = f"parallelEnv('{folder}/arm.py:Arm', 2, workers={workers})"
+    program = f"from ppo import parallelEnv; print({making}.step([0, 0])[1])"
+    # Like an installed command, -P keeps the working directory off the path.
+    assert finish(start("-P", "-c", program)) == (0, "[1. 1.]\n", "")
+
+
 def test_wrappers_apply_in_order_with_their_arguments():
     wrappers = [toys.named("Doubled(factor=3)"), "ClipReward(0, 2)", "toys.Doubled", toys.Doubled]
     assert first_reward(toys.Counter, wrappers=wrappers, workers=1) == 8
@@ -66,6 +91,7 @@ def test_the_old_gym_interface_is_seeded_and_keeps_its_time_limits():
         (str(toys.HERE), {}, "name the class"),
         (str(toys.HERE.with_name("toy.py:Counter")), {}, "Did you mean toys.py"),
         (toys.Counter(), {}, "lambda: MyEnv"),
+        (gym.make("CartPole-v1"), {}, r'lambda: gym.make\("CartPole-v1"\)'),
         (lambda: 3, {}, "has no reset"),
         (toys.Counter, {"env_kwargs": {"lenght": 1}}, "Did you mean length"),
         ("Pendulum-v1", {"env_kwargs": {"gravity": 1}}, "It takes render_mode, g"),
@@ -91,8 +117,9 @@ def test_a_factory_that_returns_one_object_twice_is_refused(workers):
 
 def test_an_error_on_import_shows_the_users_traceback(tmp_path):
     (tmp_path / "broken_env.py").write_text("import not_installed_anywhere")
-    with pytest.raises(RunError, match=r"(?s)broken_env.py\", line 1.*not_installed_anywhere"):
+    with pytest.raises(RunError, match=r"(?s)broken_env.py\", line 1.*not_installed") as raised:
         first_reward("broken_env.py:Env")
+    assert str(raised.value).count('File "') == 1
 
 
 def test_spaces_without_numbers_are_left_out_of_a_dict_and_refused_elsewhere(capsys):

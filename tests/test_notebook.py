@@ -24,6 +24,7 @@ def test_the_quickstart_solves_cartpole(monkeypatch):
     text = "".join(output.get("text", "") for output in outputs)
     shown = [output.get("data", {}) for output in outputs]
     assert float(re.search(r"mean return: ([\d.]+)", text)[1]) >= 475
+    assert float(re.search(r"my policy's return: ([\d.]+)", text)[1]) >= 200
     assert "mine 5.0" in text and "\r" not in text
     assert any("image/png" in data for data in shown)
     assert any("data:image/gif;base64,R0lGOD" in data.get("text/html", "") for data in shown)

@@ -1,7 +1,7 @@
 """Record a policy's episodes."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ def record(
     seed: int | None = None,
     deterministic: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrapper: Sequence[Any] | None = None,
     max_episode_steps: int | None = None,
     workers: int | None = None,
     trust: bool = False,
@@ -44,7 +45,7 @@ def record(
     if isinstance(policy, str | os.PathLike):
         policy = load(policy, trust=trust)
     given = {"env": env, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    settings = env_settings(policy, given, trust)
+    settings = env_settings(policy, given | {"wrapper": wrapper}, trust)
     kept = Episodes() if into is None else into
     with _open_envs(settings, copies_for(policy, episodes), seed, workers) as envs:
         kept.observation_space, kept.action_space = envs.observation_space, envs.action_space

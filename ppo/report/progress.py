@@ -39,13 +39,15 @@ class Progress:
 
     def __init__(self, done: int, total: int, unit: str) -> None:
         self.first, self.total, self.unit = done, total, unit
-        self._began = time.monotonic()
+        self._began, self._done = time.monotonic(), done
         self._drawn_at = -math.inf
         self._undrawn: tuple[int, float, int, float] | None = None
 
     def show(self, done: int, recent_return: float, steps: int) -> None:
         """`steps` counts the environment steps since this display opened."""
-        now = time.monotonic()
+        if done == self._done:
+            return
+        now, self._done = time.monotonic(), done
         self._undrawn = done, recent_return, steps, max(now - self._began, 1e-6)
         if now - self._drawn_at >= self.interval:
             self._drawn_at = now

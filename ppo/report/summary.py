@@ -74,10 +74,17 @@ def summary(run: "Run") -> str:
     lines.append(f"Saved in {run.dir}")
     if run.status in ("paused", "stopped"):
         lines.append(f"Resume:  {resume_command(run.dir)}")
-    settings = run.policy._run_settings
+    settings, draws = run.policy._run_settings, _may_draw(run)
+    verb = "Watch" if draws else "Score"
     if PLACEHOLDER in repr(settings):
-        lines.append("Watch:   ppo.evaluate(run.policy, env, render=True)")
+        lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
     elif run.config.env is not None:
         trust = ["--trust"] if named_code(settings) else []
-        lines.append(f"Watch:   {command('evaluate', run.dir, '--render', *trust)}")
+        lines.append(f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}")
     return "\n".join(lines)
+
+
+def _may_draw(run: "Run") -> bool:
+    if run.config.backend != "subprocess" or run.config.offline:  # these know no render modes
+        return True
+    return bool(run.envs._stepper.description.metadata.get("render_modes"))

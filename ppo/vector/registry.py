@@ -32,9 +32,11 @@ def find_env(name: Any) -> EnvSpec | Callable[..., Any]:
     if isinstance(name, EnvSpec) or callable(name):
         return name
     if hasattr(name, "step"):
+        known = getattr(getattr(name, "spec", None), "id", None)
+        example = f'lambda: gym.make("{known}")' if known else "lambda: MyEnv(size=5)"
         raise InputError(
             f"got a {type(name).__name__} object, but each copy needs its own environment.\n"
-            "Pass the class, its id or a function that makes one, such as lambda: MyEnv(size=5)."
+            f"Pass the class, its id or a function that makes one, such as {example}."
         )
     raise InputError(f"an environment is an id, a class or a function, not {name!r:.60}.")
 
