@@ -15,6 +15,7 @@ from conftest import ROOT, SMALL, same_weights
 import ppo
 from ppo import InputError
 from ppo.archive import read_archive, write_archive
+from ppo.world import Ensemble
 
 FIXTURE = ROOT / "tests/fixtures/run-v1"
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -41,6 +42,24 @@ def test_a_version_1_run_opens_and_resumes():
     shutil.copytree(FIXTURE, "run")
     run = ppo.train(resume="run", quiet=True)
     assert run.metrics["steps"] == [64, 128, 192, 256] and run.policy.inputs.vector.count == 256
+
+
+def test_a_version_1_policy_with_an_image_nested_spaces_and_memory_opens():
+    policy = ppo.load(FIXTURE.parent / "nested-v1.safetensors")
+    rest = {"z": (1, {"deep": [0.5, -1.0]}), "a": [1, 0, 1]}
+    obs = {"frame": np.arange(192, dtype=np.uint8).reshape(8, 8, 3), "rest": rest}
+    for expected in ([0.950063, 1.068310, 0, 0.518545, 0], [0.948174, 1.070297, 0, 0.519144, 0]):
+        action = policy.predict(obs)
+        assert [*action["z"], *action["a"]] == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_version_1_run_with_a_learned_model_opens_and_resumes():
+    shutil.copytree(FIXTURE.parent / "model-run-v1", "run")
+    assert ppo.load("run").predict([1, 0, 0.5]) == pytest.approx([-0.029873], abs=1e-5)
+    after = Ensemble.load("run").predict([[1, 0, 0.5]], [[1.0]]).next_obs
+    assert after[:, 0, 2] == pytest.approx([-0.645909, -0.111928], abs=1e-4)
+    run = ppo.train(resume="run", quiet=True)
+    assert run.metrics["steps"] == [20, 40] and len(run.learner.buffer) == 40
 
 
 def test_any_plain_data_comes_back_and_the_metadata_is_strict_json():
