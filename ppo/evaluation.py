@@ -128,8 +128,15 @@ def _open_envs(
         yield envs, name_of(settings["env_name"])
 
 
+class _LeftOpen(gym.Wrapper):
+    """Older Gymnasiums close a vector environment when it is dropped."""
+
+    def close(self) -> None:
+        pass
+
+
 def _borrow(env: Any) -> parallelEnv:
     """What the caller made is the caller's to close."""
     if isinstance(env, gym.Env):
-        return parallelEnv(lambda: env, 1, workers=0)
+        return parallelEnv(lambda: _LeftOpen(env), 1, workers=0)
     return env if isinstance(env, parallelEnv) else parallelEnv(env)

@@ -44,7 +44,7 @@ def test_json_is_alone_on_standard_output_whatever_the_env_prints():
     ]
     status, output, errors = finish(start(ROOT / "train.py", "--env", toys.named("Untidy"), *flags))
     result = json.loads(output)
-    assert status == 0 and "stepped" in errors and "evaluate.py run --render --trust" in errors
+    assert status == 0 and "stepped" in errors and "evaluate.py run --trust" in errors
     assert result.pop("steps_per_second") == pytest.approx(64 / result.pop("seconds"))
     assert 0 <= result.pop("eval_return") <= 5
     assert result == {"run_dir": "run", "steps": 64, "engine": "compiled", "workers": 0}
@@ -65,6 +65,7 @@ def test_a_terminal_gets_a_live_bar():
     text = os.read(ours, 100_000).decode()
     os.close(ours)
     assert all(word in text for word in ("━", "100%", "return", "steps/s", "left", "Watch:"))
+    assert "--render" in text
 
 
 @pytest.mark.parametrize(

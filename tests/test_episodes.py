@@ -131,7 +131,7 @@ def test_rollouts_are_cut_into_the_episodes_of_a_plain_loop(next_step):
     [
         (lambda: gym.make("CartPole-v1"), {"workers": 2}),
         (lambda: gym.make("Pendulum-v1", max_episode_steps=300), {"workers": 2}),
-        (lambda: gym.make("Taxi-v4", max_episode_steps=20), {}),
+        (lambda: gym.make("Taxi", max_episode_steps=20), {}),
         (toys.MaskedRecall, {"workers": 2, "recurrent": True}),
         (toys.Picture, {}),
         *[(spaced(o, a), {}) for o, a in zip(OBSERVATION_SPACES, ACTION_SPACES, strict=False)],

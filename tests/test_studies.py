@@ -1,5 +1,6 @@
 """Sets of seeds, and tuning."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -17,6 +18,9 @@ from toys import Match
 import ppo
 from ppo import InputError
 from ppo.report.statistics import bootstrap_interval, interquartile_mean
+from ppo.runs.opening import Request
+from ppo.studies.search import propose
+from ppo.studies.study import open_study
 
 UNSEEDED = {name: value for name, value in SMALL.items() if name != "seed"}
 
@@ -95,6 +99,23 @@ def test_a_wrong_name_is_refused_once_and_leaves_no_folder():
     assert not Path("set").exists()
 
 
+def test_a_trial_is_pruned_once_it_is_behind_the_median():
+    with contextlib.ExitStack() as stack:
+        study = open_study(Request({"env": "CartPole-v1"}, "study", False, True), stack)
+
+        def verdicts(earned):
+            trial, _ = study.ask()
+            settings = propose(trial, study.base, study.fixed)
+            found = [study.pruner(trial)((steps, 100, earned)) for steps in (30, 40, 100)]
+            study.tell(trial, settings, None if any(found) else earned)
+            return found
+
+        assert not any(any(verdicts(earned)) for earned in (8, 6, 4, 2))
+        assert verdicts(4.5) == [False, True, False]
+        assert verdicts(5.5) == [False, False, False]
+        assert study.done() == 6
+
+
 def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_curve):
     import optuna
 
@@ -108,7 +129,6 @@ def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_
     trials = optuna.load_study(study_name="ppo", storage="sqlite:///study/study.db").trials
     assert (first.trials, result.trials, len(trials)) == (5, 12, 12)
     assert len({str(trial.params) for trial in trials}) == 12
-    assert any(trial.state.name == "PRUNED" for trial in trials)
     assert not any("epochs" in trial.params for trial in trials)
     assert np.mean(result.returns) > np.mean(result.baseline_returns)
     written = tomllib.loads(result.config.read_text())

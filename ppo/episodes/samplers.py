@@ -113,10 +113,8 @@ class EnvSampler:
     """
 
     def __init__(self, env: Any, max_path_length: int = 1000, *, seed: int | None = None) -> None:
-        self.env, self.max_path_length = (
-            env,
-            parse_value("max_path_length", max_path_length, count(1)),
-        )
+        self.env = env
+        self.max_path_length = parse_value("max_path_length", max_path_length, count(1))
         is_made = hasattr(env, "step") and not isinstance(env, type)
         self._envs = parallelEnv((lambda: env) if is_made else env, 1, seed, workers=0)
         self._envs.action_space.seed(derive_seed(parse_argument("seed", seed), "exploring"))

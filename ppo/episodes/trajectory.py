@@ -44,10 +44,8 @@ class Trajectory:
             )
         self.rews = self.rews.reshape(-1).astype(np.float64, copy=False)
         self.infos = None if self.infos is None else list(self.infos)
-        self.terminal, self.seed = (
-            bool(self.terminal),
-            None if self.seed is None else int(self.seed),
-        )
+        self.terminal = bool(self.terminal)
+        self.seed = None if self.seed is None else int(self.seed)
         steps = len(next(arrays_in(self.acts))[1])
         if not steps:
             raise InputError("acts is empty, but a trajectory has at least one step.")
@@ -124,14 +122,12 @@ def lay_out(
     episodes: Iterable[Trajectory], observations: ObservationLayout, actions: ActionLayout
 ) -> list[tuple[list[np.ndarray], np.ndarray]]:
     """Each episode's observation leaves and flat actions, checked against the spaces."""
-    for field, layout, name in [("obs", observations, "observation"), ("acts", actions, "action")]:
+    sides = ("obs", "observation", observations.space), ("acts", "action", actions.space)
+    for field, name, ours in sides:
         theirs: Any = getattr(episodes, f"{name}_space", None)
-        ours: Any = layout
-        if theirs is not None and outline(theirs, bounds=False) != outline(
-            ours.space, bounds=False
-        ):
+        if theirs is not None and outline(theirs, bounds=False) != outline(ours, bounds=False):
             raise InputError(
-                f"episode 0, {field}: the episodes' {name} space is {theirs}, not {ours.space}."
+                f"episode 0, {field}: the episodes' {name} space is {theirs}, not {ours}."
             )
     laid_out = []
     for index, episode in enumerate(episodes):

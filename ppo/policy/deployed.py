@@ -27,11 +27,9 @@ class Deployed(nn.Module):
         self.outputs += ["next_memory"] * bool(policy.memory_size)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given, head, layout = (
-            dict(zip(self.inputs, tensors, strict=True)),
-            self.policy.head,
-            self.layout,
-        )
+        given = dict(zip(self.inputs, tensors, strict=True))
+        head = self.policy.head
+        layout = self.layout
         states = nest(self.policy.observation_space, tensors[: len(self.leaves)])
         outputs, _, memory = self.policy(states, given.get("memory"))
         # In float64, as in `predict`, so that rounding can't carry an action past its bound.

@@ -62,9 +62,8 @@ class Normalizer(nn.Module):
         """Take in more samples. Features that aren't `wanted` pass through unchanged."""
         if not new.rows:
             return
-        rows, mean, var = Moments(int(self.count), to_numpy(self.mean), to_numpy(self.var)).merge(
-            new
-        )
+        old = Moments(int(self.count), to_numpy(self.mean), to_numpy(self.var))
+        rows, mean, var = old.merge(new)
         # A feature that has never varied would have its first change blown up.
         varied = np.sqrt(var) > np.maximum(1e-7 * np.abs(mean), 1e-30)
         for buffer, values in [

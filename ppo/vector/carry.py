@@ -48,10 +48,9 @@ class Carry:
             returns[i] = lengths[i] = 0
             if memory is not None:
                 memory[i] = 0
-        states, histories = [array[1].copy() for array in tape.states], [None] * tape.num_envs
-        return Carry(
-            states, tape.events.masked, returns, lengths, histories, self.ticks + 1, memory
-        )
+        states, masked = [array[1].copy() for array in tape.states], tape.events.masked
+        histories = [None] * tape.num_envs
+        return Carry(states, masked, returns, lengths, histories, self.ticks + 1, memory)
 
     def after_rollout(self, tape: Tape, memory: np.ndarray | None) -> tuple["Carry", Finished]:
         returns, lengths = self.returns.copy(), self.lengths.copy()

@@ -26,10 +26,8 @@ class ForeignStepper(Stepper):
     def __init__(self, envs: Any, time_limit: int | None = None) -> None:
         self.envs = envs
         self.num_envs = self.total_envs = envs.num_envs
-        if getattr(envs, "is_async", False) or getattr(envs, "batch_size", 0) not in (
-            0,
-            envs.num_envs,
-        ):
+        steps_all = getattr(envs, "batch_size", 0) in (0, envs.num_envs)
+        if getattr(envs, "is_async", False) or not steps_all:
             raise InputError("the vector environment must step all its copies: unset batch_size.")
         self.mode = autoreset_mode(envs)
         self.description = Description(

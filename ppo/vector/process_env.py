@@ -106,7 +106,8 @@ class ProcessVectorEnv(VectorEnv):
         return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._stepper.close()
+        if hasattr(self, "_stepper"):  # older Gymnasiums also close one that failed to be made
+            self._stepper.close()
 
     def _new_tape(self) -> Tape:
         self._finish_step = None

@@ -124,10 +124,8 @@ class Ensemble(nn.Module):
     def _ask(self, obs: Any, actions: Any) -> tuple[Tensor, Tensor]:
         """Flat states, and the elites' outputs for them."""
         flat = self._spaces.read_obs(obs)
-        states, codes = (
-            self._here(flat),
-            self._encode(self._spaces.read_actions(actions, len(flat))),
-        )
+        states = self._here(flat)
+        codes = self._encode(self._spaces.read_actions(actions, len(flat)))
         features = self.inputs(torch.cat([states, codes], dim=1))
         return states, self(features.expand(len(self.elites), -1, -1), self._elite_layers())
 

@@ -34,10 +34,8 @@ class ModelEnv(VectorEnv):
         seed: int | None = None,
     ) -> None:
         self._dream, self._pool = Dream(model, penalty, reward), env_pool
-        self.num_envs, self.horizon = (
-            parse_argument("num_envs", n),
-            parse_argument("horizon", horizon),
-        )
+        self.num_envs = parse_argument("num_envs", n)
+        self.horizon = parse_argument("horizon", horizon)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         real = model.observation_space
         # A prediction falls between whole numbers.
