@@ -21,6 +21,8 @@ class Deployed(nn.Module):
         for trunk in self.policy.trunks:
             trunk.lstm = trunk.lstm and OneStep(trunk.lstm)  # type: ignore[arg-type]
         self.leaves, self.layout = policy._observations.leaves, policy._actions
+        # Not in `forward`, where the unused tensors would trip older exporters.
+        self.dtypes = [_torch_dtype(leaf.dtype) for leaf in self.layout.leaves]
         self.inputs = _names("observation", [leaf.path for leaf in self.leaves])
         self.inputs += ["mask"] * policy._needs_mask + ["memory"] * bool(policy.memory_size)
         self.outputs = _names("action", self.layout.paths)
@@ -36,9 +38,9 @@ class Deployed(nn.Module):
         flat = head.likeliest(outputs, given.get("mask")).double()
         flat = flat.maximum(torch.tensor(layout.low)).minimum(torch.tensor(layout.high))
         actions = []
-        for leaf, columns in zip(layout.leaves, layout.slices, strict=True):
+        for leaf, columns, dtype in zip(layout.leaves, layout.slices, self.dtypes, strict=True):
             values = flat[:, columns] if leaf.dtype.kind == "f" else flat[:, columns].round()
-            actions.append(values.to(_torch_dtype(leaf.dtype)).reshape(-1, *leaf.shape))
+            actions.append(values.to(dtype).reshape(-1, *leaf.shape))
         return tuple(actions) if memory is None else (*actions, memory)
 
 
