@@ -47,8 +47,9 @@ def user_code(what: str) -> Iterator[None]:
         raise RunError(f"{user_traceback(error)}\n{what} raised {describe(error)}") from error
 
 
-def missing_package(purpose: str, requirement: str) -> InputError:
-    return InputError(f'{purpose} needs a package that is missing: pip install "{requirement}"')
+def missing_package(purpose: str, *requirements: str) -> InputError:
+    words = " ".join(f'"{requirement}"' for requirement in requirements)
+    return InputError(f"{purpose} needs a package that is missing: pip install {words}")
 
 
 def notice(message: str) -> None:

@@ -20,14 +20,14 @@ from ppo.policy.actor_critic import ActorCritic
 from ppo.policy.deployed import Deployed
 
 OPSET = 18
+PACKAGES = "onnx", "onnxscript", "onnxruntime"
 TRACED_ROWS, CHECKED_ROWS = 2, 33
 
 
 def export(policy: Any, path: str | os.PathLike[str], *, trust: bool = False) -> Path:
     """Write an `ActorCritic`, or the one in a run's folder or file, as deterministic ONNX."""
-    for package in ("onnx", "onnxscript", "onnxruntime"):
-        if importlib.util.find_spec(package) is None:
-            raise missing_package("export", package)
+    if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
+        raise missing_package("export", *missing)
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
         raise InputError(f"--out needs a name that ends in .onnx, not {path}.")

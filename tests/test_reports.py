@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import gymnasium as gym
 import numpy as np
 import pytest
-from conftest import SMALL
+from conftest import ROOT, SMALL
 from PIL import Image
 from toys import Counter, Match, Scaled
 
@@ -136,3 +136,10 @@ def test_a_policy_that_is_sure_because_it_is_right_has_not_collapsed():
     )
     assert run.metrics[-1]["entropy"] < 0.03
     assert not any("entropy" in advice for advice in run.advice)
+
+
+def test_a_policy_that_came_perfect_gets_no_advice():
+    sample = ROOT / "checkpoints/cartpole.safetensors"
+    settings = SMALL | {"steps": 2560, "rollout_length": 64, "max_episode_steps": 20, "lr": 0}
+    run = ppo.train(init_from=sample, **settings)
+    assert set(run.metrics["episode_return"]) == {20} and not run.advice

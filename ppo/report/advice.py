@@ -24,7 +24,7 @@ def advise(run: "Run") -> list[str]:
     checks: list[Callable[[Run], str | None]] = [_no_episode, _flat_reward]
     if "kl" in run.metrics.columns:
         checks += [_large_kl, _collapsed_entropy]
-        if not _flat_reward(run):  # which leaves nothing to explain
+        if _outcome_varied(run):  # or there is nothing to explain
             checks.append(_useless_values)
     return [advice for check in checks if (advice := check(run))]
 
@@ -45,13 +45,17 @@ def _no_episode(run: "Run") -> str | None:
     return "No episode ever finished. Try a time limit, such as --max-episode-steps 1000."
 
 
-def _flat_reward(run: "Run") -> str | None:
+def _outcome_varied(run: "Run") -> bool:
+    """A constant reward does teach where it decides an episode's length."""
     (lowest, highest), returns = run._reward_range, _known(run, "episode_return")
-    # A constant reward does teach where it decides an episode's length, and a policy that came
-    # ready-made may be perfect from the start.
-    lengths_matter = len(returns) and not np.allclose(returns, returns[0], rtol=1e-9, atol=0)
-    if lowest != highest or lengths_matter or run.config.init_from or run.config.pretrain:
+    return lowest != highest or not np.allclose(returns, returns[:1], rtol=1e-9, atol=0)
+
+
+def _flat_reward(run: "Run") -> str | None:
+    # A policy that came ready-made may be perfect from the start.
+    if _outcome_varied(run) or run.config.init_from or run.config.pretrain:
         return None
+    lowest = run._reward_range[0]
     return (
         f"The reward never varied: it was {score(lowest)} at every step, so there was nothing to "
         "learn from. Check it, or explore further with --noise-correlation 0.9."
