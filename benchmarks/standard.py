@@ -22,7 +22,7 @@ from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
 
 CHART = ROOT / "docs/standard.png"
-FIRST_SEED, CURVE_POINTS = 11, 40
+CURVE_POINTS = 40
 
 
 class Task(NamedTuple):
@@ -31,19 +31,20 @@ class Task(NamedTuple):
     seeds: int
     episodes: int = 100
     variants: tuple[str, ...] = "default", "preset"
+    first_seed: int = 11  # move it on if a score on these seeds leads to new settings
 
 
 TASKS = {
     "CartPole-v1": Task(10**5, 500, 5),
     "Pendulum-v1": Task(10**5, -172, 5),
-    "Acrobot-v1": Task(10**6, -73.5, 3),
+    "Acrobot-v1": Task(10**6, -73.5, 3, first_seed=21),
     "MountainCar-v0": Task(10**6, -110.4, 3),
     "MountainCarContinuous-v0": Task(10**5, 88.3, 5),
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
-    "HalfCheetah-v5": Task(10**6, 5819, 3, 20),
-    "Hopper-v5": Task(10**6, 2410, 3, 20),
-    "Walker2d-v5": Task(10**6, 3479, 3, 20),
+    "HalfCheetah-v5": Task(10**6, 5819, 3, 20, first_seed=21),
+    "Hopper-v5": Task(10**6, 2410, 3, 20, first_seed=21),
+    "Walker2d-v5": Task(10**6, 3479, 3, 20, first_seed=21),
     "Ant-v5": Task(10**6, 1327, 3, 20),
     "Swimmer-v5": Task(10**6, 282, 3, 20),
 }
@@ -73,9 +74,10 @@ def measure(settings: dict[str, Any], variant: str) -> dict[str, Any]:
 
 def planned(envs: list[str]) -> dict[tuple[str, str], list[dict[str, Any]]]:
     return {
-        (env, variant): [settings_of(env, variant, FIRST_SEED + k) for k in range(TASKS[env].seeds)]
-        for env in envs
-        for variant in TASKS[env].variants
+        (env, variant): [settings_of(env, variant, task.first_seed + k) for k in range(task.seeds)]
+        for env, task in TASKS.items()
+        if env in envs
+        for variant in task.variants
     }
 
 
