@@ -1,5 +1,6 @@
 """The processes that train one policy together, as `torchrun` starts them."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Iterator
@@ -102,6 +103,10 @@ def join_team() -> Team:
     import torch.distributed
 
     if not torch.distributed.is_initialized():
+        # torch loads this with its first optimizer. Loaded after the group is made, it would
+        # hold the group in default arguments, and so keep its threads past `_leave_team`.
+        import torch.distributed.nn
+
         has_nccl = torch.cuda.is_available() and torch.distributed.is_nccl_available()
         try:
             torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
@@ -110,4 +115,13 @@ def join_team() -> Team:
                 f"rank {os.environ['RANK']} could not join the others: {error}\n"
                 "On a machine with several networks, name one in GLOO_SOCKET_IFNAME."
             ) from None
+        atexit.register(_leave_team)
     return TorchTeam()
+
+
+def _leave_team() -> None:
+    """A gloo thread that frees a tensor while Python shuts down would abort the process."""
+    import torch.distributed
+
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

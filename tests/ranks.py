@@ -1,8 +1,10 @@
 """What each rank does in `test_distributed.py`. One start serves many checks, since it is slow."""
 
+import atexit
 import copy
 import dataclasses
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,9 +77,16 @@ def runs_stop_and_resume_as_one(team):
         ppo.train(Slide, out="whole", **settings)
 
 
+def print_gloo_threads(when):
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    print(f"gloo runs {when}: {any('gloo' in name for name in names)}")
+
+
 if __name__ == "__main__":
+    atexit.register(print_gloo_threads, "at exit")  # registered first, so it runs last
     team = join_team()
     assert team.size == 2
+    print_gloo_threads("at first")
     for engine in ("compiled", "torch"):
         same_step_as_one_rank(team, Slide, engine)
     same_step_as_one_rank(team, MaskedRecall, "torch", recurrent=True)

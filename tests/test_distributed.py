@@ -2,6 +2,7 @@
 
 import csv
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -28,8 +29,11 @@ def torchrun(*words):
 
 
 def test_two_ranks_take_the_step_of_one_keep_equal_weights_and_resume_exactly():
-    for status, _, errors in map(finish, start_ranks(ROOT / "tests/ranks.py")):
+    for status, output, errors in map(finish, start_ranks(ROOT / "tests/ranks.py")):
         assert status == 0, errors
+        # A thread that is left would abort the rank as it exits, though only now and then.
+        assert "gloo runs at first: True" in output or sys.platform != "linux"
+        assert "gloo runs at exit: False" in output
 
 
 def test_a_killed_rank_ends_the_job_promptly_and_torchrun_resumes_it():
