@@ -11,8 +11,8 @@ import gymnasium as gym
 
 from benchmarks.common import CASES, Case
 from benchmarks.turns import Clock
-from ppo.machine import available_cores
-from ppo.vector.recipe import Recipe
+from ppo.utils.machine import available_cores
+from ppo.vector.build.factory import Recipe
 
 GAMMA, GAE_LAMBDA, LR, MAX_GRAD_NORM = 0.99, 0.95, 3e-4, 0.5
 ENDLESS = 10**9

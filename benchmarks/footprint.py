@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.common import print_header, print_row, python
 from benchmarks.turns import Contender
-from ppo.machine import available_cores
+from ppo.utils.machine import available_cores
 
 
 def peak_megabytes(contender: Contender) -> float:

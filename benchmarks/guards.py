@@ -16,16 +16,16 @@ import gymnasium as gym
 
 import ppo
 from benchmarks.common import CASES
-from ppo.runs import keeper
+from ppo.runs import checkpointer
+from ppo.vector.buffer import Ending, Tape
 from ppo.vector.group import EnvGroup
-from ppo.vector.tape import Ending, Tape
 
 TURNS, UPDATES_IN_TURN, RUNS = 100, 4, 4
 GUARDED = EnvGroup.step, EnvGroup.check
 PARENTS_GUARDS = (
-    "runs.keeper.Keeper.note_update",
-    "runs.keeper.Keeper.keep_up",
-    "engines.compiled.CompiledEngine.is_healthy",
+    "runs.checkpointer.Keeper.note_update",
+    "runs.checkpointer.Keeper.keep_up",
+    "engines.compiled.engine.CompiledEngine.is_healthy",
 )
 
 
@@ -64,7 +64,10 @@ def one_run(seed: int) -> list[float]:
         if not guarded:
             for name in PARENTS_GUARDS:
                 cuts.enter_context(patch(f"ppo.{name}", lambda *_: True))
-            keep = "ppo.vector.carry.Carry._history", lambda self, tape, i, _: self.histories[i]
+            keep = (
+                "ppo.vector.replay.episode_state.Carry._history",
+                lambda self, tape, i, _: self.histories[i],
+            )
             cuts.enter_context(patch(*keep))
         began[:] = [time.perf_counter()]
 
@@ -80,9 +83,9 @@ def one_run(seed: int) -> list[float]:
 if __name__ == "__main__":
     # Writing goes by the clock, and all of it falls in the guarded half of the time. Doubled
     # intervals give those turns as many writes a second as an ordinary run has.
-    keeper.SAVE_SECONDS *= 2
-    keeper.SAVE_SHARE /= 2
-    keeper.METRICS_SECONDS *= 2
+    checkpointer.SAVE_SECONDS *= 2
+    checkpointer.SAVE_SHARE /= 2
+    checkpointer.METRICS_SECONDS *= 2
     turns = [seconds for seed in range(RUNS) for seconds in one_run(seed)]
     costs = [1 - bare / guarded for guarded, bare in zip(turns[::2], turns[1::2], strict=True)]
     low, _, high = quantiles(costs)

@@ -10,7 +10,7 @@ from functools import partial
 from statistics import mean
 
 from benchmarks.common import print_header, print_row, run_json
-from ppo.machine import available_cores
+from ppo.utils.machine import available_cores
 
 # The flags of each task, and the score that every seed should reach.
 TASKS = {

@@ -52,7 +52,7 @@ def time_reductions() -> None:
     """What each rank runs."""
     import torch
 
-    from ppo.team import join_team
+    from ppo.runs.ranks import join_team
 
     team, milliseconds = join_team(), []
     for size in GRADIENT_SIZES:

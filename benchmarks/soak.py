@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import ROOT, python
-from ppo.archive import read_archive
-from ppo.runs.keeper import SAVE_SECONDS
+from ppo.runs.checkpointer import SAVE_SECONDS
+from ppo.storage.archive import read_archive
 
 
 def start(*flags: object) -> subprocess.Popen[bytes]:

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchmarks.common import CASES, ROOT, keep, load_kept, print_header, print_row
 from benchmarks.turns import Contender
-from ppo.machine import available_cores
 from ppo.report.chart import COLORS, new_chart
+from ppo.utils.machine import available_cores
 
 NAMES = {
     "ours": "brisk-ppo",

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_timed
-from ppo.config import LEARNING, NETWORK, SETTINGS, Config
-from ppo.config_file import preset_for, record
-from ppo.machine import available_cores
+from ppo.config.files import preset_for, record
+from ppo.config.settings import LEARNING, NETWORK, SETTINGS, Config
 from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
+from ppo.utils.machine import available_cores
 
 CHART = ROOT / "docs/standard.png"
 CURVE_POINTS = 40

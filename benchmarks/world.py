@@ -13,7 +13,7 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.common import print_header, print_row, run_json
-from ppo.machine import available_cores
+from ppo.utils.machine import available_cores
 
 PLAIN = "--no-preset --num-envs 1 --rollout-length 500 --minibatch-size 64 --steps 10k"
 TASKS = {

@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ppo.advantages import compute_gae
-    from ppo.checkpoint import load, save
+    from ppo.algorithm.advantages import compute_gae
+    from ppo.algorithm.minibatch import random_sample
+    from ppo.algorithm.ppo import PPO
+    from ppo.algorithm.rollout import Rollout, collect_trajectories
     from ppo.errors import InputError, RunError
-    from ppo.evaluation import Evaluation, evaluate
-    from ppo.exporting import export
-    from ppo.learner import PPO
-    from ppo.minibatch import random_sample
-    from ppo.policy.actor_critic import ActorCritic
+    from ppo.inference.evaluation import Evaluation, evaluate
+    from ppo.interop.onnx_export import export
+    from ppo.networks.actor_critic import ActorCritic
     from ppo.report.plotting import plot
-    from ppo.rollout import Rollout, collect_trajectories
     from ppo.runs.run import Run
+    from ppo.storage.checkpoint import load, save
     from ppo.studies.results import RunSet
     from ppo.studies.tuning import tune
     from ppo.training import train
@@ -47,24 +47,24 @@ __all__ = [
 ]
 
 _HOMES = {
-    "PPO": "learner",
-    "ActorCritic": "policy.actor_critic",
-    "Evaluation": "evaluation",
+    "PPO": "algorithm.ppo",
+    "ActorCritic": "networks.actor_critic",
+    "Evaluation": "inference.evaluation",
     "InputError": "errors",
     "ProcessVectorEnv": "vector.process_env",
-    "Rollout": "rollout",
+    "Rollout": "algorithm.rollout",
     "Run": "runs.run",
     "RunError": "errors",
     "RunSet": "studies.results",
-    "collect_trajectories": "rollout",
-    "compute_gae": "advantages",
-    "evaluate": "evaluation",
-    "export": "exporting",
-    "load": "checkpoint",
+    "collect_trajectories": "algorithm.rollout",
+    "compute_gae": "algorithm.advantages",
+    "evaluate": "inference.evaluation",
+    "export": "interop.onnx_export",
+    "load": "storage.checkpoint",
     "parallelEnv": "vector.parallel",
     "plot": "report.plotting",
-    "random_sample": "minibatch",
-    "save": "checkpoint",
+    "random_sample": "algorithm.minibatch",
+    "save": "storage.checkpoint",
     "train": "training",
     "tune": "studies.tuning",
 }

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ppo.config import Config
+from ppo.config.settings import Config
 
 WORLD_METHODS = {"plan": "Planning", "model-based": "ModelBased", "offline": "Offline"}
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ppo.config import parse_settings, parse_value
-from ppo.config_file import read_settings
+from ppo.config.files import read_settings
+from ppo.config.parsing import count, function, optional
+from ppo.config.settings import parse_settings, parse_value
 from ppo.extensions import train_seeds
-from ppo.parsing import count, function, optional
 from ppo.runs.folder import resumes_a_set
 from ppo.runs.opening import Request
 from ppo.runs.run import Run
@@ -45,7 +45,9 @@ def train(
 
     supervisor = Supervisor(pause, quiet)
     with supervisor.running(request) as run:
-        from ppo.rollout import collect_trajectories  # torch loads only after the workers start
+        from ppo.algorithm.rollout import (
+            collect_trajectories,  # torch loads only after the workers start
+        )
 
         length, correlation = run.config.rollout_length, run.config.noise_correlation
         while run.status == "running":

@@ -57,7 +57,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_curve(monkeypatch):
     """Drawing takes longer than a small run does."""
-    monkeypatch.setattr("ppo.runs.keeper.draw_curve", lambda *_: None)
+    monkeypatch.setattr("ppo.runs.checkpointer.draw_curve", lambda *_: None)
 
 
 def start(*words, **options):

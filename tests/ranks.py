@@ -13,7 +13,7 @@ from conftest import SMALL, same_weights
 from toys import MaskedRecall, Slide
 
 import ppo
-from ppo.team import join_team
+from ppo.runs.ranks import join_team
 
 
 def columns(rollout, envs):

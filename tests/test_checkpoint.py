@@ -14,7 +14,7 @@ from conftest import ROOT, SMALL, same_weights
 
 import ppo
 from ppo import InputError
-from ppo.archive import read_archive, write_archive
+from ppo.storage.archive import read_archive, write_archive
 from ppo.world import Ensemble
 
 FIXTURE = ROOT / "tests/fixtures/run-v1"

@@ -19,7 +19,7 @@ def ppo_command(monkeypatch, capsys):
     monkeypatch.setattr("ppo.cli.main._prepare_to_exit", lambda: None)
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("ppo.report.screen.has_display", lambda: False)
+    monkeypatch.setattr("ppo.inference.screen.has_display", lambda: False)
 
     def run(line):
         monkeypatch.setattr(sys, "argv", ["ppo", *line.split()])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ppo import InputError
-from ppo.config import Config, parse_settings
-from ppo.config_file import PRESETS, preset_for, read_settings, record, to_toml
-from ppo.runs.settings import plan_new_run
+from ppo.config.files import PRESETS, preset_for, read_settings, record, to_toml
+from ppo.config.settings import Config, parse_settings
+from ppo.runs.spec import plan_new_run
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, same_weights
 
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
-from ppo.engines.kernels.network import tanh
-from ppo.policy.batches import flat_actions
+from ppo.engines.compiled.kernels.network import tanh
+from ppo.networks.batches import flat_actions
 
 ENGINES = ["compiled", "torch"]
 NETWORKS = [

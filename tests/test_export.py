@@ -88,6 +88,6 @@ def test_a_wrong_name_or_a_planner_is_refused():
 
 
 def test_one_command_installs_all_that_is_missing(monkeypatch):
-    monkeypatch.setattr("ppo.exporting.PACKAGES", ["absent_one", "onnx", "absent_two"])
+    monkeypatch.setattr("ppo.interop.onnx_export.PACKAGES", ["absent_one", "onnx", "absent_two"])
     with pytest.raises(ppo.InputError, match='pip install "absent_one" "absent_two"$'):
         ppo.export("any", "policy.onnx")

@@ -111,7 +111,7 @@ def test_a_restart_in_the_closing_evaluation_does_not_fail_the_run():
 
 
 def test_a_long_silence_says_who_is_waited_for(monkeypatch, capsys):
-    monkeypatch.setattr("ppo.vector.waiting.SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr("ppo.vector.workers.waiting.SILENCE_SECONDS", 0.3)
     with parallelEnv(toys.Slow, 2, workers=1) as envs:
         envs.set_attr("seconds", [0, 0.8])
         envs.step([0, 0])
@@ -142,7 +142,7 @@ def test_a_full_disk_harms_no_checkpoint_and_the_run_is_rescued(monkeypatch, tmp
 
     whole = train(toys.Match, steps=256, **SMALL)
     train(toys.Match, steps=256, out="run", pause_at=64, **SMALL)
-    monkeypatch.setattr("ppo.runs.keeper.SAVE_SECONDS", 0)
+    monkeypatch.setattr("ppo.runs.checkpointer.SAVE_SECONDS", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(RunError, match="No space left"):
         train(resume="run", pause_at=192, callback=fill_disk, quiet=True)
@@ -153,7 +153,7 @@ def test_a_full_disk_harms_no_checkpoint_and_the_run_is_rescued(monkeypatch, tmp
 
 
 def test_a_failed_plot_does_not_end_the_run(monkeypatch, capsys):
-    monkeypatch.setattr("ppo.runs.keeper.draw_curve", ppo.report.curve.draw_curve)
+    monkeypatch.setattr("ppo.runs.checkpointer.draw_curve", ppo.report.curve.draw_curve)
     monkeypatch.setattr("ppo.report.chart.draw_series", lambda *_: 1 / 0)
     assert train(toys.Match, steps=64, **SMALL).status == "finished"
     assert "curve.png could not be drawn" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from conftest import finish, start
 from gymnasium import spaces
 
 from ppo import InputError, RunError, parallelEnv
-from ppo.importing import split_name
+from ppo.utils.importing import split_name
 
 
 def first_reward(env, **keywords):

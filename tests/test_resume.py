@@ -63,7 +63,7 @@ def test_a_curriculums_attributes_come_back():
 
 
 def test_episodes_that_cannot_be_replayed_start_afresh_and_say_so(capsys, monkeypatch):
-    monkeypatch.setattr("ppo.vector.carry.MAX_REPLAY_STEPS", 20)
+    monkeypatch.setattr("ppo.vector.replay.episode_state.MAX_REPLAY_STEPS", 20)
     for env, length in [(toys.Unrepeatable, 5), (toys.Counter, 99)]:
         run = train(env, env_kwargs={"length": length}, steps=256, pause_at=128, **SMALL)
         assert train(resume=run.dir, quiet=True).steps == 256

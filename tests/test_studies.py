@@ -120,7 +120,7 @@ def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_
     import optuna
 
     # The untuned rate is too low to learn anything in so few steps.
-    monkeypatch.setattr("ppo.runs.settings.preset_for", lambda env: {"lr": 0.0})
+    monkeypatch.setattr("ppo.runs.spec.preset_for", lambda env: {"lr": 0.0})
     fixed = {"steps": 640, "num_envs": 2, "epochs": 3, "hidden": [4], "eval_episodes": 16}
     first = ppo.tune("toys:Scaled", env_kwargs={"scale": 1}, trials=5, out="study", seed=0, **fixed)
     with pytest.raises(InputError, match="--steps can't change"):

@@ -14,7 +14,7 @@ from PIL import Image
 import ppo
 from envs import Reach
 from ppo import InputError, RunError, parallelEnv, train
-from ppo.config import SETTINGS, WORLD_SETTINGS
+from ppo.config.settings import SETTINGS, WORLD_SETTINGS
 
 
 def test_cartpole_is_solved_and_the_folder_tells_all(capsys):

@@ -16,8 +16,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
-from ppo.vector.messages import dumps
-from ppo.vector.patience import Patience
+from ppo.vector.workers.messages import dumps
+from ppo.vector.workers.spin_wait import Patience
 
 
 def reference(factory, n):

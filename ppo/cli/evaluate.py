@@ -7,9 +7,9 @@ from typing import Any
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, add_playing_flags
 from ppo.errors import InputError
-from ppo.locations import RUNS, find_checkpoint, newest_run
 from ppo.report.progress import say, score
-from ppo.report.summary import command
+from ppo.runs.summary import command
+from ppo.storage.locations import RUNS, find_checkpoint, newest_run
 
 SAMPLE_POLICY = Path(__file__).parents[2] / RUNS / "cartpole.safetensors"
 
@@ -36,8 +36,8 @@ def main(prog: str, words: Sequence[str]) -> None:
     source = given.pop("run", None) or _default_source()
     path = find_checkpoint(source, given.pop("best", False))
 
-    from ppo.evaluation import evaluate
-    from ppo.report.screen import NothingToShowError, has_display
+    from ppo.inference.evaluation import evaluate
+    from ppo.inference.screen import NothingToShowError, has_display
 
     say(f"Evaluating {path}")
     given["deterministic"] = not given.pop("stochastic", False)

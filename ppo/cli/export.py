@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ppo.cli.parser import Parser
-from ppo.locations import find_checkpoint
 from ppo.report.progress import say
+from ppo.storage.locations import find_checkpoint
 
 
 def make_parser(prog: str) -> Parser:
@@ -26,7 +26,7 @@ def main(prog: str, words: Sequence[str]) -> None:
     given: dict[str, Any] = make_parser(prog).read(words)
     path = find_checkpoint(given["run"], given.get("best", False))
 
-    from ppo.exporting import describe_model, export
+    from ppo.interop.onnx_export import describe_model, export
 
     written = export(path, given["out"], trust=given.get("trust", False))
     say(f"Wrote {written}, and checked it against the policy.\n{describe_model(written)}")

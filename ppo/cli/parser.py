@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ppo.config import OTHER_NAMES, flag
+from ppo.config.settings import OTHER_NAMES, flag
 from ppo.errors import InputError, suggest
 
 

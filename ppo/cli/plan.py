@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ppo.cli.parser import Parser
 from ppo.cli.settings import read_settings_flags
 from ppo.cli.train import add_run_flags, run_and_report
-from ppo.config import LEARNING, NETWORK, SETTINGS
-from ppo.config_file import method_defaults, read_settings
+from ppo.config.files import method_defaults, read_settings
+from ppo.config.settings import LEARNING, NETWORK, SETTINGS
 
 FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates"
 NAMES = [

@@ -5,8 +5,8 @@ from typing import Any
 
 from ppo.cli.parser import Parser
 from ppo.errors import InputError
-from ppo.locations import RUNS, newest_run, with_its_set
 from ppo.report.progress import say
+from ppo.storage.locations import RUNS, newest_run, with_its_set
 
 
 def make_parser(prog: str) -> Parser:

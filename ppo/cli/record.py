@@ -10,11 +10,11 @@ from typing import Any
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, add_playing_flags
 from ppo.errors import InputError, RunError, notice
-from ppo.files import check_writable
-from ppo.locations import find_checkpoint
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
 from ppo.runs.signals import SignalGuard
+from ppo.storage.locations import find_checkpoint
+from ppo.utils.files import check_writable
 
 
 def make_parser(prog: str) -> Parser:

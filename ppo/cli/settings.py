@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ppo.cli.parser import Parser
-from ppo.config import RUN, SETTINGS, flag
+from ppo.config.settings import RUN, SETTINGS, flag
 from ppo.errors import InputError
 
 SHAPES: dict[str, dict[str, Any]] = {

@@ -6,9 +6,9 @@ from typing import Any
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser
 from ppo.cli.settings import add_settings, read_settings_flags
-from ppo.config import PLANNER, SETTINGS
+from ppo.config.settings import PLANNER, SETTINGS
 from ppo.errors import RunError
-from ppo.team import is_follower
+from ppo.runs.ranks import is_follower
 
 NAMES = [name for name, about in SETTINGS.items() if about["group"] != PLANNER]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser
 from ppo.cli.settings import add_settings, read_settings_flags
-from ppo.config import SETTINGS, WORLD_SETTINGS
+from ppo.config.settings import SETTINGS, WORLD_SETTINGS
 
 LEFT_OUT = {*WORLD_SETTINGS, "tensorboard", "stop_at_return"}
 

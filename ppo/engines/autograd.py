@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ppo.engines.base import ADAM_EPSILON, FIGURES, Batch, Objective, Pool
 from ppo.engines.torch_actor import call_act, device_of
 from ppo.errors import InputError
-from ppo.policy.batches import map_leaves, to_numpy
+from ppo.networks.batches import map_leaves, to_numpy
 
 
 def clipped_objective(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:

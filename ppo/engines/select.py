@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ppo.config import parse_argument
+from ppo.config.settings import parse_argument
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Engine
-from ppo.engines.flat import FlatNetwork, obstacle
+from ppo.engines.compiled.flat import FlatNetwork, obstacle
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError
-from ppo.policy.actor_critic import ActorCritic
-from ppo.policy.threads import torch_threads
+from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.threads import torch_threads
 from ppo.vector.stepper import Description
 
 FEW_ROWS = 16
@@ -32,7 +32,7 @@ def choose_engine(policy: Any, wanted: str) -> str:
 def make_engine(policy: Any, engine: str) -> Engine:
     if engine == "torch":
         return AutogradEngine(policy)
-    from ppo.engines.compiled import CompiledEngine
+    from ppo.engines.compiled.engine import CompiledEngine
 
     return CompiledEngine(policy)
 
@@ -46,7 +46,7 @@ def acting_threads(policy: Any, rows: int) -> contextlib.AbstractContextManager[
 def make_actor(policy: Any, engine: str, envs: Description, memory: np.ndarray | None) -> Any:
     if engine == "torch":
         return TorchActor(policy, envs, memory)
-    from ppo.engines.compiled_actor import CompiledActor
+    from ppo.engines.compiled.actor import CompiledActor
 
     network = FlatNetwork(policy)
     arrays = network.read(), network.layers, network.columns, network.norms()

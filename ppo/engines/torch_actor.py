@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ppo.errors import InputError
-from ppo.importing import accepts
-from ppo.policy.actor_critic import ActorCritic
-from ppo.policy.batches import map_leaves, states_tensor, to_numpy
+from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.batches import map_leaves, states_tensor, to_numpy
+from ppo.utils.importing import accepts
+from ppo.vector.buffer import Tape
 from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import Description
-from ppo.vector.tape import Tape
 
 RESULTS = "a", "log_pi_a", "ent", "v"
 

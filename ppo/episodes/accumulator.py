@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ppo.algorithm.rollout import Rollout
 from ppo.episodes.nested import map_arrays, rows
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError, suggest
-from ppo.policy.batches import to_numpy
-from ppo.rollout import Rollout
-from ppo.vector.tape import own_info
+from ppo.networks.batches import to_numpy
+from ppo.vector.buffer import own_info
 
 FIELDS = "obs", "acts", "rews", "infos"
 

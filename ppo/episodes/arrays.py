@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ppo.config import parse_value
+from ppo.config.parsing import count, optional
+from ppo.config.settings import parse_value
 from ppo.episodes.nested import arrays_in, as_arrays, rows
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
 from ppo.errors import InputError, describe
-from ppo.parsing import count, optional
 
 NAMES = "observations", "actions", "rewards"
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ppo.algorithm.minibatch import random_sample
 from ppo.episodes.arrays import convert_trajs
 from ppo.episodes.storage import load_episodes
 from ppo.episodes.trajectory import lay_out
 from ppo.errors import InputError
-from ppo.minibatch import random_sample
-from ppo.policy.actor_critic import ActorCritic
-from ppo.policy.batches import actions_tensor, states_tensor
+from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.runs.method import Method
 from ppo.runs.run import Run
-from ppo.seeds import derive_seed
+from ppo.utils.seeds import derive_seed
 
 MINIBATCH, LR = 256, 3e-3
 LEAST_STEPS, EPOCHS, MOST_STEPS = 1000, 20, 20_000

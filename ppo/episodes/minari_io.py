@@ -13,7 +13,7 @@ from ppo.errors import InputError, missing_package, suggest
 from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.tape import NUMBER
+from ppo.vector.buffer import NUMBER
 
 
 def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: Any) -> Any:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ppo.checkpoint import load
-from ppo.config import parse_argument, parse_value
-from ppo.engines.flat import obstacle
+from ppo.config.parsing import count
+from ppo.config.settings import parse_argument, parse_value
+from ppo.engines.compiled.flat import obstacle
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import notice
-from ppo.importing import name_of
-from ppo.parsing import count
-from ppo.players import CompiledPlayer, Player, player_for, takes_batches
-from ppo.playing import EPISODE_CAP, Rules, Stretch, play
+from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches
+from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, play
+from ppo.inference.saved_env import copies_for, env_settings
 from ppo.report.progress import open_progress
-from ppo.saved_env import copies_for, env_settings
-from ppo.seeds import derive_seed
 from ppo.spaces import tree
+from ppo.storage.checkpoint import load
+from ppo.utils.importing import name_of
+from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
 
 

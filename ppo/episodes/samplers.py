@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch.distributions import Distribution
 
-from ppo.config import parse_argument, parse_value
+from ppo.config.parsing import count
+from ppo.config.settings import parse_argument, parse_value
 from ppo.engines.torch_actor import device_of
 from ppo.episodes.nested import map_arrays, rows
 from ppo.episodes.recording import all_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
-from ppo.parsing import count
-from ppo.players import NetworkPlayer, Player, as_batch, predict
-from ppo.playing import Rules
-from ppo.policy.actor_critic import ActorCritic
-from ppo.policy.batches import map_leaves, to_numpy
-from ppo.seeds import derive_seed
+from ppo.inference.players import NetworkPlayer, Player, as_batch, predict
+from ppo.inference.playing import Rules
+from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.batches import map_leaves, to_numpy
+from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
 
 StateFilter = Callable[[Any], Any]

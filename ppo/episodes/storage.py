@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ppo.archive import can_pack, read_archive, write_archive
 from ppo.episodes.nested import arrays_in, concatenate, rows
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode, lay_out
 from ppo.errors import InputError, RunError
-from ppo.locations import no_such_run
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.spaces.tree import label
-from ppo.vector.tape import NUMBER
+from ppo.storage.archive import can_pack, read_archive, write_archive
+from ppo.storage.locations import no_such_run
+from ppo.vector.buffer import NUMBER
 
 KIND = "set of episodes"
 SPACES = "observation_space", "action_space"

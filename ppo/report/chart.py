@@ -11,8 +11,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ppo.files import replacing
 from ppo.report.series import Series
+from ppo.utils.files import replacing
 
 # Okabe and Ito's colors, which the color-blind can tell apart.
 COLORS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo.errors import notice
-from ppo.files import write_atomically
+from ppo.utils.files import write_atomically
 
 
 class Metrics:

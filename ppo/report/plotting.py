@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo.config import parse_value
-from ppo.config_file import read_settings
+from ppo.config.files import read_settings
+from ppo.config.parsing import choice, count
+from ppo.config.settings import parse_value
 from ppo.errors import InputError
-from ppo.files import check_writable
-from ppo.locations import CONFIG, env_label
-from ppo.parsing import choice, count
 from ppo.report.chart import Chart, add_legend, draw_series, new_chart
 from ppo.report.series import combine, folder_of, read_columns, run_folders
+from ppo.storage.locations import CONFIG, env_label
+from ppo.utils.files import check_writable
 
 FORMATS = ".png", ".svg", ".pdf"
 METRIC_NAMES = {"return": "episode_return", "reward": "episode_return", "length": "episode_length"}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo.errors import InputError, suggest
-from ppo.locations import METRICS, is_set, newest_run, no_such_run, seed_folders
 from ppo.report.statistics import bootstrap_interval, interquartile_mean
+from ppo.storage.locations import METRICS, is_set, newest_run, no_such_run, seed_folders
 
 BAND_POINTS = 200
 

@@ -8,8 +8,7 @@ from typing import Any
 import filelock
 
 from ppo.errors import InputError
-from ppo.files import PARTIAL
-from ppo.locations import (
+from ppo.storage.locations import (
     BEST,
     CONFIG,
     CURVE,
@@ -24,6 +23,7 @@ from ppo.locations import (
     no_such_run,
     with_its_set,
 )
+from ppo.utils.files import PARTIAL
 
 RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST, SEEDS, STUDY
 LOCK = ".lock"

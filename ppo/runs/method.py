@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ppo.runs.ranks import Team
 from ppo.runs.run import Run
-from ppo.runs.settings import Plan
 from ppo.runs.setup import make_learner, open_envs
-from ppo.team import Team
+from ppo.runs.spec import Plan
 from ppo.vector.parallel import parallelEnv
 
 
@@ -29,6 +29,6 @@ class Method:
 
     def score(self, run: Run, episodes: int, seed: int) -> float | None:
         """The final policy's mean return, or None where there is nothing to try it in."""
-        from ppo.evaluation import evaluate
+        from ppo.inference.evaluation import evaluate
 
         return evaluate(run.policy, run.envs, episodes, seed=seed).mean

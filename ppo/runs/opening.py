@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ppo.config_file import record, write_settings
+from ppo.config.files import record, write_settings
 from ppo.errors import InputError, RunError
-from ppo.locations import CONFIG, STUDY
 from ppo.report.tensorboard_log import require_tensorboard
 from ppo.runs.folder import RunFolder
-from ppo.runs.settings import Plan, plan_new_run, plan_resumed_run
-from ppo.team import Team
+from ppo.runs.ranks import Team
+from ppo.runs.spec import Plan, plan_new_run, plan_resumed_run
+from ppo.storage.locations import CONFIG, STUDY
 
 # Settings that may be live objects, of which each rank has its own.
 LOCAL = "env", "env_kwargs", "wrapper", "encoder"

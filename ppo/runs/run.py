@@ -4,15 +4,15 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ppo.config import Config
+from ppo.config.settings import Config
 from ppo.report.advice import advise
 from ppo.report.metrics import Metrics, mean, mean_by_key
-from ppo.team import Team
+from ppo.runs.ranks import Team
 from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
-    from ppo.learner import PPO
-    from ppo.rollout import Rollout
+    from ppo.algorithm.ppo import PPO
+    from ppo.algorithm.rollout import Rollout
 
 # The fewest episodes behind the recent mean return. A rollout in which more end counts them all.
 RECENT_EPISODES = 20

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import VectorEnv
 
-from ppo.config import DEFAULTS, Config, flag
-from ppo.config_file import record
+from ppo.config.files import record
+from ppo.config.settings import DEFAULTS, Config, flag
 from ppo.errors import InputError
-from ppo.runs.settings import ARCHITECTURE, Plan
-from ppo.seeds import derive_seed
-from ppo.team import Team
+from ppo.runs.ranks import Team
+from ppo.runs.spec import ARCHITECTURE, Plan
+from ppo.utils.seeds import derive_seed
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
-    from ppo.learner import PPO
+    from ppo.algorithm.ppo import PPO
 
 ENV_SETTINGS = (
     "workers",
@@ -61,7 +61,7 @@ def open_envs(config: Config, team: Team) -> Iterator[parallelEnv]:
             config.recurrent or config.encoder or envs._stepper.description.observations.has_image
         )
         if plain and not config.method and config.engine != "torch" and config.device == "cpu":
-            envs._stepper.warm_up("ppo.engines.compiled_actor")
+            envs._stepper.warm_up("ppo.engines.compiled.actor")
         yield envs
 
 
@@ -70,12 +70,12 @@ def env_seed(config: Config, team: Team) -> int:
 
 
 def make_learner(plan: Plan, envs: parallelEnv, team: Team) -> "PPO":
-    from ppo.checkpoint import load_weights
+    from ppo.algorithm.ppo import PPO
     from ppo.engines.select import make_actor
-    from ppo.learner import PPO
-    from ppo.policy.actor_critic import ActorCritic
-    from ppo.policy.fit import check_spaces
+    from ppo.networks.actor_critic import ActorCritic
+    from ppo.networks.fit import check_spaces
     from ppo.spaces.serial import decode_space
+    from ppo.storage.checkpoint import load_weights
 
     config, spaces = plan.config, (envs.observation_space, envs.action_space)
     if saved := plan.resumed or plan.initial:

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ppo.errors import InputError, RunError, notice, user_code
 from ppo.extensions import method_for
 from ppo.report.progress import in_notebook, open_progress, say
-from ppo.report.summary import opening, resume_command, summary
 from ppo.runs.method import Method
 from ppo.runs.opening import Request, open_run, writing_in
+from ppo.runs.ranks import RankLostError, is_follower, join_team
 from ppo.runs.run import Run, Tally
-from ppo.runs.settings import Plan
 from ppo.runs.setup import env_seed, useful_threads
 from ppo.runs.signals import SignalGuard
-from ppo.seeds import derive_seed
-from ppo.team import RankLostError, is_follower, join_team
-from ppo.vector.snapshot import restore_snapshot, storable, take_snapshot
+from ppo.runs.spec import Plan
+from ppo.runs.summary import opening, resume_command, summary
+from ppo.utils.seeds import derive_seed
+from ppo.vector.replay.snapshot import restore_snapshot, storable, take_snapshot
 
 if TYPE_CHECKING:
-    from ppo.rollout import Rollout
+    from ppo.algorithm.rollout import Rollout
 
 
 class Supervisor:
@@ -99,8 +99,8 @@ class Supervisor:
         with self.interruptible():
             envs = stack.enter_context(self._method.open_envs(plan, self._team))
         # Only now is torch imported, while the workers load numba.
-        from ppo.policy.threads import torch_threads
-        from ppo.runs.keeper import Follower, Keeper
+        from ppo.networks.threads import torch_threads
+        from ppo.runs.checkpointer import Follower, Keeper
 
         learner = self._method.make_learner(plan, envs, self._team)
         self.run = run = Run(plan.config, self._name, envs, learner, self._team)
@@ -188,7 +188,7 @@ class Supervisor:
                 self._keeper.draw()
 
     def _evaluate(self) -> None:
-        from ppo.playing import BrokenEpisodeError
+        from ppo.inference.playing import BrokenEpisodeError
 
         run, episodes = self.run, 0 if self._team.rank else self.run.config.eval_episodes
         seed = derive_seed(run.config.seed, "evaluation")

@@ -10,10 +10,10 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 from ppo.errors import InputError, RunError, notice
-from ppo.locations import LAST, seed_folders
 from ppo.runs.folder import RunFolder
+from ppo.runs.ranks import is_launched
 from ppo.runs.signals import SignalGuard
-from ppo.team import is_launched
+from ppo.storage.locations import LAST, seed_folders
 from ppo.vector.parallel import parallelEnv
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo.config import Config
+from ppo.config.settings import Config
 from ppo.runs.run import Run
 from ppo.runs.supervisor import Supervisor
-from ppo.studies.crew import Crew
+from ppo.studies.job_pool import Crew
 from ppo.training import train
 
 REPORT_SECONDS = 0.2

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppo.config import Config
+from ppo.config.settings import Config
 
 CHOICES: dict[str, Any] = {
     "rollout_length": (64, 128, 256, 512, 1024),

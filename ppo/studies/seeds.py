@@ -8,23 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo.config import Config, parse_value
-from ppo.config_file import read_settings, record, write_settings
+from ppo.config.files import read_settings, record, write_settings
+from ppo.config.parsing import count
+from ppo.config.settings import Config, parse_value
 from ppo.errors import InputError, RunError, notice
-from ppo.files import write_atomically
-from ppo.importing import name_of
-from ppo.locations import CONFIG, SEEDS, is_set, seed_folder
-from ppo.parsing import count
 from ppo.report.metrics import mean
 from ppo.report.progress import in_notebook, open_progress, say
-from ppo.report.summary import command, resume_command
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.settings import RefusedChangeError, plan_new_run, plan_resumed_run
-from ppo.studies.crew import Crew
+from ppo.runs.spec import RefusedChangeError, plan_new_run, plan_resumed_run
+from ppo.runs.summary import command, resume_command
+from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
 from ppo.studies.folders import discarding_if_refused, refuse_live_envs, stopping_on_signals
+from ppo.studies.job_pool import Crew
 from ppo.studies.jobs import SeedResult, TrainingJob, share_of_workers
 from ppo.studies.results import RunSet, seed_lines
+from ppo.utils.files import write_atomically
+from ppo.utils.importing import name_of
 
 MAX_SEEDS = 1000
 FORMAT_VERSION = 1

@@ -7,16 +7,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ppo.config import Config, flag
-from ppo.config_file import read_settings, record, write_settings
+from ppo.config.files import read_settings, record, write_settings
+from ppo.config.settings import Config, flag
 from ppo.errors import InputError, RunError, missing_package
-from ppo.locations import CONFIG, RUNS, STUDY
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.settings import plan_new_run
-from ppo.seeds import derive_seed
+from ppo.runs.spec import plan_new_run
+from ppo.storage.locations import CONFIG, RUNS, STUDY
 from ppo.studies.jobs import STAGES
 from ppo.studies.search import SEARCHED
+from ppo.utils.seeds import derive_seed
 
 NAME = "ppo"
 RANDOM_TRIALS, UNPRUNED_TRIALS = 8, 4

@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo.config import parse_settings, parse_value
-from ppo.config_file import read_settings, record, write_settings
+from ppo.config.files import read_settings, record, write_settings
+from ppo.config.parsing import count
+from ppo.config.settings import parse_settings, parse_value
 from ppo.errors import InputError, RunError, notice
-from ppo.importing import name_of
-from ppo.locations import TUNED
-from ppo.parsing import count
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
-from ppo.report.summary import command
 from ppo.runs.opening import Request, writing_in
-from ppo.seeds import derive_seed
-from ppo.studies.crew import Crew
+from ppo.runs.summary import command
+from ppo.storage.locations import TUNED
 from ppo.studies.folders import discarding_if_refused, refuse_live_envs, stopping_on_signals
+from ppo.studies.job_pool import Crew
 from ppo.studies.jobs import score_settings
 from ppo.studies.search import propose
 from ppo.studies.study import Study, open_study
+from ppo.utils.importing import name_of
+from ppo.utils.seeds import derive_seed
 
 PathLike = str | os.PathLike[str]
 DEFAULT_TRIALS = 20

@@ -7,10 +7,10 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from ppo.errors import InputError, describe, missing_package, suggest
-from ppo.seeds import derive_seed
+from ppo.utils.seeds import derive_seed
+from ppo.vector.build.factory import ATARI_STEP_LIMIT, Recipe, is_atari
+from ppo.vector.build.registry import find_env
 from ppo.vector.foreign import ForeignStepper
-from ppo.vector.recipe import ATARI_STEP_LIMIT, Recipe, is_atari
-from ppo.vector.registry import find_env
 
 
 def make_backend(backend: str, recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:

@@ -8,7 +8,7 @@ import numpy as np
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.tree import first_offender, is_finite
-from ppo.vector.tape import Tape
+from ppo.vector.buffer import Tape
 
 
 class Flaw(NamedTuple):

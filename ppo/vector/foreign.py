@@ -12,8 +12,8 @@ from ppo.errors import InputError, RunError, describe, user_traceback
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.tree import as_numbers
+from ppo.vector.buffer import Ending, Tape, numbers_in
 from ppo.vector.stepper import Description, Stepper
-from ppo.vector.tape import Ending, Tape, numbers_in
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step"})

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from ppo.errors import InputError, RunError, describe, notice, user_traceback
-from ppo.seeds import derive_seed
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
 from ppo.spaces.tree import as_numbers
-from ppo.vector.old_gym import five_values
-from ppo.vector.recipe import Recipe, layers, time_limit
-from ppo.vector.single import EnvCopy
+from ppo.utils.seeds import derive_seed
+from ppo.vector.buffer import NUMBER, Ending, Tape, numbers_in, own_info
+from ppo.vector.build.factory import Recipe, layers, time_limit
+from ppo.vector.build.old_gym import five_values
+from ppo.vector.replay.env_copy import EnvCopy
 from ppo.vector.status import (
     BUILD,
     CALL,
@@ -30,7 +31,6 @@ from ppo.vector.status import (
     status_view,
 )
 from ppo.vector.stepper import Description, Stepper
-from ppo.vector.tape import NUMBER, Ending, Tape, numbers_in, own_info
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)

@@ -3,9 +3,9 @@
 import functools
 
 from ppo.errors import InputError
-from ppo.machine import total_memory
+from ppo.utils.machine import total_memory
+from ppo.vector.buffer import tape_bytes
 from ppo.vector.stepper import Stepper
-from ppo.vector.tape import tape_bytes
 
 # Beside the tape, a row has its noise, advantage, return, index and the like.
 BYTES_BESIDE_TAPE = 100

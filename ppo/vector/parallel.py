@@ -6,16 +6,16 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ppo.config import parse_argument
+from ppo.config.settings import parse_argument
 from ppo.errors import InputError
-from ppo.seeds import derive_seed
+from ppo.utils.seeds import derive_seed
 from ppo.vector.backends import make_backend
-from ppo.vector.carry import Carry
+from ppo.vector.buffer import Tape
+from ppo.vector.build.factory import Recipe
 from ppo.vector.foreign import ForeignStepper
 from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each, seed_list
-from ppo.vector.recipe import Recipe
+from ppo.vector.replay.episode_state import Carry
 from ppo.vector.stepper import Stepper
-from ppo.vector.tape import Tape
 
 
 class parallelEnv:  # noqa: N801 (the name that existing notebooks import)

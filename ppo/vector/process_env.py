@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppo.config import parse_argument
+from ppo.config.settings import parse_argument
 from ppo.errors import InputError, notice
-from ppo.machine import available_cores
+from ppo.utils.machine import available_cores
+from ppo.vector.buffer import Tape
+from ppo.vector.build.factory import Recipe
 from ppo.vector.group import EnvGroup, Share
-from ppo.vector.recipe import Recipe
 from ppo.vector.stepper import Stepper
-from ppo.vector.tape import Tape
 
 MAX_WORKERS = 256
 
@@ -168,7 +168,7 @@ def _make_stepper(
         workers = 0
     workers = min(available_cores() if workers is None else workers, num_envs, MAX_WORKERS)
     if workers:
-        from ppo.vector.pool import WorkerPool
+        from ppo.vector.workers.pool import WorkerPool
 
         return WorkerPool(recipe, num_envs, seed, workers, step_timeout, max_restarts)
     if step_timeout:

@@ -10,8 +10,8 @@ import numpy as np
 from ppo.errors import RunError
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.vector.buffer import Tape
 from ppo.vector.flaws import first_flaw
-from ppo.vector.tape import Tape
 
 
 class Description(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ppo.config import DEFAULTS, parse_argument
-from ppo.rollout import Rollout
-from ppo.seeds import derive_seed
+from ppo.algorithm.rollout import Rollout
+from ppo.config.settings import DEFAULTS, parse_argument
+from ppo.utils.seeds import derive_seed
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
 from ppo.world.fitting import train_predict_model

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo.config import parse_argument, parse_value
+from ppo.algorithm.rollout import Rollout
+from ppo.config.parsing import count
+from ppo.config.settings import parse_argument, parse_value
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError
-from ppo.parsing import count
-from ppo.policy.batches import to_numpy
-from ppo.rollout import Rollout
+from ppo.networks.batches import to_numpy
 from ppo.world.spaces import finite
 
 

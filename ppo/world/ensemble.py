@@ -11,17 +11,17 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from ppo.archive import read_archive
-from ppo.checkpoint import describe_weights, save
-from ppo.config import DEFAULTS, parse_argument, parse_value
+from ppo.config.parsing import count
+from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.errors import InputError
-from ppo.locations import CHECKPOINT, find_checkpoint
-from ppo.parsing import count
-from ppo.policy.normalizer import Normalizer
-from ppo.seeds import derive_seed
+from ppo.networks.normalizers import Normalizer
 from ppo.spaces.serial import decode_space, encode_space
-from ppo.world.outlook import Outlook
+from ppo.storage.archive import read_archive
+from ppo.storage.checkpoint import describe_weights, save
+from ppo.storage.locations import CHECKPOINT, find_checkpoint
+from ppo.utils.seeds import derive_seed
 from ppo.world.spaces import WorldSpaces
+from ppo.world.terminal_value import Outlook
 
 # Of the noise in a standardized target.
 LEAST_LOG_STD, MOST_LOG_STD = -8.0, 1.0

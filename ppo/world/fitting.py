@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.config import parse_argument, parse_value
+from ppo.config.parsing import count, real
+from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError
-from ppo.parsing import count, real
-from ppo.policy.normalizer import Moments
-from ppo.seeds import derive_seed
+from ppo.networks.normalizers import Moments
+from ppo.utils.seeds import derive_seed
 from ppo.world.buffer import ReplayBuffer, Transitions
 from ppo.world.ensemble import Ensemble
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ppo.config import parse_argument, parse_value
+from ppo.config.parsing import count
+from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError
-from ppo.parsing import count
-from ppo.players import predict
+from ppo.inference.players import predict
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
 from ppo.world.rewards import known_rewards, reward_function

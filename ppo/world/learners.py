@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from ppo.config import Config
-from ppo.learner import PPO
-from ppo.rollout import Rollout, collect_trajectories
+from ppo.algorithm.ppo import PPO
+from ppo.algorithm.rollout import Rollout, collect_trajectories
+from ppo.config.settings import Config
 from ppo.vector.parallel import parallelEnv
 from ppo.world.agent import Knowledge
 

@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo.config import Config, flag
-from ppo.config_file import record
+from ppo.config.files import record
+from ppo.config.settings import Config, flag
 from ppo.episodes.storage import load_episodes
 from ppo.errors import InputError
-from ppo.evaluation import evaluate
-from ppo.policy.fit import check_spaces
+from ppo.inference.evaluation import evaluate
+from ppo.networks.fit import check_spaces
 from ppo.runs.method import Method
+from ppo.runs.ranks import Team
 from ppo.runs.run import Run
-from ppo.runs.settings import Plan
 from ppo.runs.setup import env_seed, make_learner, move, open_envs
-from ppo.team import Team
-from ppo.trust import named_code
+from ppo.runs.spec import Plan
+from ppo.storage.trust import named_code
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 from ppo.world.agent import Knowledge, MBAgent

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppo.config import DEFAULTS, parse_argument
+from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.vector.parallel import parallelEnv
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble

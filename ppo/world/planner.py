@@ -7,12 +7,12 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from ppo.config import DEFAULTS, parse_argument
+from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
-from ppo.importing import name_of
-from ppo.policy.batches import actions_tensor, to_numpy
-from ppo.policy.fit import check_spaces
-from ppo.seeds import derive_seed
+from ppo.networks.batches import actions_tensor, to_numpy
+from ppo.networks.fit import check_spaces
+from ppo.utils.importing import name_of
+from ppo.utils.seeds import derive_seed
 from ppo.vector.limits import check_memory
 from ppo.vector.parallel import parallelEnv
 from ppo.world.ensemble import Ensemble

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ppo.errors import InputError, user_code
-from ppo.importing import import_object
-from ppo.policy.batches import to_numpy
+from ppo.networks.batches import to_numpy
+from ppo.utils.importing import import_object
 from ppo.vector.parallel import parallelEnv
 from ppo.world.spaces import WorldSpaces
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ppo.errors import InputError, user_code
-from ppo.policy.batches import to_numpy
+from ppo.networks.batches import to_numpy
 from ppo.world.ensemble import Ensemble
 from ppo.world.imagining import checked_penalty
 from ppo.world.rewards import RewardFunction, known_rewards, reward_function

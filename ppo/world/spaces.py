@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
-from ppo.policy.batches import to_numpy
+from ppo.networks.batches import to_numpy
 from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import is_image

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppo.trust import named_code, require_trust
+from ppo.storage.trust import named_code, require_trust
 from ppo.world.ensemble import build_ensemble
 from ppo.world.planner import MPCPolicy
 

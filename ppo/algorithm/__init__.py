@@ -1,0 +1,1 @@
+"""PPO: rollouts, advantages, minibatches, the loss and the update."""

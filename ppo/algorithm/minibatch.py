@@ -1,0 +1,78 @@
+"""Shuffled minibatches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo.config.settings import parse_argument
+from ppo.engines.base import Pool
+from ppo.errors import InputError
+from ppo.networks.batches import to_numpy
+from ppo.runs.ranks import Team
+
+
+def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[Tensor]:
+    """Yield long tensors that cover `inds` exactly once, the remainder last.
+
+    `inds` is a count, an array of indices, or `rollout.sequences()`. Sequences are kept whole and
+    laid end to end, so their minibatches have only about `minibatch_size` rows. `rng` is a numpy
+    generator or a seed; without one, `np.random.seed` decides the order.
+    """
+    size = parse_argument("minibatch_size", minibatch_size)
+    shuffle = np.random.permutation if rng is None else _generator(rng).permutation
+    if isinstance(inds, list) and inds and np.ndim(inds[0]) == 1:
+        batches = _join([inds[k] for k in shuffle(len(inds))], size)
+    else:
+        order = shuffle(_indices(inds))
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+    return map(torch.from_numpy, batches)
+
+
+def rank_rng(team: Team, rng: np.random.Generator) -> np.random.Generator:
+    """A rank's own stream for one update. `rng` stays the same on all ranks, whatever they draw."""
+    return rng if team.size == 1 else np.random.default_rng([int(rng.integers(2**62)), team.rank])
+
+
+def in_lockstep(team: Team, minibatches: Iterator[Tensor]) -> Iterator[tuple[Tensor, Pool | None]]:
+    """Each minibatch, with the function that pools its gradient with those of the other ranks.
+
+    Ranks may hold unequal numbers of rows. Each gradient counts by its rows, and a rank that has
+    run out takes part with no weight.
+    """
+    if team.size == 1:
+        yield from ((indices, None) for indices in minibatches)
+        return
+    mine = list(minibatches)
+    steps = itertools.zip_longest(*team.gather([len(indices) for indices in mine]), fillvalue=0)
+    filler = mine[0] if mine else torch.zeros(1, dtype=torch.long)
+    for indices, sizes in itertools.zip_longest(mine, steps, fillvalue=filler):
+        yield indices, partial(_pool, team, sizes[team.rank] / sum(sizes))
+
+
+def _pool(team: Team, weight: Any, gradient: Tensor) -> None:
+    team.add_up(gradient.mul_(weight))
+
+
+def _generator(rng: Any) -> Any:
+    return rng if isinstance(rng, np.random.RandomState) else np.random.default_rng(rng)
+
+
+def _indices(inds: Any) -> np.ndarray:
+    if type(inds) is int and inds >= 0:
+        return np.arange(inds)
+    array = to_numpy(inds)
+    if array.ndim > 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+        raise InputError(f"inds must be a count or a list of row indices, not {inds!r:.60}.")
+    return np.arange(int(array)) if array.ndim == 0 else array.astype(np.int64, copy=False)
+
+
+def _join(sequences: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
+    rows = np.concatenate(sequences).astype(np.int64)
+    ends = np.cumsum([len(sequence) for sequence in sequences])
+    cuts = np.unique(ends[np.searchsorted(ends, np.arange(size, len(rows), size))])
+    return np.split(rows, cuts[cuts < len(rows)])

@@ -1,0 +1,160 @@
+"""Run a policy in parallel environments, and keep what PPO needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo.config.settings import parse_argument
+from ppo.engines.select import acting_threads, choose_engine, make_actor
+from ppo.errors import InputError
+from ppo.networks.batches import actions_tensor, states_tensor
+from ppo.networks.fit import check_fit
+from ppo.vector.buffer import Ending, Tape
+from ppo.vector.limits import check_rollout_fits
+from ppo.vector.parallel import parallelEnv
+
+# Independent choices cancel out, and may never reach a first reward. With continuous actions, the
+# bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
+# here would also change the runs that resume.
+CHOICE_CORRELATION = 0.5
+
+
+@dataclass(repr=False, eq=False)
+class Rollout:
+    """T steps of n environments. Tensors have T * n rows, row `t * n + i`; arrays are (T, n).
+
+    It unpacks as its first seven fields.
+    """
+
+    log_probs_old: Tensor
+    states: Any  # raw
+    actions: Any  # unclipped
+    rewards: np.ndarray
+    values: np.ndarray
+    dones: np.ndarray
+    vals_last: np.ndarray  # (n,): the values of the states that come next
+
+    terminations: np.ndarray
+    truncations: np.ndarray
+    final_values: np.ndarray  # the value of the true last observation at a time limit, else 0
+    valid: np.ndarray  # false for steps that never happened, such as a next-step reset
+    masks: Tensor | None = None
+    memory: Tensor | None = None  # what a recurrent policy took into each row
+    # Of the episodes that ended in this rollout, whole even if they began before it.
+    episode_returns: list[float] = field(default_factory=list)
+    episode_lengths: list[int] = field(default_factory=list)
+    episode_infos: list[dict[str, float]] = field(default_factory=list)
+    # For cutting it into episodes: the tape, its spaces, and the steps taken before it.
+    _source: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
+        yield from (self.dones, self.vals_last)
+
+    def __len__(self) -> int:
+        return 7
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __repr__(self) -> str:
+        steps, envs = self.rewards.shape
+        return f"Rollout({steps} steps of {envs} environments)"
+
+    def sequences(self) -> list[np.ndarray]:
+        """The valid rows of each episode, or of its part in this rollout, in order of time."""
+        rows = np.arange(self.rewards.size).reshape(self.rewards.shape).T.ravel()
+        ends = self.dones | ~self.valid
+        ends[-1] = True
+        pieces = np.split(rows, np.flatnonzero(ends.T.ravel())[:-1] + 1)
+        valid = self.valid.ravel()
+        return [piece[valid[piece]] for piece in pieces if valid[piece[0]]]
+
+
+def collect_trajectories(
+    envs: Any,
+    policy: Any,
+    rollout_length: int = 200,
+    *,
+    reset: bool = False,
+    engine: str = "auto",
+    noise_correlation: float | None = 0.0,
+) -> Rollout:
+    """Take `rollout_length` steps in each environment. Episodes continue from the last call.
+
+    `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
+    and `v`. After an error or an interrupt, the next call starts new episodes.
+    `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
+    what `train` does.
+    """
+    envs = getattr(envs, "_parallel", envs)  # a learned model brings its own
+    if not isinstance(envs, parallelEnv):
+        raise InputError(
+            f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
+        )
+    length, stepper = parse_argument("rollout_length", rollout_length), envs._stepper
+    if envs._checked[0] is not policy or envs._checked[1] != length:
+        check_rollout_fits(stepper, length)
+        check_fit(policy, envs.observation_space, envs.action_space)
+        envs._checked = policy, length
+    engine = choose_engine(policy, engine)
+    correlation = parse_argument("noise_correlation", noise_correlation)
+    if correlation is None:
+        correlation = 0.0 if stepper.description.actions.num_gaussian else CHOICE_CORRELATION
+    carry = envs._take_carry(reset)
+    actor = make_actor(policy, engine, stepper.description, carry.memory)
+    tape = stepper.next_tape(carry.states, length)
+    tape.events.masked = carry.masked
+    noise = stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape, correlation)
+    with acting_threads(policy, tape.num_envs):
+        stepper.run(tape, actor, noise)
+    # Workers report in the order of their environments, which must not show in the result.
+    tape.events.endings.sort(key=lambda ending: ending[:2])
+    rollout = _to_rollout(tape, actor, envs)
+    rollout._source = tape, stepper.description, carry.lengths, carry.ticks
+    memory = None if actor.memory is None else actor.memory_into(length)
+    envs._carry, finished = carry.after_rollout(tape, memory)
+    rollout.episode_returns, rollout.episode_lengths = finished
+    return rollout
+
+
+def _to_rollout(tape: Tape, actor: Any, envs: parallelEnv) -> Rollout:
+    observations, actions = envs._stepper.description[:2]
+    last, everyone = np.full(tape.num_envs, tape.length - 1), np.arange(tape.num_envs)
+    memory = None
+    if actor.memory is not None:
+        memory = _rows(np.stack([actor.memory_into(t) for t in range(tape.length)]))
+    return Rollout(
+        log_probs_old=torch.from_numpy(_rows(tape.log_probs)),
+        states=states_tensor(observations, [_rows(array[:-1]) for array in tape.obs]),
+        actions=actions_tensor(actions, torch.from_numpy(_rows(tape.actions))),
+        rewards=tape.rewards.astype(np.float32),
+        values=tape.values,
+        dones=tape.dones,
+        vals_last=actor.values([array[-1] for array in tape.obs], last, everyone),
+        terminations=tape.terminated,
+        truncations=tape.truncated,
+        final_values=_final_values(tape, actor),
+        valid=~tape.invalid,
+        masks=torch.from_numpy(_rows(tape.masks[:-1])) if tape.events.masked else None,
+        memory=None if memory is None else torch.from_numpy(memory),
+        episode_infos=[ending.numbers for ending in tape.events.endings],
+    )
+
+
+def _final_values(tape: Tape, actor: Any) -> np.ndarray:
+    final = np.zeros_like(tape.values)
+    cut: list[Ending] = [e for e in tape.events.endings if not tape.terminated[e.t, e.env]]
+    if cut:
+        steps, envs = np.array([ending[:2] for ending in cut]).T
+        leaves = [np.array(leaf) for leaf in zip(*(ending.obs for ending in cut), strict=True)]
+        final[steps, envs] = actor.values(leaves, steps, envs)
+    return final
+
+
+def _rows(array: np.ndarray) -> np.ndarray:
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])

@@ -1,0 +1,131 @@
+"""Settings in TOML files: a user's, a preset, and the one that a run records."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from ppo.config.settings import SETTINGS, WORLD_SETTINGS, Config, parse_settings
+from ppo.errors import InputError
+from ppo.utils.files import write_atomically
+from ppo.utils.importing import PLACEHOLDER, name_of
+
+PRESETS = Path(__file__).parent / "presets"
+MAX_BYTES = 2**20
+PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError("a settings file can't be larger than 1 MB.")
+        return parse_settings(_ungroup(_parse_toml(_decode(data))))
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def preset_for(env: Any) -> dict[str, Any]:
+    """The tuned settings for an id, or for its namespace (`ALE`), if there are any."""
+    if not isinstance(env, str):
+        return {}
+    files = {file.stem: file for file in PRESETS.glob("*.toml")}
+    file = files.get(env) or files.get(env.partition("/")[0])
+    return read_settings(file) if file else {}
+
+
+def method_defaults(method: str) -> dict[str, Any]:
+    """What stands in for an environment's preset in a run with a learned model."""
+    return read_settings(PRESETS / "methods" / f"{method}.toml")
+
+
+def record(config: Config) -> dict[str, Any]:
+    """The settings as plain data, with names in place of Python objects."""
+    settings = dict(vars(config))
+    for name in ("env", "encoder", "reward"):
+        settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
+    settings["wrapper"] = [name_of(wrapper) for wrapper in config.wrapper]
+    settings["hidden"] = list(config.hidden)
+    settings["env_kwargs"] = _plain(config.env_kwargs)
+    return settings
+
+
+def write_settings(path: Path, settings: Mapping[str, Any], changes: Iterable[str] = ()) -> None:
+    write_atomically(path, to_toml(settings, changes).encode())
+
+
+def to_toml(settings: Mapping[str, Any], changes: Iterable[str] = ()) -> str:
+    """The settings that bear on a run. TOML has no null, so an unset one is "none"."""
+    has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
+    names = [n for n in SETTINGS if n in settings and (has_model or n not in WORLD_SETTINGS)]
+    flat = {name: "none" if settings[name] is None else settings[name] for name in names}
+    try:
+        text = tomli_w.dumps(flat)
+    except TypeError:  # a null inside the environment's arguments
+        text = tomli_w.dumps(flat | {"env_kwargs": json.dumps(flat["env_kwargs"])})
+    return "".join(f"# {' '.join(change.splitlines())}\n" for change in changes) + text
+
+
+def _plain(value: Any) -> Any:
+    """`value` as JSON can hold it, with a placeholder for each part that it can't."""
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, os.PathLike | np.generic):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value.item()
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return f"{PLACEHOLDER}{type(value).__name__}>"
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes these
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(text)
+    # Text pasted from a page or a chat: code fences, hard spaces and curly quotes.
+    text = re.sub(r"(?m)^```\w*$", "", text).translate(PASTED)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"line (\d+)", str(error))
+        lines = text.rstrip().split("\n")
+        line = lines[min(int(number[1]), len(lines)) - 1 if number else -1]
+        raise InputError(
+            f"this is not valid TOML: {error}, in {line.strip()!r:.80}.\n"
+            'Write one `name = value` a line, with text in quotes: steps = "100k".'
+        ) from None
+
+
+def _ungroup(table: dict[str, Any]) -> dict[str, Any]:
+    """Settings may stand under headings such as [learning]."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        is_heading = isinstance(value, dict) and not re.fullmatch(r"(?i)env.?kw?a\w*", key.strip())
+        for name, inner in _ungroup(value).items() if is_heading else [(key, value)]:
+            if name in flat:
+                raise InputError(f"{name} is set twice.")
+            flat[name] = inner
+    return flat

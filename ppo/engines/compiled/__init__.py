@@ -1,0 +1,1 @@
+"""The numba engine, for multilayer perceptrons on a CPU."""

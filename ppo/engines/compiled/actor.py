@@ -1,0 +1,100 @@
+"""A policy as plain arrays, which can act in a worker that has no torch."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppo.engines.compiled.alignment import aligned, aligned_zeros
+from ppo.engines.compiled.kernels import acting
+from ppo.engines.compiled.kernels.jit import announcing_compilation
+from ppo.engines.compiled.kernels.network import (
+    ACTION_HEAD,
+    CHUNK,
+    OUTPUTS,
+    READS,
+    VALUE_HEAD,
+    WRITES,
+    tanh,
+)
+from ppo.spaces.observations import ObservationLayout
+from ppo.vector.buffer import Tape
+
+
+@dataclass
+class CompiledActor:
+    params: np.ndarray
+    layers: np.ndarray
+    columns: np.ndarray
+    norms: np.ndarray
+    observations: ObservationLayout
+    portable = True
+    memory = None
+
+    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
+        self.params = aligned(self.params)  # here, since it may have come in a pickle
+        features = np.empty((tape.num_envs, self.observations.num_features), np.float32)
+        arrays = features, tape.masks, noise, tape.actions, tape.log_probs, tape.values
+        network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
+        step = functools.partial(acting.act, *network, *arrays, self._scratch())
+        leaves = self.observations.leaves
+        is_plain = len(leaves) == 1 and not leaves[0].is_categorical
+        plain = tape.obs[0].reshape(tape.length + 1, tape.num_envs, -1)
+        # A separate critic runs once, at the end. Between steps, its weights would push the
+        # environments out of the processor's cache.
+        reads = self.layers[:, READS]
+        critic_at = tape.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
+
+        def act(t: int) -> bool:
+            features[:] = (
+                plain[t] if is_plain else self.observations.features([a[t] for a in tape.obs])
+            )
+            is_usable = step(t)
+            if t == critic_at:
+                rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in tape.obs]
+                tape.values[:] = self.values(rows).reshape(tape.values.shape)
+            return is_usable
+
+        return act
+
+    def values(self, leaves: list[np.ndarray], steps: Any = None, envs: Any = None) -> np.ndarray:
+        """The values of a batch of observations, through the same arithmetic as acting."""
+        return self._values(self.observations.features(leaves))
+
+    def load(self) -> None:
+        """Compile in this process, so that workers find the kernel in the cache."""
+        if not acting.act.signatures:
+            with announcing_compilation():
+                self._values(np.zeros((1, self.observations.num_features), np.float32))
+
+    def _values(self, features: np.ndarray) -> np.ndarray:
+        nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled
+        log_probs, values = np.zeros((2, 1, len(features)), np.float32)
+        network = self.params, self._feeding(VALUE_HEAD), self.columns[:, :0].copy(), self.norms
+        arrays = features, nothing.astype(bool), nothing, nothing, log_probs, values
+        acting.act(*network, *arrays, self._scratch(), 0)
+        return values[0]
+
+    def _scratch(self) -> np.ndarray:
+        activations = CHUNK * (self.layers[VALUE_HEAD, WRITES] + 1)
+        return aligned_zeros(1, activations + self.layers[ACTION_HEAD, OUTPUTS])[0]
+
+    def _feeding(self, head: int) -> np.ndarray:
+        """The layer table, with no outputs for the layers that `head` doesn't depend on."""
+        layers = self.layers.copy()
+        wanted = layers[head, READS]
+        for layer in layers[:ACTION_HEAD][::-1]:
+            if layer[WRITES] == wanted:
+                wanted = layer[READS]
+            else:
+                layer[OUTPUTS] = 0
+        if layers[ACTION_HEAD, READS] != layers[VALUE_HEAD, READS]:
+            layers[ACTION_HEAD + VALUE_HEAD - head, OUTPUTS] = 0  # the other head
+        return layers
+
+
+def warm_up() -> None:
+    """Pay numba's start-up cost. A worker does so while its parent imports torch."""
+    tanh(np.float32(0))

@@ -1,0 +1,102 @@
+"""PPO's update on the compiled kernels."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo.engines.base import FIGURES, Batch, Objective, Pool
+from ppo.engines.compiled.alignment import aligned
+from ppo.engines.compiled.flat import FlatNetwork
+from ppo.engines.compiled.kernels.jit import announcing_compilation
+from ppo.engines.compiled.kernels.learning import adam
+from ppo.engines.compiled.sharing import SharedGradient
+from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.batches import flat_actions, to_numpy
+from ppo.networks.normalizers import CLIP
+
+
+class CompiledEngine:
+    def __init__(self, policy: ActorCritic) -> None:
+        self.policy, self.network = policy, FlatNetwork(policy)
+        self.gradient = SharedGradient(self.network)
+        self.moments = np.zeros((2, self.network.size), np.float32)
+        self.steps = 0
+        if not adam.signatures:
+            self._load_kernels()
+
+    @contextlib.contextmanager
+    def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
+        before = self.moments.copy(), self.steps
+        try:
+            with self._working_on(self._prepare(batch), objective):
+                yield
+        except BaseException:
+            self.moments, self.steps = before
+            raise
+        self.network.write(self.params)
+
+    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
+        grads, figures = self.gradient.compute(indices.numpy())
+        if pool:
+            pool(torch.from_numpy(grads))
+        self.steps += 1
+        adam(self.params, grads, self.moments, self.steps, lr, self._settings, figures)
+        self._totals += figures
+
+    def totals(self) -> np.ndarray:
+        return self._totals.copy()
+
+    def is_healthy(self, indices: Tensor) -> bool:
+        _, probe = self.gradient.compute(indices.numpy())
+        return all(np.isfinite(a).all() for a in (probe, self.params, self.moments))
+
+    def state(self) -> dict[str, Any]:
+        names = {parameter: name for name, parameter in self.policy.named_parameters()}
+        first, second = (self.network.views(moment) for moment in self.moments)
+        pairs = zip(first, second, strict=True)
+        return {names[p]: [self.steps, m.copy(), v.copy()] for (p, m), (_, v) in pairs}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved = {p: state[name] for name, p in self.policy.named_parameters() if name in state}
+        for index, moment in enumerate(self.moments, 1):
+            for parameter, view in self.network.views(moment):
+                view[...] = saved[parameter][index] if parameter in saved else 0
+        self.steps = max((entry[0] for entry in saved.values()), default=0)
+
+    def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
+        self.params, self._totals = aligned(self.network.read()), np.zeros(len(FIGURES))
+        self._settings = np.array(objective, np.float64)
+        network = self.params, self.network.layers, self.network.columns
+        return self.gradient.working_on((*network, *rows, self._settings))
+
+    def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """The features, actions, masks and targets that `gradient` takes."""
+        observations, layout = self.policy._observations, self.policy._actions
+        shift, scale = self.network.norms()
+        features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
+        features -= shift[:-1]
+        features /= scale[:-1]
+        np.clip(features, -CLIP, CLIP, out=features)
+        rows = len(features)
+        # The kernels index by these without checking.
+        actions = to_numpy(flat_actions(layout, batch.actions, rows))
+        actions = np.where(layout.choices, np.clip(actions, layout.low, layout.high), actions)
+        masks = np.ones((rows, layout.mask_size), bool)
+        if batch.masks is not None:
+            masks[:] = to_numpy(batch.masks)
+        targets = np.empty((rows, 3), np.float32)
+        targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs), batch.advantages
+        targets[:, 2] = (batch.returns - shift[-1]) / scale[-1]
+        return features, np.ascontiguousarray(actions, np.float32), masks, targets
+
+    def _load_kernels(self) -> None:
+        """Take a step on no rows, so that the first update is no slower than the others."""
+        empty = np.zeros((0, 0), np.float32)
+        rows = empty, empty, empty.astype(bool), empty
+        with announcing_compilation(), self._working_on(rows, Objective(0, 0, 0, 0)):
+            self.step(torch.zeros(0, dtype=torch.long), 0.0)
+        self.restore({})

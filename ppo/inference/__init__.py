@@ -1,0 +1,1 @@
+"""Playing a policy: for scores, recordings, windows and videos."""

@@ -1,0 +1,167 @@
+"""Show an environment's frames in a window, or record them, or both."""
+
+import base64
+import contextlib
+import ctypes.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo.errors import InputError, describe
+from ppo.inference.video import AddFrame, check_video_path, open_video
+from ppo.report.progress import in_notebook
+from ppo.vector.build.factory import Recipe
+from ppo.vector.parallel import parallelEnv
+
+DEFAULT_FPS = 30
+SMALLEST_WINDOW = 400
+UNSEEN = "offscreen"  # the SDL driver for videos, which keeps SDL from looking for a display
+
+
+class WindowClosedError(Exception):
+    """The user has seen enough."""
+
+
+class NothingToShowError(InputError):
+    """The environment has no frames, or the display no windows."""
+
+
+def has_display() -> bool:
+    if sys.platform in ("darwin", "win32"):
+        return "SSH_CONNECTION" not in os.environ
+    return any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY"))
+
+
+class Screen:
+    def __init__(self, window: bool, video: Any) -> None:
+        self.inline, window = window and in_notebook(), window and not in_notebook()
+        if window and not has_display() and os.environ.get("SDL_VIDEODRIVER", UNSEEN) == UNSEEN:
+            raise InputError("there is no display for --render. Use --video policy.gif instead.")
+        self.window, self.video = window, video and check_video_path(video)
+        self.failure: str | None = None
+        self._sinks: list[AddFrame] = []
+        self._size: tuple[int, ...] | None = None
+
+    @contextlib.contextmanager
+    def showing(self, envs: parallelEnv) -> Iterator[None]:
+        self._envs, description = envs, envs._stepper.description
+        fps = description.metadata.get("render_fps") or DEFAULT_FPS
+        with contextlib.ExitStack() as windows, contextlib.ExitStack() as videos:
+            if self.video:
+                self._sinks.append(self._guarded(videos.enter_context(open_video(self.video, fps))))
+            if self.inline and description.render_mode != "human":
+                self._sinks.append(windows.enter_context(_inline_gif(fps)))
+            if self.window and description.render_mode != "human":
+                self._sinks.append(windows.enter_context(_window(fps)))
+            yield
+            with self._noting_failure():
+                videos.close()
+
+    def capture(self) -> None:
+        if not self._sinks:
+            return
+        frame = np.asarray(self._envs.call("render")[0])
+        if frame.dtype.kind not in "iuf" or frame.ndim not in (2, 3):
+            raise NothingToShowError(
+                "the environment draws nothing to show: its render() must return an RGB array "
+                'when it is made with render_mode="rgb_array".'
+            )
+        frame = self._as_rgb(frame)
+        for add_frame in self._sinks:
+            add_frame(frame)
+
+    def _as_rgb(self, frame: np.ndarray) -> np.ndarray:
+        """uint8 (H, W, 3), of the first frame's size."""
+        if frame.dtype.kind == "f" and frame.max() <= 1:
+            frame = frame * 255
+        frame = np.atleast_3d(frame).astype(np.uint8, copy=False)
+        frame = frame[..., :3] if frame.shape[2] >= 3 else frame[..., :1].repeat(3, axis=2)
+        self._size = self._size or frame.shape[1::-1]
+        if frame.shape[1::-1] != self._size:
+            from PIL import Image
+
+            frame = np.asarray(Image.fromarray(frame).resize((self._size[0], self._size[1])))
+        return np.ascontiguousarray(frame)
+
+    def _guarded(self, add_frame: AddFrame) -> AddFrame:
+        def guarded(frame: np.ndarray) -> None:
+            if not self.failure:
+                with self._noting_failure():
+                    add_frame(frame)
+
+        return guarded
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """The episodes are still played and scored when the video can't be written."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = self.failure or f"{self.video} could not be written: {describe(error)}"
+
+
+def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> parallelEnv:
+    """One copy in this process, made to draw frames, or else to open its own window."""
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not has_display() and sys.platform == "linux":
+        os.environ.setdefault("SDL_VIDEODRIVER", UNSEEN)
+        # MuJoCo draws through a window unless it is told of a library that needs none.
+        for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
+            os.environ.setdefault("MUJOCO_GL", library.lower())
+    kwargs = dict(settings["env_kwargs"])
+    modes = Recipe(settings["env_name"]).render_modes()
+    if modes is not None:
+        own_window = "human" in modes and "rgb_array" not in modes and not screen.video
+        kwargs["render_mode"] = "human" if own_window else "rgb_array"
+    settings = settings | {"env_kwargs": kwargs, "backend": "subprocess"}
+    return parallelEnv(n=1, seed=seed, workers=0, **settings)
+
+
+@contextlib.contextmanager
+def _inline_gif(fps: float) -> Iterator[AddFrame]:
+    """In a notebook, whose kernel may be on another machine than its reader."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open_video(path := Path(folder, "episode.gif"), fps) as add_frame:
+            yield add_frame
+        source = f"data:image/gif;base64,{base64.b64encode(path.read_bytes()).decode()}"
+    shown = {"text/html": f'<img src="{source}" alt="the episodes">', "text/plain": "<episodes>"}
+    sys.modules["IPython"].display.display(shown, raw=True)
+
+
+@contextlib.contextmanager
+def _window(fps: float) -> Iterator[AddFrame]:
+    """Our own window and not the environment's, most of which ignore their close button."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    import pygame
+
+    try:
+        pygame.display.init()
+    except pygame.error as error:
+        raise NothingToShowError(
+            f"can't open a window: {error}. Use --video policy.gif instead."
+        ) from None
+    clock, window = pygame.time.Clock(), None
+
+    def show(frame: np.ndarray) -> None:
+        nonlocal window
+        picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
+        picture = pygame.transform.scale_by(picture, max(1, SMALLEST_WINDOW // max(frame.shape)))
+        if window is None:
+            window = pygame.display.set_mode(picture.get_size())
+            pygame.display.set_caption("ppo evaluate (Esc closes)")
+        window.blit(picture, (0, 0))
+        pygame.display.flip()
+        for event in pygame.event.get():
+            if event.type == pygame.QUIT or getattr(event, "key", None) == pygame.K_ESCAPE:
+                raise WindowClosedError
+        clock.tick(fps)
+
+    try:
+        yield show
+    finally:
+        pygame.display.quit()

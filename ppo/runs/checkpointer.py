@@ -1,0 +1,164 @@
+"""Keep a run on disk, and bring it back."""
+
+import math
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from ppo.config.files import write_settings
+from ppo.errors import RunError, notice
+from ppo.report.curve import draw_curve
+from ppo.report.metrics import MetricsFile
+from ppo.report.tensorboard_log import TensorBoardLog
+from ppo.runs.run import Run
+from ppo.storage.archive import write_archive
+from ppo.storage.checkpoint import describe_policy, load_weights
+from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS, env_label
+from ppo.vector.replay.snapshot import storable, take_snapshot
+
+# Saves come this often, or less often where that would take more than this share of the time.
+SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
+METRICS_SECONDS, CURVE_SECONDS = 0.2, 60.0
+
+
+class Follower:
+    """What a rank does that writes nothing."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.changes: list[str] = []
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        run, state = self.run, saved["training"]
+        if "weights" in saved:  # a planner has none of its own
+            load_weights(run.policy, saved)
+        run.learner._restore(state["learner"])
+        run.steps, run.seconds, run._recent = state["steps"], state["seconds"], state["recent"]
+        run._reward_range = state.get("reward_range", [-math.inf, math.inf])
+
+    def note_update(self, other_ranks: list[dict[str, Any]]) -> None: ...
+
+    def keep_up(self) -> None: ...
+
+    def save(self) -> None: ...
+
+    def draw(self) -> None: ...
+
+    def write_config(self) -> None: ...
+
+
+class Keeper(Follower):
+    def __init__(self, run: Run, folder: Path) -> None:
+        super().__init__(run)
+        self.folder = folder
+        self._board = TensorBoardLog(folder, run.metrics) if run.config.tensorboard else None
+        self._other_ranks: list[dict[str, Any]] = []
+        self._metrics = MetricsFile(folder / METRICS, run.metrics)
+        self._best_return = -math.inf
+        self._best: dict[str, Any] | None = None  # until it is written
+        self._tensors = run.policy.state_dict(keep_vars=True)
+        self._envs = take_snapshot(run.envs)
+        self._save_at = time.monotonic() + SAVE_SECONDS
+        self._curve_at = time.monotonic() + CURVE_SECONDS
+        self._metrics_at = 0.0
+        self._failing = False
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        run, state = self.run, saved["training"]
+        self._other_ranks = state.get("other_ranks", [])
+        self._best_return, self._envs = state["best_return"], state["envs"]
+        self.changes = state["changes"]
+        if run.steps:
+            self._metrics.read(run.steps)
+
+    def note_update(self, other_ranks: list[dict[str, Any]]) -> None:
+        """Mark the moment after an update. Whatever happens next, the run is saved as it is now."""
+        self._envs, self._other_ranks = take_snapshot(self.run.envs), other_ranks
+        recent = self.run._settled_return()
+        if recent is None or recent > self._best_return:
+            self._best = describe_policy(self.run.policy, self._tensors)
+            self._best_return = -math.inf if recent is None else recent
+
+    def keep_up(self) -> None:
+        """Write what is due. A full disk doesn't stop training, since space may come back."""
+        now = time.monotonic()
+        try:
+            if now >= self._metrics_at:
+                self._metrics_at = now + METRICS_SECONDS
+                self._write_metrics()
+            if now >= self._save_at:
+                self._save_at = now + SAVE_SECONDS
+                self._write(self.folder)
+                pause = (time.monotonic() - now) / SAVE_SHARE
+                self._save_at = now + min(max(SAVE_SECONDS, pause), MAX_SAVE_SECONDS)
+                self._failing = False
+        except OSError as error:
+            if not self._failing:
+                notice(
+                    f"warning: can't save in {self.run.dir}: {error.strerror}. Training goes on."
+                )
+            self._failing = True
+        if now >= self._curve_at:
+            self._curve_at = now + CURVE_SECONDS
+            self.draw()
+
+    def save(self) -> None:
+        """The last save. If the folder can't take it, the system's temporary folder may."""
+        try:
+            self._write(self.folder)
+        except OSError as error:
+            raise RunError(
+                f"can't save in {self.run.dir}: {error.strerror}. Its last checkpoint is unharmed."
+                + self._rescue()
+            ) from error
+
+    def draw(self) -> None:
+        if len(self.run.metrics):
+            draw_curve(self.run.metrics, env_label(self.run.config.subject), self.folder / CURVE)
+
+    def write_config(self) -> None:
+        self._write_config(self.folder)
+
+    def _write_metrics(self, sync: bool = False) -> None:
+        self._metrics.write(sync)
+        if self._board:
+            self._board.write()
+
+    def _write_config(self, folder: Path) -> None:
+        write_settings(folder / CONFIG, self.run.policy._run_settings, self.changes)
+
+    def _write(self, folder: Path) -> None:
+        # The checkpoint goes last, so that the other files are never behind it.
+        run = self.run
+        if len(run.metrics):
+            self._write_metrics(sync=True)
+        if self._best:
+            write_archive(folder / BEST, CHECKPOINT, self._best)
+            self._best = None
+        # A callback may have set attributes since the update.
+        attributes = storable(self._envs["attributes"] | run.envs._attributes)
+        state = {
+            "steps": run.steps,
+            "seconds": run.seconds,
+            "recent": run._recent,
+            "best_return": self._best_return,
+            "changes": self.changes,
+            "learner": run.learner._state(),
+            "envs": self._envs | {"attributes": attributes},
+            "other_ranks": self._other_ranks,
+            "reward_range": run._reward_range,
+        }
+        write_archive(folder / LAST, CHECKPOINT, describe_policy(run.policy) | {"training": state})
+
+    def _rescue(self) -> str:
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="ppo-rescued-"))
+            self._metrics = MetricsFile(folder / METRICS, self.run.metrics)
+            self._board = None
+            self._write_config(folder)
+            self._write(folder)
+        except OSError:
+            return ""
+        return f"\nThe run up to step {self.run.steps:,} is saved in {folder} instead."

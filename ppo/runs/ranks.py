@@ -1,0 +1,127 @@
+"""The processes that train one policy together, as `torchrun` starts them."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ppo.errors import RunError
+from ppo.utils.machine import available_cores
+
+
+class RankLostError(RunError):
+    """Another rank has ended, or can't be reached."""
+
+
+class Team:
+    """One process alone. Every rank must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, on all of them."""
+        return [value]
+
+    def gather_at_first(self, value: Any) -> list[Any]:
+        """Each rank's value on rank 0, and nothing elsewhere."""
+        return [value]
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return value
+
+    def add_up(self, tensor: Any) -> None:
+        """Replace a tensor with its sum over the ranks."""
+
+    def cores(self) -> int:
+        """This rank's share of its machine."""
+        return available_cores()
+
+    def device(self, name: str) -> str:
+        return name
+
+
+class TorchTeam(Team):
+    def __init__(self) -> None:
+        import torch.distributed
+
+        self._dist = torch.distributed
+        self.rank, self.size = self._dist.get_rank(), self._dist.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        with self._talking():
+            self._dist.all_gather_object(values, value)
+        return values
+
+    def gather_at_first(self, value: Any) -> list[Any]:
+        values: Any = None if self.rank else [None] * self.size
+        with self._talking():
+            self._dist.gather_object(value, values, dst=0)
+        return values or []
+
+    def share(self, value: Any) -> Any:
+        box = [value]
+        with self._talking():
+            self._dist.broadcast_object_list(box, src=0)
+        return box[0] if self.rank else value
+
+    def add_up(self, tensor: Any) -> None:
+        with self._talking():
+            self._dist.all_reduce(tensor)
+
+    def cores(self) -> int:
+        return max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+    def device(self, name: str) -> str:
+        return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error).rpartition("] ")[2].partition(". ")[0].strip()
+            raise RankLostError(f"rank {self.rank} lost another rank: {reason:.200}.") from None
+
+
+def is_launched() -> bool:
+    """Whether this process is one of several ranks."""
+    has_all = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return has_all and os.environ["WORLD_SIZE"] != "1"
+
+
+def is_follower() -> bool:
+    return is_launched() and os.environ["RANK"] != "0"
+
+
+def join_team() -> Team:
+    """The group lasts as long as the process, so that a script can train more than once."""
+    if not is_launched():
+        return Team()
+    import torch.distributed
+
+    if not torch.distributed.is_initialized():
+        # torch loads this with its first optimizer. Loaded after the group is made, it would
+        # hold the group in default arguments, and so keep its threads past `_leave_team`.
+        import torch.distributed.nn
+
+        has_nccl = torch.cuda.is_available() and torch.distributed.is_nccl_available()
+        try:
+            torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        except (RuntimeError, ValueError) as error:
+            raise RunError(
+                f"rank {os.environ['RANK']} could not join the others: {error}\n"
+                "On a machine with several networks, name one in GLOO_SOCKET_IFNAME."
+            ) from None
+        atexit.register(_leave_team)
+    return TorchTeam()
+
+
+def _leave_team() -> None:
+    """A gloo thread that frees a tensor while Python shuts down would abort the process."""
+    import torch.distributed
+
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,1 @@
+"""The container format, checkpoints, and where runs keep them."""

@@ -1,0 +1,116 @@
+"""Nested data with arrays in one safetensors file, with a version and a checksum. No pickle."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ppo.errors import InputError
+from ppo.utils.files import write_atomically
+
+METADATA_KEY = "ppo"
+FORMAT_VERSION = 1
+
+
+def write_archive(path: Path, kind: str, content: dict[str, Any]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    header = {"format_version": FORMAT_VERSION, "kind": kind, **pack(content, "", arrays)}
+    text = json.dumps(header | {"checksum": _checksum(header, arrays)}, allow_nan=False)
+    # Not `save_file`, which is not atomic and makes the file private to its owner.
+    write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: text}))
+
+
+def read_archive(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            header = _header(file.metadata() or {}, path, kind)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header.pop("checksum") != _checksum(header, arrays):
+            raise ValueError("its checksum doesn't match")
+        return unpack(header, arrays)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror or error}.") from None
+    except safetensors.SafetensorError:
+        raise InputError(
+            f"{path} is not a whole {kind}: it is cut short, corrupt, or of another format."
+        ) from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is corrupt: {error}.") from None
+
+
+def _header(metadata: dict[str, str], path: Path, kind: str) -> dict[str, Any]:
+    if METADATA_KEY not in metadata:
+        raise InputError(f"{path} is a safetensors file, but not a {kind} of this trainer.")
+    header = json.loads(metadata[METADATA_KEY])
+    if header["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {header['format_version']}, which is newer than this "
+            f"release reads ({FORMAT_VERSION}). Upgrade brisk-ppo."
+        )
+    if header["kind"] != kind:
+        raise InputError(f"{path} holds a {header['kind']!s:.40}, where a {kind} is due.")
+    return header
+
+
+def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def pack(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as strict JSON, with its arrays moved to `arrays`. Raises TypeError for objects."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        while name in arrays:
+            name += "+"
+        arrays[name] = np.asarray(value, order="C")  # safetensors miswrites any other order
+        return {"$array" if isinstance(value, np.ndarray) else "$scalar": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        items = [pack(item, f"{name}/{i}", arrays) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if not isinstance(value, dict):
+        raise TypeError(f"a {type(value).__name__} can't be saved")
+    if all(isinstance(key, str) and not key.startswith("$") for key in value):
+        return {k: pack(v, f"{name}/{k}" if name else k, arrays) for k, v in value.items()}
+    return {"$dict": pack([list(pair) for pair in value.items()], name, arrays)}
+
+
+def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    # An array is handed out once, so that a file can't describe more data than it holds.
+    match value:
+        case {"$array": name}:
+            return arrays.pop(name)
+        case {"$scalar": name}:
+            return arrays.pop(name)[()]
+        case {"$float": text}:
+            return float(text)
+        case {"$tuple": items}:
+            return tuple(unpack(items, arrays))
+        case {"$dict": pairs}:
+            return dict(unpack(pairs, arrays))
+        case dict():
+            return {key: unpack(inner, arrays) for key, inner in value.items()}
+        case list():
+            return [unpack(inner, arrays) for inner in value]
+    return value
+
+
+def can_pack(value: Any) -> bool:
+    try:
+        pack(value, "", {})
+    except TypeError:
+        return False
+    return True

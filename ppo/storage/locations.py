@@ -1,0 +1,67 @@
+"""Where runs and their checkpoints are."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ppo.errors import InputError, suggest
+from ppo.utils.importing import PLACEHOLDER, name_of, split_name
+
+CHECKPOINT = "checkpoint"  # the kind of archive
+RUNS = Path("checkpoints")
+LAST, BEST = "last.safetensors", "best.safetensors"
+CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
+SEEDS = "seeds.json"  # marks a set of seeds
+STUDY, TUNED = "study.db", "tuned.toml"  # a tuning study, and what it found
+
+
+def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
+    """The file that `path` means. A folder means its last checkpoint, or its best."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        file = path / (BEST if best else LAST)
+        if file.is_file():
+            return file
+        inside = newest_run(path)
+        hint = f" Did you mean {inside}?" if inside and inside != path else ""
+        raise InputError(f"{path} holds no {file.name}.{hint}")
+    if not path.is_file():
+        raise no_such_run(path)
+    if best and path.name != BEST:
+        raise InputError(f"--best needs a run folder, and {path} is a file.")
+    return path
+
+
+def no_such_run(path: Path) -> InputError:
+    nearby = [str(other) for other in path.parent.glob("*")]
+    return InputError(f"there is no run or file {path}.{suggest(str(path), nearby)}")
+
+
+def newest_run(root: Path = RUNS) -> Path | None:
+    """The run under `root` that was saved last."""
+    files = [file for depth in range(4) for file in root.glob("*/" * depth + LAST)]
+    return max(files, key=lambda file: file.stat().st_mtime).parent if files else None
+
+
+def is_set(folder: Path) -> bool:
+    return (folder / SEEDS).is_file()
+
+
+def with_its_set(run: Path) -> Path:
+    """The set of seeds that a run is part of, or else the run."""
+    return run.parent if is_set(run.parent) else run
+
+
+def seed_folder(folder: Path, seed: int) -> Path:
+    return folder / f"seed-{seed}"
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    return sorted(folder.glob("seed-*"))
+
+
+def env_label(env: Any) -> str:
+    """A short name for an environment that is also safe as a folder's."""
+    name = split_name(name_of(env).removeprefix(PLACEHOLDER).split("<locals>.")[-1])[1]
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "env"

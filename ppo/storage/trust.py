@@ -1,0 +1,29 @@
+"""A checkpoint may come from a stranger, so code that it names is imported only when asked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ppo.errors import InputError
+from ppo.utils.importing import PLACEHOLDER
+
+
+def named_code(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The settings whose use would import something, with what they name."""
+    names = {
+        "env": settings.get("env") if ":" in str(settings.get("env")) else None,
+        "wrapper": ", ".join(map(str, settings.get("wrapper") or ())),
+        "encoder": settings.get("encoder"),
+        "reward": None if settings.get("reward") == "env" else settings.get("reward"),
+    }
+    return {key: str(name) for key, name in names.items() if name}
+
+
+def require_trust(key: str, name: str, trust: bool) -> None:
+    if name.startswith(PLACEHOLDER):
+        raise InputError(f"the checkpoint's {key} was {name}, an object: pass it again as `{key}`.")
+    if not trust:
+        again = "--env" if key == "env" else f"{key}= in Python"
+        raise InputError(
+            f"the checkpoint's {key} is code, {name!r}, and importing it would run it.\n"
+            f"Pass --trust (trust=True) if you trust it, or name it yourself with {again}."
+        )

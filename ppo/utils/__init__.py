@@ -1,0 +1,1 @@
+"""Files, processes, imports and other things that are not particular to PPO."""

@@ -1,0 +1,155 @@
+"""Everything needed to make one environment, in a form that can travel to a worker."""
+
+import contextlib
+import importlib.util
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from ppo.errors import InputError, missing_package, suggest
+from ppo.utils.importing import PLACEHOLDER, absolute_name, accepts, split_name
+from ppo.vector.build.old_gym import OldGymEnv, is_modern
+from ppo.vector.build.registry import find_env, find_wrapper
+
+ATARI_STEP_LIMIT = 27_000  # ALE's 108,000 frames, four to a step
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Any
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    max_episode_steps: int | None = None
+
+    def portable(self) -> "Recipe":
+        """The same recipe, checked, and independent of this process's registry."""
+        found = find_env(self.source)
+        for wrapper in self.wrappers:
+            find_wrapper(wrapper)
+        if PLACEHOLDER in repr(self.kwargs):
+            raise InputError(
+                f"this run's env_kwargs held Python objects, which are not saved: {self.kwargs}.\n"
+                "Pass them again as `env_kwargs`."
+            )
+        # A worker imports a file itself, since the classes in it may not pickle by reference.
+        in_file = isinstance(self.source, str) and split_name(self.source)[0]
+        return replace(self, source=absolute_name(self.source) if in_file else found)
+
+    def build(self) -> gym.Env:
+        source = find_env(self.source)
+        try:
+            env = self._from_spec(source) if isinstance(source, EnvSpec) else self._call(source)
+        except TypeError as error:
+            _explain_arguments(error, source, self.kwargs)
+            raise
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            extra = re.search(r"gymnasium\[[\w-]+\]", str(error))
+            if extra is None:
+                raise
+            raise missing_package(getattr(source, "id", "the environment"), extra[0]) from None
+        for wrapper in self.wrappers:
+            env = find_wrapper(wrapper)(env)
+        return env
+
+    def _from_spec(self, spec: EnvSpec) -> gym.Env:
+        if is_atari(spec) and self.kwargs.get("obs_type") != "ram":
+            return self._atari(spec)
+        creator = _creator(spec)
+        if isinstance(creator, type) and not is_modern(creator):
+            spec = replace(spec, entry_point=lambda **kwargs: _modernize(creator(**kwargs)))
+        # The checker would warn about the loose habits that are handled when stepping, and the
+        # wrapper that enforces a first reset would only cost time.
+        spec = replace(spec, order_enforce=False)
+        return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **self.kwargs)
+
+    def _atari(self, spec: EnvSpec) -> gym.Env:
+        if not importlib.util.find_spec("cv2"):
+            raise missing_package("Atari preprocessing", "opencv-python-headless")
+        # The wrapper skips frames itself, to take the maximum of the last two. It also reads the
+        # screen itself, so the game need not color every frame.
+        kwargs = {"obs_type": "grayscale", **self.kwargs}
+        skip = kwargs.pop("frameskip", 4)
+        env = gym.make(spec, disable_env_checker=True, frameskip=1, **kwargs)
+        env = gym.wrappers.AtariPreprocessing(env, frame_skip=skip)
+        env = gym.wrappers.FrameStackObservation(env, 4)
+        return gym.wrappers.TimeLimit(env, self.max_episode_steps or ATARI_STEP_LIMIT * 4 // skip)
+
+    def _call(self, factory: Any) -> gym.Env:
+        env = _modernize(factory(**self.kwargs))
+        if self.max_episode_steps:
+            env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
+        return env
+
+    def render_modes(self) -> Sequence[str] | None:
+        """The modes that the environment declares, or None if it takes no `render_mode`."""
+        try:
+            creator = _creator(find_env(self.source))
+        except (gym.error.DependencyNotInstalled, ImportError):
+            return ()  # building it will say what to install
+        if not accepts(creator, "render_mode"):
+            return None
+        metadata = getattr(creator, "metadata", None)
+        return metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
+
+    def holds(self, env: gym.Env) -> bool:
+        """Whether the factory keeps `env` in a variable, and so would hand it to every copy."""
+        factory = find_env(self.source)
+        if not inspect.isfunction(factory):
+            return False
+        with contextlib.suppress(ValueError):  # a closure's variable may be unset
+            variables = inspect.getclosurevars(factory)
+            held = [*variables.nonlocals.values(), *variables.globals.values()]
+            held += factory.__defaults__ or ()
+            return any(layer is value for layer in layers(env) for value in held)
+        return False
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.namespace == "ALE"
+
+
+def layers(env: Any) -> list[Any]:
+    """An environment's wrappers from the outside in, and then the environment itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | OldGymEnv) else [env]
+
+
+def time_limit(env: gym.Env) -> int | None:
+    limits = [e._max_episode_steps for e in layers(env) if isinstance(e, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
+def _creator(source: Any) -> Any:
+    creator = source.entry_point if isinstance(source, EnvSpec) else source
+    return load_env_creator(creator) if isinstance(creator, str) else creator
+
+
+def _modernize(env: Any) -> gym.Env:
+    if isinstance(env, gym.vector.VectorEnv):
+        raise InputError(
+            "the factory made a vector environment, where one copy is due.\n"
+            "In Python, pass the vector environment itself: ppo.train(make_envs())."
+        )
+    for name in ("reset", "step", "observation_space", "action_space"):
+        if getattr(env, name, None) is None:
+            raise InputError(f"got {env!r:.60} as the environment, which has no {name}.")
+    return env if is_modern(env) else OldGymEnv(env)
+
+
+def _explain_arguments(error: TypeError, source: Any, kwargs: Mapping[str, Any]) -> None:
+    """Raise a plain error if the environment's arguments don't fit its signature."""
+    given = {**getattr(source, "kwargs", {}), **kwargs}
+    signature = inspect.signature(_creator(source))
+    unknown = [key for key in kwargs if f"argument {key!r}" in str(error)]
+    try:
+        signature.bind(**given)
+    except TypeError as mismatch:
+        nearest = suggest(unknown[0], signature.parameters) if unknown else ""
+        raise InputError(
+            f"the environment's arguments don't fit: {mismatch}.{nearest}\n"
+            f"It takes {', '.join(signature.parameters) or 'none'}; set them with --env-kwargs."
+        ) from None

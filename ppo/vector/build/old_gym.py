@@ -1,0 +1,82 @@
+"""Gym's interface before 0.26: `seed()`, a bare observation from `reset()`, four step values."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from ppo.errors import InputError
+from ppo.utils.importing import accepts
+from ppo.spaces.tree import plain_space
+
+
+def is_modern(env: Any) -> bool:
+    """Whether an environment, or its class, can take Gymnasium's wrappers as it is."""
+    kind = env if isinstance(env, type) else type(env)
+    return issubclass(kind, gym.Env) and all(accepts(env.reset, k) for k in ("seed", "options"))
+
+
+def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """What `step()` returned, in today's form."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise InputError(
+            f"{result!r:.60} from step(), not (observation, reward, terminated, truncated, info)"
+        )
+    if len(result) == 5:
+        return tuple(result)
+    obs, reward, done, info = result
+    cut = bool(done and info and info.get("TimeLimit.truncated"))
+    return obs, reward, done and not cut, cut, info
+
+
+def two_values(result: Any) -> tuple[Any, Any]:
+    """What `reset()` returned, in today's form."""
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
+        return result
+    return result, {}
+
+
+class OldGymEnv(gym.Env):
+    """Gives any object with `reset` and `step` Gymnasium's interface."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        for name in ("observation_space", "action_space"):
+            space = getattr(env, name)
+            if not isinstance(space, gym.Space):
+                space = plain_space(space, name, [] if name == "observation_space" else None)
+            setattr(self, name, space)
+        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
+        self.render_mode = getattr(env, "render_mode", None)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        given = {"seed": seed, "options": options}
+        passed = {k: v for k, v in given.items() if v is not None and accepts(self.env.reset, k)}
+        if seed is not None and "seed" not in passed:
+            if hasattr(self.env, "seed"):
+                self.env.seed(seed)
+            elif isinstance(self.env, gym.Env):
+                gym.Env.reset(self.env, seed=seed)
+        return two_values(self.env.reset(**passed))
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        return five_values(self.env.step(action))
+
+    def render(self) -> Any:
+        if accepts(self.env.render, "mode"):
+            return self.env.render(mode="rgb_array")
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.env, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if force or hasattr(self.env, name):
+            setattr(self.env, name, value)
+        return hasattr(self.env, name)

@@ -1,0 +1,1 @@
+"""Bringing back the episodes in progress when a run resumes."""
