@@ -12,7 +12,7 @@ import gymnasium as gym
 from benchmarks.common import CASES, Case
 from benchmarks.turns import Clock
 from ppo.utils.machine import available_cores
-from ppo.vector.build.factory import Recipe
+from ppo.vector.build.factory import EnvFactory
 
 GAMMA, GAE_LAMBDA, LR, MAX_GRAD_NORM = 0.99, 0.95, 3e-4, 0.5
 ENDLESS = 10**9
@@ -20,7 +20,7 @@ ENDLESS = 10**9
 
 def make_env(name: str) -> gym.Env:
     """The very environment that ours steps, with the same preprocessing and no checker."""
-    return Recipe(name).build()
+    return EnvFactory(name).build()
 
 
 def ours(case: Case, workers: str | None = None) -> None:

@@ -17,27 +17,27 @@ import gymnasium as gym
 import ppo
 from benchmarks.common import CASES
 from ppo.runs import checkpointer
-from ppo.vector.buffer import Ending, Tape
+from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.group import EnvGroup
 
 TURNS, UPDATES_IN_TURN, RUNS = 100, 4, 4
 GUARDED = EnvGroup.step, EnvGroup.check
 PARENTS_GUARDS = (
-    "runs.checkpointer.Keeper.note_update",
-    "runs.checkpointer.Keeper.keep_up",
+    "runs.checkpointer.Checkpointer.note_update",
+    "runs.checkpointer.Checkpointer.keep_up",
     "engines.compiled.engine.CompiledEngine.is_healthy",
 )
 
 
-def bare_step(self: EnvGroup, actions: Any, tape: Tape, t: int, infos: bool) -> None:
-    each = self.description.actions.to_list(actions)
+def bare_step(self: EnvGroup, actions: Any, buffer: StepBuffer, t: int, infos: bool) -> None:
+    each = self.env_info.actions.to_list(actions)
     for i, copy in enumerate(self.copies):
-        obs, tape.rewards[t, i], terminated, truncated, _ = copy.env.step(each[i])
+        obs, buffer.rewards[t, i], terminated, truncated, _ = copy.env.step(each[i])
         if terminated or truncated:
-            tape.terminated[t, i], tape.truncated[t, i] = terminated, truncated
-            tape.events.endings.append(Ending(t, i, [obs], {}))
+            buffer.terminated[t, i], buffer.truncated[t, i] = terminated, truncated
+            buffer.events.endings.append(Ending(t, i, [obs], {}))
             obs, _ = copy.env.reset()
-        tape.obs[0][t + 1, i] = obs
+        buffer.obs[0][t + 1, i] = obs
 
 
 def set_worker_guards(on: bool) -> None:
@@ -65,8 +65,8 @@ def one_run(seed: int) -> list[float]:
             for name in PARENTS_GUARDS:
                 cuts.enter_context(patch(f"ppo.{name}", lambda *_: True))
             keep = (
-                "ppo.vector.replay.episode_state.Carry._history",
-                lambda self, tape, i, _: self.histories[i],
+                "ppo.vector.replay.episode_state.EpisodeState._history",
+                lambda self, buffer, i, _: self.histories[i],
             )
             cuts.enter_context(patch(*keep))
         began[:] = [time.perf_counter()]

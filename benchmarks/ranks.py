@@ -52,17 +52,17 @@ def time_reductions() -> None:
     """What each rank runs."""
     import torch
 
-    from ppo.runs.ranks import join_team
+    from ppo.runs.ranks import join_group
 
-    team, milliseconds = join_team(), []
+    group, milliseconds = join_group(), []
     for size in GRADIENT_SIZES:
         gradient, times = torch.zeros(size), []
         for _ in range(200):
             began = time.perf_counter()
-            team.add_up(gradient)
+            group.add_up(gradient)
             times.append(time.perf_counter() - began)
         milliseconds.append(round(1000 * median(times), 2))
-    if not team.rank:
+    if not group.rank:
         print(json.dumps(milliseconds))
 
 

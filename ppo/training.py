@@ -56,7 +56,7 @@ def train(
                     run.envs, run.policy, length, engine=run.engine, noise_correlation=correlation
                 )
             supervisor.before_update(rollout)
-            figures = run.learner.update(rollout, progress=run.steps / run.total_steps)
-            supervisor.after_update(figures, callback)
+            metrics = run.learner.update(rollout, progress=run.steps / run.total_steps)
+            supervisor.after_update(metrics, callback)
             del rollout  # two rollouts of images may not fit in memory
     return run

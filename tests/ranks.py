@@ -13,7 +13,7 @@ from conftest import SMALL, same_weights
 from toys import MaskedRecall, Slide
 
 import ppo
-from ppo.runs.ranks import join_team
+from ppo.runs.ranks import join_group
 
 
 def columns(rollout, envs):
@@ -29,50 +29,50 @@ def columns(rollout, envs):
     return dataclasses.replace(rollout, **parts)
 
 
-def assert_equal_on_all(team, policy):
-    states = team.gather(policy.state_dict())
+def assert_equal_on_all(ranks, policy):
+    states = ranks.gather(policy.state_dict())
     assert all(torch.equal(value, states[1][name]) for name, value in states[0].items())
 
 
-def same_step_as_one_rank(team, env, engine, recurrent=False):
+def same_step_as_one_rank(ranks, env, engine, recurrent=False):
     with ppo.parallelEnv(env, n=5, seed=0, workers=0) as envs:
         pair = envs.observation_space, envs.action_space
         alone = ppo.ActorCritic(*pair, recurrent=recurrent, seed=0)
         shared = copy.deepcopy(alone)
         options = {"minibatch_size": 1000, "epochs": 3, "entropy_coef": 0.01, "engine": engine}
         one, many = ppo.PPO(alone, **options), ppo.PPO(shared, **options)
-        many._team = team
+        many.ranks = ranks
         for _ in range(2):
-            rollout = team.share(ppo.collect_trajectories(envs, alone, 20))
+            rollout = ranks.share(ppo.collect_trajectories(envs, alone, 20))
             expected = one.update(rollout)
             # Unequal shares, so that a plain mean of the gradients would be wrong.
-            found = many.update(columns(rollout, slice(1, 5) if team.rank else slice(0, 1)))
+            found = many.update(columns(rollout, slice(1, 5) if ranks.rank else slice(0, 1)))
             for name in ("grad_norm", "explained_variance"):
                 assert found[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-4)
         for name, value in alone.state_dict().items():
             assert torch.allclose(shared.state_dict()[name], value, atol=2e-5), name
         many.minibatch_size = 16  # one rank now has fewer minibatches, and then no rows at all
-        many.update(part := columns(rollout, slice(1, 5) if team.rank else slice(0, 1)))
-        many.update(dataclasses.replace(part, valid=part.valid & bool(team.rank)))
-        assert_equal_on_all(team, shared)
+        many.update(part := columns(rollout, slice(1, 5) if ranks.rank else slice(0, 1)))
+        many.update(dataclasses.replace(part, valid=part.valid & bool(ranks.rank)))
+        assert_equal_on_all(ranks, shared)
 
 
-def runs_stop_and_resume_as_one(team):
-    os.mkdir(f"machine-{team.rank}")
-    os.chdir(f"machine-{team.rank}")  # no shared disk
+def runs_stop_and_resume_as_one(ranks):
+    os.mkdir(f"machine-{ranks.rank}")
+    os.chdir(f"machine-{ranks.rank}")  # no shared disk
     settings = SMALL | {"steps": 640, "target_kl": 1e-4}
     whole = ppo.train(Slide, out="whole", **settings)
     assert whole.metrics["steps"] == [128, 256, 384, 512, 640] and whole.policy.trained_steps == 640
-    assert_equal_on_all(team, whole.policy)
-    first, second = team.gather(whole.envs._carry.states[0])
+    assert_equal_on_all(ranks, whole.policy)
+    first, second = ranks.gather(whole.envs.tracker.state.states[0])
     assert not np.isin(first, second).any()
 
     def stop_one(run):
-        return not (team.rank == 1 and run.steps == 256)
+        return not (ranks.rank == 1 and run.steps == 256)
 
     assert ppo.train(Slide, out="cut", callback=stop_one, **settings).steps == 256
     assert same_weights(ppo.train(resume="cut", quiet=True).policy, whole.policy)
-    assert sorted(os.listdir()) == ([] if team.rank else ["cut", "whole"])
+    assert sorted(os.listdir()) == ([] if ranks.rank else ["cut", "whole"])
     with pytest.raises(ppo.InputError, match="already holds a run"):
         ppo.train(Slide, out="whole", **settings)
 
@@ -84,10 +84,10 @@ def print_gloo_threads(when):
 
 if __name__ == "__main__":
     atexit.register(print_gloo_threads, "at exit")  # registered first, so it runs last
-    team = join_team()
-    assert team.size == 2
+    ranks = join_group()
+    assert ranks.size == 2
     print_gloo_threads("at first")
     for engine in ("compiled", "torch"):
-        same_step_as_one_rank(team, Slide, engine)
-    same_step_as_one_rank(team, MaskedRecall, "torch", recurrent=True)
-    runs_stop_and_resume_as_one(team)
+        same_step_as_one_rank(ranks, Slide, engine)
+    same_step_as_one_rank(ranks, MaskedRecall, "torch", recurrent=True)
+    runs_stop_and_resume_as_one(ranks)

@@ -66,7 +66,7 @@ def test_a_reset_step_is_never_learned_from():
 def test_train_takes_a_vector_env_with_masks_and_leaves_it_open(kind):
     envs = kind([toys.MaskedRecall] * 4)
     run = ppo.train(envs, steps=200, recurrent=True, **SMALL | {"eval_episodes": 5})
-    assert run.policy._needs_mask and 0 <= run.eval_return <= 5 and not envs.closed
+    assert run.policy.provenance.needs_mask and 0 <= run.eval_return <= 5 and not envs.closed
     assert "info_is_success" in run.metrics.columns
     envs.close()
 

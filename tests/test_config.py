@@ -8,7 +8,7 @@ import pytest
 from ppo import InputError
 from ppo.config.files import PRESETS, preset_for, read_settings, record, to_toml
 from ppo.config.settings import Config, parse_settings
-from ppo.runs.spec import plan_new_run
+from ppo.runs.spec import new_run_spec
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,6 @@ def test_a_recorded_config_reads_back_equal(arguments):
 def test_given_settings_beat_the_preset_which_beats_the_defaults():
     assert all(read_settings(file) for file in PRESETS.glob("*.toml"))
     preset = preset_for("ALE/Pong-v5")
-    config = plan_new_run({"env": "ALE/Pong-v5", "epochs": 7}, use_preset=True).config
+    config = new_run_spec({"env": "ALE/Pong-v5", "epochs": 7}, use_preset=True).config
     assert config.epochs == 7 != preset["epochs"] and config.lr == preset["lr"] != Config().lr
-    assert plan_new_run({"env": "ALE/Pong-v5"}, use_preset=False).config.lr == Config().lr
+    assert new_run_spec({"env": "ALE/Pong-v5"}, use_preset=False).config.lr == Config().lr

@@ -34,7 +34,7 @@ def setting(observations="vector", actions="box", masked=False, **network):
 
     def make_env():
         env = (SomeMasked if masked else toys.Spaced)(*copy.deepcopy(pair))
-        env.sizes = policy._actions.choices
+        env.sizes = policy.action_layout.choices
         return env
 
     def make_envs():
@@ -69,7 +69,7 @@ each_case = pytest.mark.parametrize(("observations", "actions", "masked", "netwo
 def test_both_engines_act_alike(observations, actions, masked, network):
     make_envs, policy = setting(observations, actions, masked, **network)
     ours, theirs = (collect_trajectories(make_envs(), policy, 7, engine=e) for e in ENGINES)
-    flat = [flat_actions(policy._actions, rollout.actions, 35) for rollout in (ours, theirs)]
+    flat = [flat_actions(policy.action_layout, rollout.actions, 35) for rollout in (ours, theirs)]
     assert torch.allclose(*flat, rtol=1e-4, atol=1e-3)
     for name in ("log_probs_old", "values", "vals_last", "final_values"):
         assert np.allclose(getattr(ours, name), getattr(theirs, name), atol=2e-4), name
@@ -163,7 +163,7 @@ def test_one_row_and_target_kl(engine):
             copy.deepcopy(policy), engine=engine, epochs=3, minibatch_size=10, target_kl=target_kl
         )
         learner.update(rollout)
-        assert learner._state()["adam"]["actor.bias"][0] == steps
+        assert learner.state_dict()["adam"]["actor.bias"][0] == steps
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -53,7 +53,7 @@ def replayed(env, episode):
     accumulator = TrajectoryAccumulator()
     accumulator.add_step({"obs": env.reset(seed=episode.seed)[0]})
     for t in range(len(episode)):
-        action = ppo.episodes.nested.rows(episode.acts, t)
+        action = ppo.utils.nested.rows(episode.acts, t)
         obs, reward, terminated, _, info = env.step(action)
         accumulator.add_step({"acts": action, "obs": obs, "rews": reward, "infos": info})
     return accumulator.finish_trajectory(terminal=terminated)

@@ -12,7 +12,7 @@ from torch import nn
 
 import ppo
 from ppo import InputError
-from ppo.spaces.tree import pick, walk
+from ppo.utils.nested import pick, walk
 
 PLAY = """
 import sys
@@ -48,7 +48,7 @@ def test_every_space_with_masks_and_memory_matches_predict_over_steps():
     policy = ppo.ActorCritic(observations, actions, hidden=(8,), recurrent=True, seed=0)
     torch.manual_seed(0)
     policy.actor.weight.data.normal_()  # so that actions vary, and some pass their bounds
-    policy._needs_mask, rng = True, np.random.default_rng(0)
+    policy.provenance.needs_mask, rng = True, np.random.default_rng(0)
     batches = batch_space(observations, 7)
     batches.seed(0)
     policy.update_normalizers(batches.sample(), np.zeros(7))
@@ -58,8 +58,8 @@ def test_every_space_with_masks_and_memory_matches_predict_over_steps():
         [o.name for o in model.get_outputs()],
     )
     for _ in range(4):
-        obs, mask = batches.sample(), rng.random((7, policy._actions.mask_size)) < 0.9
-        mask |= ~policy._actions.has_choice(mask)[:, None]
+        obs, mask = batches.sample(), rng.random((7, policy.action_layout.mask_size)) < 0.9
+        mask |= ~policy.action_layout.has_choice(mask)[:, None]
         given = named_leaves("observation", observations, obs) | {"mask": mask, "memory": memory}
         found = dict(zip(names, model.run(None, given), strict=True))
         memory = found.pop("next_memory")

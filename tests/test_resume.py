@@ -90,7 +90,7 @@ def test_a_changed_setting_is_applied_and_recorded_or_refused():
     config.write_text(before.replace("lr = 0.0007", "lr = 0.5e-3"))
     run = train(resume="run", num_envs=3, engine="torch", pause_at=100, quiet=True)
     assert run.metrics["lr"] == [0.0007, 0.0005] and run.metrics["steps"] == [64, 112]
-    assert run.learner._state()["adam"]["actor.bias"][0] == 8  # Adam crossed engines
+    assert run.learner.state_dict()["adam"]["actor.bias"][0] == 8  # Adam crossed engines
     run = train(resume="run", pause_at=150, quiet=True)
     assert run.steps == 160 and run.engine == "torch"
     assert config.read_text().count("# at step 64: lr 0.0007 -> 0.0005") == 1

@@ -17,7 +17,7 @@ from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
 from ppo.vector.workers.messages import dumps
-from ppo.vector.workers.spin_wait import Patience
+from ppo.vector.workers.spin_wait import SpinWait
 
 
 def reference(factory, n):
@@ -145,7 +145,7 @@ def test_staying_awake_is_given_up_where_it_does_not_pay():
         patience.watch(poller)
         return poller.looks > before
 
-    poller, patience = Poller(), Patience()
+    poller, patience = Poller(), SpinWait()
     assert 0 < sum(watches() for _ in range(100)) <= 7
     poller.ready = [(3, 1)]
     assert sum(watches() for _ in range(100)) > 20

@@ -13,7 +13,7 @@ from ppo.config.settings import parse_argument
 from ppo.engines.base import Pool
 from ppo.errors import InputError
 from ppo.networks.batches import to_numpy
-from ppo.runs.ranks import Team
+from ppo.utils.process_group import ProcessGroup
 
 
 def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[Tensor]:
@@ -33,29 +33,31 @@ def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[T
     return map(torch.from_numpy, batches)
 
 
-def rank_rng(team: Team, rng: np.random.Generator) -> np.random.Generator:
+def rank_rng(ranks: ProcessGroup, rng: np.random.Generator) -> np.random.Generator:
     """A rank's own stream for one update. `rng` stays the same on all ranks, whatever they draw."""
-    return rng if team.size == 1 else np.random.default_rng([int(rng.integers(2**62)), team.rank])
+    return rng if ranks.size == 1 else np.random.default_rng([int(rng.integers(2**62)), ranks.rank])
 
 
-def in_lockstep(team: Team, minibatches: Iterator[Tensor]) -> Iterator[tuple[Tensor, Pool | None]]:
+def in_lockstep(
+    ranks: ProcessGroup, minibatches: Iterator[Tensor]
+) -> Iterator[tuple[Tensor, Pool | None]]:
     """Each minibatch, with the function that pools its gradient with those of the other ranks.
 
     Ranks may hold unequal numbers of rows. Each gradient counts by its rows, and a rank that has
     run out takes part with no weight.
     """
-    if team.size == 1:
+    if ranks.size == 1:
         yield from ((indices, None) for indices in minibatches)
         return
     mine = list(minibatches)
-    steps = itertools.zip_longest(*team.gather([len(indices) for indices in mine]), fillvalue=0)
+    steps = itertools.zip_longest(*ranks.gather([len(indices) for indices in mine]), fillvalue=0)
     filler = mine[0] if mine else torch.zeros(1, dtype=torch.long)
     for indices, sizes in itertools.zip_longest(mine, steps, fillvalue=filler):
-        yield indices, partial(_pool, team, sizes[team.rank] / sum(sizes))
+        yield indices, partial(_pool, ranks, sizes[ranks.rank] / sum(sizes))
 
 
-def _pool(team: Team, weight: Any, gradient: Tensor) -> None:
-    team.add_up(gradient.mul_(weight))
+def _pool(ranks: ProcessGroup, weight: Any, gradient: Tensor) -> None:
+    ranks.add_up(gradient.mul_(weight))
 
 
 def _generator(rng: Any) -> Any:

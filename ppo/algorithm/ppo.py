@@ -11,12 +11,12 @@ from ppo.algorithm.minibatch import in_lockstep, random_sample, rank_rng
 from ppo.algorithm.rollout import Rollout
 from ppo.config.parsing import real
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
-from ppo.engines.base import FIGURES, Batch, Objective
+from ppo.engines.base import METRICS, Batch, Objective
 from ppo.engines.select import choose_engine, make_engine
 from ppo.errors import InputError, RunError
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.normalizers import Moments
-from ppo.runs.ranks import Team
+from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 
 # Rows on which the new weights are tried before they are kept.
@@ -63,7 +63,7 @@ class PPO:
         self.engine = choose_engine(policy, engine)
         self._engine = make_engine(policy, self.engine)
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
-        self._team = Team()
+        self.ranks = ProcessGroup()
 
     def update(self, rollout: Rollout, progress: float = 0.0) -> dict[str, float]:
         """Learn from a rollout. `progress`, from 0 to 1, drives the learning-rate schedule.
@@ -79,7 +79,7 @@ class PPO:
         valid = np.flatnonzero(rollout.valid)
         targets, for_normalizers = self._measure(rollout, advantages, returns, valid)
         if not targets.rows:
-            return dict.fromkeys([*FIGURES, "explained_variance"], float("nan")) | {"lr": lr}
+            return dict.fromkeys([*METRICS, "explained_variance"], float("nan")) | {"lr": lr}
         sequences = None if rollout.memory is None else rollout.sequences()
         # Over the whole rollout and not each minibatch, where a single row would have no spread.
         advantages = (advantages - targets.mean[0]) / (np.sqrt(targets.var[0]) + 1e-8)
@@ -87,7 +87,7 @@ class PPO:
         batch = _batch(rollout, advantages.astype(np.float32), returns - offset, sequences)
         order_before = self._rng.bit_generator.state
         try:
-            figures = self._run_epochs(batch, sequences or valid, float(lr), value_weight)
+            metrics = self._run_epochs(batch, sequences or valid, float(lr), value_weight)
         except BaseException:
             self._rng.bit_generator.state = order_before
             raise
@@ -95,19 +95,19 @@ class PPO:
         if isinstance(self.policy, ActorCritic):
             self.policy._add_to_values(offset)
             self.policy.trained_steps += targets.rows
-            self.policy._needs_mask = rollout.masks is not None
+            self.policy.provenance.needs_mask = rollout.masks is not None
         if for_normalizers:
             self.policy._absorb(for_normalizers)
         elif hasattr(self.policy, "update_normalizers"):
             self.policy.update_normalizers(_valid_states(rollout, valid), returns[valid])
         errors, spread = targets.var.tolist()
         explained = 1 - errors / spread if spread else float("nan")
-        return figures | {"explained_variance": explained, "lr": lr}
+        return metrics | {"explained_variance": explained, "lr": lr}
 
     def _measure(
         self, rollout: Rollout, advantages: np.ndarray, returns: np.ndarray, valid: np.ndarray
     ) -> tuple[Moments, list[Moments]]:
-        """The moments of (advantages, returns), and in a team those for the normalizers too.
+        """The moments of (advantages, returns), and in a ranks those for the normalizers too.
 
         Ranks pool them before the epochs, so that losing a rank never leaves an update half done.
         """
@@ -116,9 +116,9 @@ class PPO:
                 "the rollout's rewards or values hold NaN or infinity; nothing was learned."
             )
         moments = [Moments.of(np.stack([advantages[valid], returns[valid]]).T)]
-        if self._team.size > 1:
+        if self.ranks.size > 1:
             moments += self.policy._measure(_valid_states(rollout, valid), returns[valid])
-        each = zip(*self._team.gather(moments), strict=True)
+        each = zip(*self.ranks.gather(moments), strict=True)
         targets, *others = [functools.reduce(Moments.merge, parts) for parts in each]
         return targets, others
 
@@ -137,14 +137,14 @@ class PPO:
     def _run_epochs(
         self, batch: Batch, rows: Any, lr: float, value_weight: float
     ) -> dict[str, float]:
-        engine, steps, kl = self._engine, 0, FIGURES.index("kl")
+        engine, steps, kl = self._engine, 0, METRICS.index("kl")
         objective = Objective(self.clip, value_weight, self.entropy_coef, self.max_grad_norm)
-        rng = rank_rng(self._team, self._rng)
+        rng = rank_rng(self.ranks, self._rng)
         with engine.updating(batch, objective):
             for _ in range(self.epochs):
                 steps_before, kl_before = steps, self._totals()[kl] if self.target_kl else 0
                 minibatches = random_sample(rows, self.minibatch_size, rng)
-                for indices, pool in in_lockstep(self._team, minibatches):
+                for indices, pool in in_lockstep(self.ranks, minibatches):
                     engine.step(indices, lr, pool)
                     steps += 1
                 limit = self.target_kl and kl_before + self.target_kl * (steps - steps_before)
@@ -152,20 +152,20 @@ class PPO:
                     break
             totals = self._totals()
             healthy = np.isfinite(totals).all() and engine.is_healthy(indices[:PROBE_ROWS])
-            if not all(self._team.gather(healthy)):
+            if not all(self.ranks.gather(healthy)):
                 raise RunError(
                     "the update diverged to NaN or infinity, and the weights from before it "
                     f"are kept.\nLower --lr, which is {self.lr:g}."
                 )
-        return dict(zip(FIGURES, (totals / steps).tolist(), strict=True))
+        return dict(zip(METRICS, (totals / steps).tolist(), strict=True))
 
     def _totals(self) -> Any:
-        return sum(self._team.gather(self._engine.totals())) / self._team.size
+        return sum(self.ranks.gather(self._engine.totals())) / self.ranks.size
 
-    def _state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"adam": self._engine.state(), "order": self._rng.bit_generator.state}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._engine.restore(state["adam"])
         self._rng.bit_generator.state = state["order"]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +13,24 @@ from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.errors import InputError
 from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.networks.fit import check_fit
-from ppo.vector.buffer import Ending, Tape
+from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.limits import check_rollout_fits
 from ppo.vector.parallel import parallelEnv
+from ppo.vector.stepper import EnvInfo
 
 # Independent choices cancel out, and may never reach a first reward. With continuous actions, the
 # bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
 # here would also change the runs that resume.
 CHOICE_CORRELATION = 0.5
+
+
+class Source(NamedTuple):
+    """What it takes to cut a rollout into episodes."""
+
+    buffer: StepBuffer
+    env_info: EnvInfo
+    lengths_before: np.ndarray  # of each environment's episode
+    ticks_before: int  # the steps that each environment had taken
 
 
 @dataclass(repr=False, eq=False)
@@ -48,8 +58,7 @@ class Rollout:
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
-    # For cutting it into episodes: the tape, its spaces, and the steps taken before it.
-    _source: Any = None
+    source: Source | None = None
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
@@ -91,64 +100,64 @@ def collect_trajectories(
     `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
     what `train` does.
     """
-    envs = getattr(envs, "_parallel", envs)  # a learned model brings its own
+    envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
         raise InputError(
             f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
         )
-    length, stepper = parse_argument("rollout_length", rollout_length), envs._stepper
-    if envs._checked[0] is not policy or envs._checked[1] != length:
-        check_rollout_fits(stepper, length)
-        check_fit(policy, envs.observation_space, envs.action_space)
-        envs._checked = policy, length
+    length, stepper = parse_argument("rollout_length", rollout_length), envs.stepper
+    check_rollout_fits(stepper, length)
+    check_fit(policy, envs.observation_space, envs.action_space)
     engine = choose_engine(policy, engine)
     correlation = parse_argument("noise_correlation", noise_correlation)
     if correlation is None:
-        correlation = 0.0 if stepper.description.actions.num_gaussian else CHOICE_CORRELATION
-    carry = envs._take_carry(reset)
-    actor = make_actor(policy, engine, stepper.description, carry.memory)
-    tape = stepper.next_tape(carry.states, length)
-    tape.events.masked = carry.masked
-    noise = stepper.description.actions.draw_noise(envs._noise, tape.rewards.shape, correlation)
-    with acting_threads(policy, tape.num_envs):
-        stepper.run(tape, actor, noise)
+        correlation = 0.0 if stepper.env_info.actions.num_gaussian else CHOICE_CORRELATION
+    carry = envs.tracker.take(reset)
+    actor = make_actor(policy, engine, stepper.env_info, carry.memory)
+    buffer = stepper.next_buffer(carry.states, length)
+    buffer.events.masked = carry.masked
+    noise = stepper.env_info.actions.draw_noise(
+        envs.tracker.noise, buffer.rewards.shape, correlation
+    )
+    with acting_threads(policy, buffer.num_envs):
+        stepper.run(buffer, actor, noise)
     # Workers report in the order of their environments, which must not show in the result.
-    tape.events.endings.sort(key=lambda ending: ending[:2])
-    rollout = _to_rollout(tape, actor, envs)
-    rollout._source = tape, stepper.description, carry.lengths, carry.ticks
+    buffer.events.endings.sort(key=lambda ending: ending[:2])
+    rollout = _to_rollout(buffer, actor, envs)
+    rollout.source = Source(buffer, stepper.env_info, carry.lengths, carry.ticks)
     memory = None if actor.memory is None else actor.memory_into(length)
-    envs._carry, finished = carry.after_rollout(tape, memory)
+    envs.tracker.state, finished = carry.after_rollout(buffer, memory)
     rollout.episode_returns, rollout.episode_lengths = finished
     return rollout
 
 
-def _to_rollout(tape: Tape, actor: Any, envs: parallelEnv) -> Rollout:
-    observations, actions = envs._stepper.description[:2]
-    last, everyone = np.full(tape.num_envs, tape.length - 1), np.arange(tape.num_envs)
+def _to_rollout(buffer: StepBuffer, actor: Any, envs: parallelEnv) -> Rollout:
+    observations, actions = envs.stepper.env_info[:2]
+    last, everyone = np.full(buffer.num_envs, buffer.length - 1), np.arange(buffer.num_envs)
     memory = None
     if actor.memory is not None:
-        memory = _rows(np.stack([actor.memory_into(t) for t in range(tape.length)]))
+        memory = _rows(np.stack([actor.memory_into(t) for t in range(buffer.length)]))
     return Rollout(
-        log_probs_old=torch.from_numpy(_rows(tape.log_probs)),
-        states=states_tensor(observations, [_rows(array[:-1]) for array in tape.obs]),
-        actions=actions_tensor(actions, torch.from_numpy(_rows(tape.actions))),
-        rewards=tape.rewards.astype(np.float32),
-        values=tape.values,
-        dones=tape.dones,
-        vals_last=actor.values([array[-1] for array in tape.obs], last, everyone),
-        terminations=tape.terminated,
-        truncations=tape.truncated,
-        final_values=_final_values(tape, actor),
-        valid=~tape.invalid,
-        masks=torch.from_numpy(_rows(tape.masks[:-1])) if tape.events.masked else None,
+        log_probs_old=torch.from_numpy(_rows(buffer.log_probs)),
+        states=states_tensor(observations, [_rows(array[:-1]) for array in buffer.obs]),
+        actions=actions_tensor(actions, torch.from_numpy(_rows(buffer.actions))),
+        rewards=buffer.rewards.astype(np.float32),
+        values=buffer.values,
+        dones=buffer.dones,
+        vals_last=actor.values([array[-1] for array in buffer.obs], last, everyone),
+        terminations=buffer.terminated,
+        truncations=buffer.truncated,
+        final_values=_final_values(buffer, actor),
+        valid=~buffer.invalid,
+        masks=torch.from_numpy(_rows(buffer.masks[:-1])) if buffer.events.masked else None,
         memory=None if memory is None else torch.from_numpy(memory),
-        episode_infos=[ending.numbers for ending in tape.events.endings],
+        episode_infos=[ending.numbers for ending in buffer.events.endings],
     )
 
 
-def _final_values(tape: Tape, actor: Any) -> np.ndarray:
-    final = np.zeros_like(tape.values)
-    cut: list[Ending] = [e for e in tape.events.endings if not tape.terminated[e.t, e.env]]
+def _final_values(buffer: StepBuffer, actor: Any) -> np.ndarray:
+    final = np.zeros_like(buffer.values)
+    cut: list[Ending] = [e for e in buffer.events.endings if not buffer.terminated[e.t, e.env]]
     if cut:
         steps, envs = np.array([ending[:2] for ending in cut]).T
         leaves = [np.array(leaf) for leaf in zip(*(ending.obs for ending in cut), strict=True)]

@@ -8,7 +8,7 @@ from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, add_playing_flags
 from ppo.errors import InputError
 from ppo.report.progress import say, score
-from ppo.runs.summary import command
+from ppo.runs.commands import command
 from ppo.storage.locations import RUNS, find_checkpoint, newest_run
 
 SAMPLE_POLICY = Path(__file__).parents[2] / RUNS / "cartpole.safetensors"

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.engines.base import ADAM_EPSILON, FIGURES, Batch, Objective, Pool
+from ppo.engines.base import ADAM_EPSILON, METRICS, Batch, Objective, Pool
 from ppo.engines.torch_actor import call_act, device_of
 from ppo.errors import InputError
-from ppo.networks.batches import map_leaves, to_numpy
+from ppo.networks.batches import to_numpy
+from ppo.utils.nested import DictBatch, map_leaves
 
 
 def clipped_objective(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -37,8 +38,8 @@ class AutogradEngine:
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
         self._device = device = device_of(self.policy)
         self._objective = objective
-        self._rows = map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch))
-        self._totals = torch.zeros(len(FIGURES), device=device)
+        self._rows = map_leaves(lambda x: torch.as_tensor(x, device=device), DictBatch(vars(batch)))
+        self._totals = torch.zeros(len(METRICS), device=device)
         before = copy.deepcopy((self.policy.state_dict(), self.optimizer.state_dict()))
         try:
             with torch.enable_grad():
@@ -51,7 +52,7 @@ class AutogradEngine:
             self._rows = None  # a rollout of images is too large to keep beside the next
 
     def loss(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss on these rows, and the figures that go with it."""
+        """The loss on these rows, and the metrics that go with it."""
         rows = self._rows[indices.to(self._device, non_blocking=True)]
         extras = {"mask": rows["masks"], "memory": rows["memory"], "starts": rows["starts"]}
         result = call_act(self.policy, len(indices), rows["states"], rows["actions"], **extras)
@@ -65,11 +66,11 @@ class AutogradEngine:
         with torch.no_grad():
             excess = log_ratio.expm1()
             kl, clip_fraction = (excess - log_ratio).mean(), (excess.abs() > clip).float().mean()
-            figures = torch.stack([policy_loss, value_loss, entropy, kl, clip_fraction])
-        return policy_loss + value_coef * value_loss - entropy_coef * entropy, figures
+            metrics = torch.stack([policy_loss, value_loss, entropy, kl, clip_fraction])
+        return policy_loss + value_coef * value_loss - entropy_coef * entropy, metrics
 
     def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
-        loss, figures = self.loss(indices)
+        loss, metrics = self.loss(indices)
         self.optimizer.zero_grad()
         loss.backward()
         if pool:
@@ -84,7 +85,7 @@ class AutogradEngine:
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
         # Kept on the device: reading a number back would make each step wait for a GPU.
-        self._totals += torch.cat([figures, norm[None]])
+        self._totals += torch.cat([metrics, norm[None]])
 
     def totals(self) -> np.ndarray:
         return to_numpy(self._totals).astype(np.float64)

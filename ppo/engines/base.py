@@ -10,7 +10,7 @@ from torch import Tensor
 
 ADAM_EPSILON = 1e-5
 # The order of an engine's running totals.
-FIGURES = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
+METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
 # Turns one rank's flat gradient into that of all ranks, in place.
 Pool = Callable[[Tensor], None]
 
@@ -44,7 +44,7 @@ class Engine(Protocol):
         """One gradient step on these rows."""
 
     def totals(self) -> np.ndarray:
-        """`FIGURES`, each summed over the steps of this update so far."""
+        """`METRICS`, each summed over the steps of this update so far."""
 
     def is_healthy(self, indices: Tensor) -> bool:
         """Whether the weights, and the loss that they give on these rows, are finite."""

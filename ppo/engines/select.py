@@ -8,12 +8,12 @@ import numpy as np
 from ppo.config.settings import parse_argument
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Engine
-from ppo.engines.compiled.flat import FlatNetwork, obstacle
+from ppo.engines.compiled.flat import FlatNetwork, unsupported_reason
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.threads import torch_threads
-from ppo.vector.stepper import Description
+from ppo.vector.stepper import EnvInfo
 
 FEW_ROWS = 16
 
@@ -23,7 +23,7 @@ def choose_engine(policy: Any, wanted: str) -> str:
     wanted = parse_argument("engine", wanted)
     if wanted == "torch":
         return wanted
-    reason = obstacle(policy)
+    reason = unsupported_reason(policy)
     if reason and wanted == "compiled":
         raise InputError(f"the compiled engine can't run this policy: {reason}. Use --engine auto.")
     return "torch" if reason else "compiled"
@@ -39,17 +39,17 @@ def make_engine(policy: Any, engine: str) -> Engine:
 
 def acting_threads(policy: Any, rows: int) -> contextlib.AbstractContextManager[None]:
     """One thread for a small job. Torch's others spin afterwards, on cores that workers need."""
-    is_small = isinstance(policy, ActorCritic) and not policy._architecture["encoder"]
+    is_small = isinstance(policy, ActorCritic) and not policy.provenance.architecture["encoder"]
     return torch_threads(1) if is_small and rows <= FEW_ROWS else contextlib.nullcontext()
 
 
-def make_actor(policy: Any, engine: str, envs: Description, memory: np.ndarray | None) -> Any:
+def make_actor(policy: Any, engine: str, envs: EnvInfo, memory: np.ndarray | None) -> Any:
     if engine == "torch":
         return TorchActor(policy, envs, memory)
     from ppo.engines.compiled.actor import CompiledActor
 
     network = FlatNetwork(policy)
     arrays = network.read(), network.layers, network.columns, network.norms()
-    actor = CompiledActor(*arrays, policy._observations)
+    actor = CompiledActor(*arrays, policy.observation_layout)
     actor.load()
     return actor

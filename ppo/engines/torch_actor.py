@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ppo.errors import InputError
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import map_leaves, states_tensor, to_numpy
+from ppo.networks.batches import states_tensor, to_numpy
 from ppo.utils.importing import accepts
-from ppo.vector.buffer import Tape
+from ppo.utils.nested import map_leaves
+from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
-from ppo.vector.stepper import Description
+from ppo.vector.stepper import EnvInfo
 
 RESULTS = "a", "log_pi_a", "ent", "v"
 
@@ -24,7 +25,7 @@ def device_of(policy: Any) -> torch.device:
 
 
 def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any]:
-    """`policy.act` with the extras that are in use, and its three figures as (rows,)."""
+    """`policy.act` with the extras that are in use, and its three metrics as (rows,)."""
     extras = {name: value for name, value in extras.items() if value is not None}
     try:
         result = policy.act(*args, **extras)
@@ -40,31 +41,31 @@ def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any
         result = {k: getattr(result, k) for k in (*RESULTS, "memory") if hasattr(result, k)}
     if missing := [name for name in RESULTS if name not in result]:
         raise InputError(f"act() must return {', '.join(RESULTS)}; {missing[0]} is missing.")
-    figures = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
-    for name, values in figures.items():
+    metrics = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
+    for name, values in metrics.items():
         if values.shape not in ((rows,), (rows, 1)):
             raise InputError(
                 f"act() returned {name} of shape {tuple(values.shape)}, where ({rows},) is due. "
                 "Sum over the action's dimensions."
             )
-    return {**result, **{name: values.reshape(rows) for name, values in figures.items()}}
+    return {**result, **{name: values.reshape(rows) for name, values in metrics.items()}}
 
 
 class TorchActor:
     portable = False
 
-    def __init__(self, policy: Any, description: Description, memory: np.ndarray | None) -> None:
+    def __init__(self, policy: Any, env_info: EnvInfo, memory: np.ndarray | None) -> None:
         self.policy, self.device = policy, device_of(policy)
-        self.observations, self.actions = description[:2]
+        self.observations, self.actions = env_info[:2]
         self._first_memory = memory
         self._takes_noise = isinstance(policy, ActorCritic) and accepts(policy.act, "noise")
         # (T + 1, n, size): what goes into each step, before any clearing for a new episode.
         self.memory: np.ndarray | None = None
 
-    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
-        self._tape, self._noise = tape, noise
+    def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
+        self._buffer, self._noise = buffer, noise
         if size := getattr(self.policy, "memory_size", 0):
-            self.memory = np.zeros((tape.length + 1, tape.num_envs, size), np.float32)
+            self.memory = np.zeros((buffer.length + 1, buffer.num_envs, size), np.float32)
             if self._first_memory is not None and self._first_memory.shape[1] == size:
                 self.memory[0] = self._first_memory
         return self._act
@@ -73,29 +74,29 @@ class TorchActor:
         """The memory for step t: none of it survives the end of an episode."""
         if self.memory is None or t == 0:
             return None if self.memory is None else self.memory[0]
-        tape = self._tape
-        ended = tape.terminated[t - 1] | tape.truncated[t - 1] | tape.invalid[t - 1]
+        buffer = self._buffer
+        ended = buffer.terminated[t - 1] | buffer.truncated[t - 1] | buffer.invalid[t - 1]
         return self.memory[t] * ~ended[:, None]
 
     def values(self, leaves: list[np.ndarray], steps: Any, envs: Any) -> np.ndarray:
         """The values of the observations that followed these steps of these environments."""
         memory = None if self.memory is None else self.memory[steps + 1, envs]
         rows = len(leaves[0])
-        mask = np.ones((rows, self.actions.mask_size), bool) if self._tape.events.masked else None
+        mask = np.ones((rows, self.actions.mask_size), bool) if self._buffer.events.masked else None
         noise = np.zeros((rows, self.actions.width), np.float32)
         return to_numpy(self._call(leaves, mask, memory, noise)["v"])
 
     def _act(self, t: int) -> bool:
-        tape = self._tape
-        leaves = [array[t] for array in tape.obs]
-        mask = tape.masks[t] if tape.events.masked else None
+        buffer = self._buffer
+        leaves = [array[t] for array in buffer.obs]
+        mask = buffer.masks[t] if buffer.events.masked else None
         if not is_usable(self.observations, self.actions, leaves, mask):
             return False
         result = self._call(leaves, mask, self.memory_into(t), self._noise[t])
-        tape.log_probs[t], tape.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
-        if not np.isfinite(tape.log_probs[t]).all():
+        buffer.log_probs[t], buffer.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
+        if not np.isfinite(buffer.log_probs[t]).all():
             return False
-        tape.actions[t] = self.actions.flatten(map_leaves(to_numpy, result["a"]), tape.num_envs)
+        buffer.actions[t] = self.actions.flatten(map_leaves(to_numpy, result["a"]), buffer.num_envs)
         if self.memory is not None:
             self.memory[t + 1] = to_numpy(result["memory"])
         return True

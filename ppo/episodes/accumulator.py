@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ppo.algorithm.rollout import Rollout
-from ppo.episodes.nested import map_arrays, rows
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError, suggest
 from ppo.networks.batches import to_numpy
+from ppo.utils.nested import map_leaves, rows
 from ppo.vector.buffer import own_info
 
 FIELDS = "obs", "acts", "rews", "infos"
@@ -35,7 +35,7 @@ class TrajectoryAccumulator:
                 )
         partial = self._partial.setdefault(key, {name: [] for name in FIELDS})
         for name, value in step.items():
-            partial[name].append(own_info(value) if name == "infos" else map_arrays(_own, value))
+            partial[name].append(own_info(value) if name == "infos" else map_leaves(_own, value))
 
     def finish_trajectory(self, key: Hashable = None, terminal: bool = False) -> Trajectory:
         """The episode under `key`, which is then free. If its steps don't add up, they are kept."""
@@ -53,28 +53,28 @@ class TrajectoryAccumulator:
         Pass successive rollouts to get episodes that span them. Actions are those that the
         environment got. Of the infos, a rollout keeps only the numbers in each episode's last.
         """
-        tape, description, lengths, tape_start = rollout._source
-        observations, actions = description[:2]
-        endings = {ending[:2]: ending for ending in tape.events.endings}
-        acts = [actions.to_batch(actions.bound(step)) for step in tape.actions]
-        for i in range(tape.num_envs):  # what is held is stale after a reset or a skipped rollout
-            if tape_start != self._next_tick or not lengths[i]:
+        buffer, env_info, lengths, first_tick = rollout.source
+        observations, actions = env_info[:2]
+        endings = {ending[:2]: ending for ending in buffer.events.endings}
+        acts = [actions.to_batch(actions.bound(step)) for step in buffer.actions]
+        for i in range(buffer.num_envs):  # what is held is stale after a reset or a skipped rollout
+            if first_tick != self._next_tick or not lengths[i]:
                 self._partial.pop(i, None)
-        self._next_tick = tape_start + tape.length
+        self._next_tick = first_tick + buffer.length
         finished = []
-        for t, i in np.ndindex(tape.rewards.shape):
-            if tape.invalid[t, i]:
+        for t, i in np.ndindex(buffer.rewards.shape):
+            if buffer.invalid[t, i]:
                 self._partial.pop(i, None)
                 continue
             if i not in self._partial:
-                self.add_step({"obs": observations.nest([a[t, i, ...] for a in tape.obs])}, i)
+                self.add_step({"obs": observations.nest([a[t, i, ...] for a in buffer.obs])}, i)
             ending = endings.get((t, i))
-            leaves = ending.obs if ending else [array[t + 1, i, ...] for array in tape.obs]
+            leaves = ending.obs if ending else [array[t + 1, i, ...] for array in buffer.obs]
             step = {"obs": observations.nest(leaves), "acts": rows(acts[t], i)}
-            step |= {"rews": tape.rewards[t, i], "infos": ending.numbers if ending else {}}
+            step |= {"rews": buffer.rewards[t, i], "infos": ending.numbers if ending else {}}
             self.add_step(step, i)
             if ending:
-                finished.append(self.finish_trajectory(i, tape.terminated[t, i]))
+                finished.append(self.finish_trajectory(i, buffer.terminated[t, i]))
         return finished
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ppo.config.parsing import count, optional
 from ppo.config.settings import parse_value
-from ppo.episodes.nested import arrays_in, as_arrays, rows
-from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
+from ppo.episodes.trajectory import Episodes, Trajectory, as_arrays, in_episode
 from ppo.errors import InputError, describe
+from ppo.utils.nested import rows, walk
 
 NAMES = "observations", "actions", "rewards"
 
@@ -59,7 +59,7 @@ def _trajectory(observations: Any, actions: Any, rewards: Any = None) -> Traject
 
 
 def _count(values: Any) -> int:
-    leaf = next(arrays_in(values))[1]
+    leaf = next(walk(values))[1]
     return len(leaf) if isinstance(leaf, list) or np.ndim(leaf) else 0
 
 

@@ -34,7 +34,7 @@ class Pretraining(Method):
 
     def before_rollout(self, run: Run) -> None:
         """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
-        updates = run.steps // run._steps_per_update
+        updates = run.steps // run.steps_per_update
         if updates <= WARM_UP_UPDATES:
             run.learner.lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
 
@@ -43,18 +43,18 @@ def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:
     """Clone the episodes in a file of ours or an .npz. Returns a line that reports on it."""
     episodes = convert_trajs(path, None) if Path(path).suffix == ".npz" else load_episodes(path)
     try:
-        laid_out = lay_out(episodes, policy._observations, policy._actions)
+        laid_out = lay_out(episodes, policy.observation_layout, policy.action_layout)
     except InputError as error:
         raise InputError(f"{path} doesn't fit this environment: {error}") from None
     if not laid_out:
         raise InputError(f"{path} holds no episodes.")
     each_leaf = zip(*(leaves for leaves, _ in laid_out), strict=True)
     leaves = [np.concatenate([array[:-1] for array in arrays]) for arrays in each_leaf]
-    states = states_tensor(policy._observations, leaves)
-    flat = policy._actions.bound(np.concatenate([flat for _, flat in laid_out]))
-    actions = actions_tensor(policy._actions, torch.from_numpy(flat).float())
+    states = states_tensor(policy.observation_layout, leaves)
+    flat = policy.action_layout.bound(np.concatenate([flat for _, flat in laid_out]))
+    actions = actions_tensor(policy.action_layout, torch.from_numpy(flat).float())
     if not policy.trained_steps:  # --init-from has brought statistics that its weights rely on
-        policy.inputs.absorb(policy.inputs.measure(states))
+        policy.inputs.update(policy.inputs.measure(states))
         for normalizer in (policy.inputs.vector, *policy.inputs.images):
             normalizer.get_buffer("count").fill_(SETTLED_COUNT)
     loss = _fit(policy, states, actions, [len(episode) for episode in episodes], seed)
@@ -75,7 +75,7 @@ def _fit(policy: ActorCritic, states: Any, actions: Any, lengths: list[int], see
     policy.head.log_std.data.fill_(math.log(CLONED_STD))
     weights = [p for p in policy.parameters() if p.requires_grad and p is not policy.head.log_std]
     # Convolutions can't take the rate that small layers can.
-    lr = LR / 10 if policy._observations.has_image else LR
+    lr = LR / 10 if policy.observation_layout.has_image else LR
     optimizer, losses = torch.optim.Adam(weights, foreach=True), []
     for step, batch in zip(range(steps), batches, strict=False):
         extras = {"starts": starts[batch]} if policy.memory_size else {}

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ppo.episodes.nested import map_arrays, rows
 from ppo.episodes.storage import checked
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
 from ppo.errors import InputError, missing_package, suggest
-from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.utils import nested
+from ppo.utils.nested import map_leaves, rows
 from ppo.vector.buffer import NUMBER
 
 
@@ -54,8 +54,8 @@ def from_minari(dataset: Any) -> Episodes:
     for index, (data, about) in enumerate(zip(dataset.iterate_episodes(), metadata, strict=True)):
         with in_episode(index):
             episode = Trajectory(
-                tree.nest(observations.space, observations.split(data.observations)),
-                tree.nest(actions.space, actions.split(data.actions)),
+                nested.nest(observations.space, observations.split(data.observations)),
+                nested.nest(actions.space, actions.split(data.actions)),
                 data.rewards,
                 _step_infos(data.infos, len(data.rewards)),
                 data.terminations[-1],
@@ -105,7 +105,7 @@ def _step_infos(infos: Any, steps: int) -> list[dict[Any, Any]] | None:
         return None
     if isinstance(infos, list):
         return infos[-steps:]
-    last = map_arrays(lambda values: values[-steps:], infos)
+    last = map_leaves(lambda values: values[-steps:], infos)
     try:
         return [rows(last, t) for t in range(steps)]
     except IndexError:

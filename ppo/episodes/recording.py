@@ -8,15 +8,15 @@ import numpy as np
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
-from ppo.engines.compiled.flat import obstacle
+from ppo.engines.compiled.flat import unsupported_reason
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import notice
 from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches
 from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, play
 from ppo.inference.saved_env import copies_for, env_settings
 from ppo.report.progress import open_progress
-from ppo.spaces import tree
 from ppo.storage.checkpoint import load
+from ppo.utils import nested
 from ppo.utils.importing import name_of
 from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
@@ -50,7 +50,7 @@ def record(
     with _open_envs(settings, copies_for(policy, episodes), seed, workers) as envs:
         kept.observation_space, kept.action_space = envs.observation_space, envs.action_space
         kept.env = name_of(settings["env_name"])
-        limit = settings["max_episode_steps"] or envs._stepper.description.time_limit
+        limit = settings["max_episode_steps"] or envs.stepper.env_info.time_limit
         rules = Rules(episodes, seed, limit or EPISODE_CAP, deterministic, infos=True)
         _fill(kept, envs, _quickest_player(policy, envs, deterministic), rules, quiet)
     if not limit and (capped := sum(len(episode) == EPISODE_CAP for episode in kept)):
@@ -108,7 +108,7 @@ def _fill(kept: Episodes, envs: parallelEnv, player: Player, rules: Rules, quiet
 
 
 def _quickest_player(policy: Any, envs: parallelEnv, deterministic: bool) -> Player:
-    if takes_batches(policy) and not obstacle(policy):
+    if takes_batches(policy) and not unsupported_reason(policy):
         return CompiledPlayer(policy, envs)
     return player_for(policy, envs, deterministic)
 
@@ -122,18 +122,18 @@ def _trajectories(envs: parallelEnv, player: Player, rules: Rules) -> Iterator[T
 
 
 def _join(stretches: list[Stretch], envs: parallelEnv, seed: int) -> Trajectory:
-    observations, actions = envs._stepper.description[:2]
+    observations, actions = envs.stepper.env_info[:2]
     _, last, i, steps, _ = stretches[-1]
     leaves = [
-        np.concatenate([*(s.tape.obs[k][: s.steps, i] for s in stretches), final[None, steps, i]])
+        np.concatenate([*(s.buffer.obs[k][: s.steps, i] for s in stretches), final[None, steps, i]])
         for k, final in enumerate(last.obs)
     ]
-    flat = np.concatenate([s.tape.actions[: s.steps, i] for s in stretches])
+    flat = np.concatenate([s.buffer.actions[: s.steps, i] for s in stretches])
     return Trajectory(
-        obs=tree.nest(observations.space, leaves),
+        obs=nested.nest(observations.space, leaves),
         acts=actions.to_batch(actions.bound(flat)),
-        rews=np.concatenate([s.tape.rewards[: s.steps, i] for s in stretches]),
-        infos=[info for s in stretches for info in s.tape.events.step_infos[i]],
+        rews=np.concatenate([s.buffer.rewards[: s.steps, i] for s in stretches]),
+        infos=[info for s in stretches for info in s.buffer.events.step_infos[i]],
         terminal=last.terminated[steps - 1, i],
         seed=seed,
     )

@@ -10,14 +10,14 @@ from torch.distributions import Distribution
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
 from ppo.engines.torch_actor import device_of
-from ppo.episodes.nested import map_arrays, rows
 from ppo.episodes.recording import all_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
 from ppo.inference.players import NetworkPlayer, Player, as_batch, predict
 from ppo.inference.playing import Rules
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import map_leaves, to_numpy
+from ppo.networks.batches import to_numpy
+from ppo.utils.nested import map_leaves, rows
 from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
 
@@ -83,7 +83,7 @@ class _Filtering(Player):
         if self.state_filter is None:
             return states
         each = [self.state_filter(rows(states, i)) for i in range(len(leaves[0]))]
-        stacked = map_arrays(lambda *parts: torch.stack([torch.as_tensor(p) for p in parts]), *each)
+        stacked = map_leaves(lambda *parts: torch.stack([torch.as_tensor(p) for p in parts]), *each)
         return map_leaves(lambda x: x.float() if x.is_floating_point() else x, stacked)
 
 
@@ -96,7 +96,7 @@ class _DistributionPlayer(_Filtering):
     def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
         device = device_of(self.policy)
         distributions = self.policy(map_leaves(lambda x: x.to(device), self.states(leaves)))
-        return self.actions.flatten(map_arrays(_sample, distributions), len(rows))
+        return self.actions.flatten(map_leaves(_sample, distributions), len(rows))
 
 
 def _sample(distribution: Any) -> np.ndarray:
@@ -134,7 +134,7 @@ class EnvSampler:
             self.current_state = rows(self._envs.reset(), 0)
         if not self.path_length and hasattr(agent, "reset"):
             agent.reset()
-        state, layout = self.current_state, self._envs._stepper.description.actions
+        state, layout = self.current_state, self._envs.stepper.env_info.actions
         action = as_batch(self._choose(agent, eval_t, random_explore))
         flat = layout.bound(layout.flatten(action, 1))
         self.current_state, length, earned = None, self.path_length + 1, self.sum_reward
@@ -146,7 +146,7 @@ class EnvSampler:
         else:
             self.path_length, self.sum_reward = length, earned + float(reward)
         if done or self.path_length:
-            self.current_state = map_arrays(lambda batch: batch[0].copy(), obs)
+            self.current_state = map_leaves(lambda batch: batch[0].copy(), obs)
         terminal = bool(done and not info["truncated"])
         return state, layout.to_list(flat)[0], following, float(reward), terminal, info
 
@@ -164,7 +164,7 @@ class EnvSampler:
         return predict(agent, self.current_state, eval_t, None if masks is None else masks[0])
 
     def _random_action(self, mask: np.ndarray | None) -> Any:
-        space, layout = self._envs.action_space, self._envs._stepper.description.actions
+        space, layout = self._envs.action_space, self._envs.stepper.env_info.actions
         if mask is None:
             return space.sample()
         flat = layout.flatten(as_batch(space.sample()), 1)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ppo.episodes.nested import arrays_in, concatenate, rows
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode, lay_out
 from ppo.errors import InputError, RunError
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
-from ppo.spaces.tree import label
-from ppo.storage.archive import can_pack, read_archive, write_archive
+from ppo.storage.archive import read_archive, write_archive
 from ppo.storage.locations import no_such_run
+from ppo.utils.nested import label, map_leaves, rows, walk
+from ppo.utils.plain import can_pack
 from ppo.vector.buffer import NUMBER
 
 KIND = "set of episodes"
@@ -35,7 +35,9 @@ def save_episodes(episodes: Iterable[Trajectory], path: str | os.PathLike[str]) 
         "infos": _by_key([info for e in episodes for info in e.infos or [{}] * len(e)]),
     }
     for name in ("obs", "acts", "rews"):
-        content[name] = concatenate([getattr(episode, name) for episode in episodes])
+        content[name] = map_leaves(
+            lambda *parts: np.concatenate(parts), *(getattr(episode, name) for episode in episodes)
+        )
     for name in SPACES:
         space = getattr(episodes, name)
         content[name] = None if space is None else encode_space(space)
@@ -81,7 +83,7 @@ def checked(trajectories: Iterable[Trajectory]) -> Episodes:
 
 
 def _shapes(name: str, values: Any) -> dict[str, tuple[int, ...]]:
-    return {label(name, path): array.shape[1:] for path, array in arrays_in(values)}
+    return {label(name, path): array.shape[1:] for path, array in walk(values)}
 
 
 def _split(content: dict[str, Any]) -> Episodes:

@@ -1,19 +1,19 @@
 """One episode, and a set of them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from ppo.episodes.nested import arrays_in, as_arrays, equal, rows
 from ppo.errors import InputError
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
-from ppo.spaces.tree import first_offender, label
+from ppo.spaces.tree import first_offender
+from ppo.utils.nested import label, map_leaves, rows, walk
 
 
 @dataclass(eq=False, repr=False)
@@ -46,11 +46,11 @@ class Trajectory:
         self.infos = None if self.infos is None else list(self.infos)
         self.terminal = bool(self.terminal)
         self.seed = None if self.seed is None else int(self.seed)
-        steps = len(next(arrays_in(self.acts))[1])
+        steps = len(next(walk(self.acts))[1])
         if not steps:
             raise InputError("acts is empty, but a trajectory has at least one step.")
         for name, due in [("obs", steps + 1), ("acts", steps), ("rews", steps), ("infos", steps)]:
-            for path, values in arrays_in(getattr(self, name)):
+            for path, values in walk(getattr(self, name)):
                 if values is not None and len(values) != due:
                     raise InputError(
                         f"{label(name, path)} has {len(values)} entries, "
@@ -138,3 +138,29 @@ def lay_out(
         with in_episode(index, "acts"):
             laid_out.append((leaves, actions.flatten(episode.acts, len(episode))))
     return laid_out
+
+
+def as_arrays(values: Any, name: str) -> Any:
+    """Arrays of numbers, from arrays already or from a list with one entry a step."""
+    try:
+        if isinstance(values, list) and values and isinstance(values[0], Mapping | tuple):
+            values = map_leaves(lambda *steps: list(steps), *values)
+        tree = map_leaves(np.asarray, values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the steps of {name} don't share one shape: {error}") from None
+    for path, array in walk(tree):
+        if array is None or array.dtype.kind not in "biuf" or array.ndim == 0:
+            raise InputError(f"{label(name, path)} must hold numbers, one entry a step.")
+    return tree
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Deep equality that also takes arrays, and counts NaN as equal to itself."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(equal, first, second))
+    if isinstance(first, Mapping | list | tuple) or isinstance(second, Mapping | list | tuple):
+        return False
+    first, second = np.asarray(first), np.asarray(second)
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")

@@ -70,7 +70,7 @@ def evaluate(
     given["max_episode_steps"] = limit = parse_argument("max_episode_steps", max_episode_steps)
     screen = Screen(render, video) if render or video else None
     with _open_envs(policy, given, episodes, seed, screen, trust) as (envs, name):
-        cap = limit or envs._stepper.description.time_limit or EPISODE_CAP
+        cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
         result, player = Evaluation(name), player_for(policy, envs, deterministic)
         rules = Rules(episodes, seed, cap, deterministic)
         if screen is None:
@@ -92,13 +92,13 @@ def _score(result: Evaluation, stretches: Iterator[Stretch]) -> None:
     running: dict[int, tuple[float, int]] = {}
     finished: dict[int, tuple[float, int, dict[str, float]]] = {}
     try:
-        for episode, tape, i, steps, is_last in stretches:
+        for episode, buffer, i, steps, is_last in stretches:
             earned, length = running.pop(episode, (0.0, 0))
-            earned, length = sum(tape.rewards[:steps, i].tolist(), earned), length + steps
+            earned, length = sum(buffer.rewards[:steps, i].tolist(), earned), length + steps
             if is_last:
-                numbers = next((e.numbers for e in tape.events.endings if e.env == i), {})
+                numbers = next((e.numbers for e in buffer.events.endings if e.env == i), {})
                 finished[episode] = earned, length, numbers
-                result.capped += not tape.dones[steps - 1, i]
+                result.capped += not buffer.dones[steps - 1, i]
             else:
                 running[episode] = earned, length
     finally:  # a closed window keeps the episodes that were watched to their end

@@ -10,10 +10,11 @@ import torch
 from ppo.engines.select import make_actor
 from ppo.errors import InputError
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import map_leaves, states_tensor, to_numpy
+from ppo.networks.batches import states_tensor, to_numpy
 from ppo.networks.fit import check_fit
 from ppo.utils.importing import accepts
-from ppo.vector.buffer import Tape
+from ppo.utils.nested import map_leaves
+from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.parallel import parallelEnv
 
@@ -27,7 +28,7 @@ class Player(ABC):
     def __init__(self, policy: Any, envs: parallelEnv) -> None:
         check_fit(policy, envs.observation_space, envs.action_space)
         self.policy, self.envs = policy, envs
-        self.observations, self.actions = envs._stepper.description[:2]
+        self.observations, self.actions = envs.stepper.env_info[:2]
 
     def begin(self) -> Any:
         """The actor for a new round of episodes."""
@@ -40,18 +41,18 @@ class Player(ABC):
     def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
         """Flat actions for these observations, which come from the environments `rows`."""
 
-    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
-        tape.actions[:] = self.actions.offset  # for any that must step though they aren't playing
-        everyone = self.takes_batches and not self.envs._stepper.can_pause
+    def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
+        buffer.actions[:] = self.actions.offset  # for any that must step though they aren't playing
+        everyone = self.takes_batches and not self.envs.stepper.can_pause
 
         def act(t: int) -> bool:
-            rows = np.arange(tape.num_envs) if everyone else np.flatnonzero(tape.playing)  # type: ignore[arg-type]
-            leaves = [array[t, rows] for array in tape.obs]
-            mask = tape.masks[t, rows] if tape.events.masked else None
+            rows = np.arange(buffer.num_envs) if everyone else np.flatnonzero(buffer.playing)  # type: ignore[arg-type]
+            leaves = [array[t, rows] for array in buffer.obs]
+            mask = buffer.masks[t, rows] if buffer.events.masked else None
             if not is_usable(self.observations, self.actions, leaves, mask):
                 return False
-            tape.actions[t, rows] = self.choose(leaves, mask, noise[t, rows], rows)
-            return bool(np.isfinite(tape.actions[t]).all())
+            buffer.actions[t, rows] = self.choose(leaves, mask, noise[t, rows], rows)
+            return bool(np.isfinite(buffer.actions[t]).all())
 
         return act
 
@@ -78,7 +79,7 @@ class CompiledPlayer(NetworkPlayer):
     """The same on the compiled engine, where workers play whole episodes by themselves."""
 
     def begin(self) -> Any:
-        return make_actor(self.policy, "compiled", self.envs._stepper.description, None)
+        return make_actor(self.policy, "compiled", self.envs.stepper.env_info, None)
 
 
 class PredictPlayer(Player):
@@ -94,8 +95,8 @@ class PredictPlayer(Player):
             )
         super().__init__(policy, envs)
         self.deterministic = deterministic
-        if hasattr(policy, "_attach"):  # a planner, which may ask the environment for rewards
-            policy._attach(envs)
+        if hasattr(policy, "bind_envs"):  # a planner, which may ask the environment for rewards
+            policy.bind_envs(envs)
 
     def begin(self) -> Self:
         if hasattr(self.policy, "reset"):

@@ -7,12 +7,12 @@ import numpy as np
 
 from ppo.errors import RunError
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import Tape, tape_bytes
+from ppo.vector.buffer import StepBuffer, buffer_bytes
 from ppo.vector.parallel import parallelEnv
 
 # Where an environment has no time limit, an episode is cut after this many steps.
 EPISODE_CAP = 10_000
-TAPE_STEPS, TAPE_BYTES = 256, 50_000_000
+BUFFER_STEPS, BUFFER_BYTES = 256, 50_000_000
 
 
 class BrokenEpisodeError(RunError):
@@ -28,10 +28,10 @@ class Rules(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Some steps of one episode: the first `steps` rows of a tape's column."""
+    """Some steps of one episode: the first `steps` rows of a buffer's column."""
 
     episode: int
-    tape: Tape
+    buffer: StepBuffer
     column: int
     steps: int
     is_last: bool
@@ -45,7 +45,7 @@ def play(
     They run in rounds, and a round lasts until all of its episodes end: taking the first to finish
     would favor short ones. The environments' own episodes in progress are given up.
     """
-    envs._carry = envs._pending = None
+    envs.tracker.abandon()
     width = envs.num_envs if player.takes_batches else 1
     for first in range(0, rules.episodes, width):
         yield from _round(
@@ -56,34 +56,34 @@ def play(
 def _round(
     envs: parallelEnv, player: Any, rules: Rules, episodes: range, watch: Callable[[], Any] | None
 ) -> Iterator[Stretch]:
-    stepper, n = envs._stepper, envs.num_envs
-    layouts = stepper.description[:2]
-    span = 1 if watch else max(1, min(TAPE_STEPS, TAPE_BYTES // tape_bytes(*layouts, 1, n)))
+    stepper, n = envs.stepper, envs.num_envs
+    layouts = stepper.env_info[:2]
+    span = 1 if watch else max(1, min(BUFFER_STEPS, BUFFER_BYTES // buffer_bytes(*layouts, 1, n)))
     seeds = [rules.seed + episodes[0] + i for i in range(n)]
     # A stream for each episode, so that it is the same whichever others are played beside it.
     count = 0 if rules.deterministic else n
     rngs = [np.random.default_rng(derive_seed(seed, "playing")) for seed in seeds[:count]]
     playing = np.arange(n) < len(episodes)
-    tape = stepper.new_tape(0)
-    stepper.reset(tape, seeds)
+    buffer = stepper.new_buffer(0)
+    stepper.reset(buffer, seeds)
     actor, length = player.begin(), 0
     while playing.any():
         if watch:
             watch()
-        steps, before = min(span, rules.cap - length), tape
-        # A worker whose episodes have all ended leaves the rest of its tape blank.
+        steps, before = min(span, rules.cap - length), buffer
+        # A worker whose episodes have all ended leaves the rest of its buffer blank.
         rows = np.where(playing | (not stepper.can_pause), before.length, 0)
-        tape = stepper.next_tape([array[rows, np.arange(n)] for array in before.states], steps)
-        tape.playing, tape.events.masked = playing.copy(), before.events.masked
-        stepper.run(tape, actor, _noise(layouts[1], rngs, steps, n), rules.infos)
+        buffer = stepper.next_buffer([array[rows, np.arange(n)] for array in before.states], steps)
+        buffer.playing, buffer.events.masked = playing.copy(), before.events.masked
+        stepper.run(buffer, actor, _noise(layouts[1], rngs, steps, n), rules.infos)
         length += steps
         for i in np.flatnonzero(playing).tolist():
-            ends = np.flatnonzero(tape.terminated[:, i] | tape.truncated[:, i])
+            ends = np.flatnonzero(buffer.terminated[:, i] | buffer.truncated[:, i])
             taken = int(ends[0]) + 1 if len(ends) else steps
-            if tape.invalid[:taken, i].any():
+            if buffer.invalid[:taken, i].any():
                 raise BrokenEpisodeError(f"environment {i} was rebuilt in mid-episode.")
             playing[i] = not len(ends) and length < rules.cap
-            yield Stretch(episodes[i], tape, i, taken, not playing[i])
+            yield Stretch(episodes[i], buffer, i, taken, not playing[i])
     if watch:
         watch()
 

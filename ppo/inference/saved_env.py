@@ -5,6 +5,7 @@ from typing import Any
 from ppo.config.settings import parse_settings
 from ppo.errors import InputError
 from ppo.inference.players import takes_batches
+from ppo.networks.provenance import provenance_of
 from ppo.storage.trust import named_code, require_trust
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
 
@@ -18,7 +19,7 @@ def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, A
     The run's count only for the same environment: its arguments would mean nothing to another.
     """
     given = parse_settings({name: value for name, value in given.items() if value is not None})
-    run = getattr(policy, "_run_settings", None) or {}
+    run = provenance_of(policy).run_settings or {}
     trained = parse_settings({name: run[name] for name in MAKING if name in run})
     if "env" not in given and not trained.get("env"):
         raise InputError(
@@ -27,7 +28,7 @@ def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, A
     if "env" in given and _bare(given["env"]) != _bare(trained.get("env")):
         trained = {}
     # A policy that never came from a file has only the names that this program gave it.
-    trust = trust or not getattr(policy, "_from_file", False)
+    trust = trust or not provenance_of(policy).from_file
     for name, code in named_code(trained).items():
         if name not in given:
             require_trust(name, code, trust)
@@ -42,7 +43,7 @@ def copies_for(policy: Any, episodes: int) -> int:
     """No more than the policy was trained with: a simulator may allow only so many."""
     if not takes_batches(policy):
         return 1
-    return min(episodes, (getattr(policy, "_run_settings", None) or {}).get("num_envs", COPIES))
+    return min(episodes, (provenance_of(policy).run_settings or {}).get("num_envs", COPIES))
 
 
 def _bare(env: Any) -> str:

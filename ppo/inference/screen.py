@@ -15,7 +15,7 @@ import numpy as np
 from ppo.errors import InputError, describe
 from ppo.inference.video import AddFrame, check_video_path, open_video
 from ppo.report.progress import in_notebook
-from ppo.vector.build.factory import Recipe
+from ppo.vector.build.factory import EnvFactory
 from ppo.vector.parallel import parallelEnv
 
 DEFAULT_FPS = 30
@@ -49,14 +49,14 @@ class Screen:
 
     @contextlib.contextmanager
     def showing(self, envs: parallelEnv) -> Iterator[None]:
-        self._envs, description = envs, envs._stepper.description
-        fps = description.metadata.get("render_fps") or DEFAULT_FPS
+        self._envs, env_info = envs, envs.stepper.env_info
+        fps = env_info.metadata.get("render_fps") or DEFAULT_FPS
         with contextlib.ExitStack() as windows, contextlib.ExitStack() as videos:
             if self.video:
                 self._sinks.append(self._guarded(videos.enter_context(open_video(self.video, fps))))
-            if self.inline and description.render_mode != "human":
+            if self.inline and env_info.render_mode != "human":
                 self._sinks.append(windows.enter_context(_inline_gif(fps)))
-            if self.window and description.render_mode != "human":
+            if self.window and env_info.render_mode != "human":
                 self._sinks.append(windows.enter_context(_window(fps)))
             yield
             with self._noting_failure():
@@ -114,7 +114,7 @@ def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> para
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
     kwargs = dict(settings["env_kwargs"])
-    modes = Recipe(settings["env_name"]).render_modes()
+    modes = EnvFactory(settings["env_name"]).render_modes()
     if modes is not None:
         own_window = "human" in modes and "rgb_array" not in modes and not screen.video
         kwargs["render_mode"] = "human" if own_window else "rgb_array"

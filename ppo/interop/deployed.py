@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import nest
-from ppo.spaces.tree import KeyPath
+from ppo.utils.nested import KeyPath, nest
 
 
 class Deployed(nn.Module):
@@ -20,11 +19,13 @@ class Deployed(nn.Module):
         self.policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
         for trunk in self.policy.trunks:
             trunk.lstm = trunk.lstm and OneStep(trunk.lstm)  # type: ignore[arg-type]
-        self.leaves, self.layout = policy._observations.leaves, policy._actions
+        self.leaves, self.layout = policy.observation_layout.leaves, policy.action_layout
         # Not in `forward`, where the unused tensors would trip older exporters.
         self.dtypes = [_torch_dtype(leaf.dtype) for leaf in self.layout.leaves]
         self.inputs = _names("observation", [leaf.path for leaf in self.leaves])
-        self.inputs += ["mask"] * policy._needs_mask + ["memory"] * bool(policy.memory_size)
+        self.inputs += ["mask"] * policy.provenance.needs_mask + ["memory"] * bool(
+            policy.memory_size
+        )
         self.outputs = _names("action", self.layout.paths)
         self.outputs += ["next_memory"] * bool(policy.memory_size)
 

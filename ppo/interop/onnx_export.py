@@ -113,9 +113,9 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
             )
         column += 0 if leaf.is_image else leaf.width
         arrays.append(values)
-    if policy._needs_mask:
-        masks = rng.random((rows, policy._actions.mask_size)) < 0.7
-        arrays.append(masks | ~policy._actions.has_choice(masks)[:, None])
+    if policy.provenance.needs_mask:
+        masks = rng.random((rows, policy.action_layout.mask_size)) < 0.7
+        arrays.append(masks | ~policy.action_layout.has_choice(masks)[:, None])
     if policy.memory_size:
         arrays.append(rng.uniform(-1, 1, (rows, policy.memory_size)).astype(np.float32))
     return dict(zip(deployed.inputs, arrays, strict=True))
@@ -124,8 +124,8 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
 def _compare(policy: ActorCritic, deployed: Deployed, results: list[np.ndarray]) -> None:
     given, twin = _samples(deployed, CHECKED_ROWS), copy.deepcopy(policy).cpu()
     twin._memory = torch.from_numpy(given["memory"]) if policy.memory_size else None
-    obs = twin._observations.nest(list(given.values())[: len(deployed.leaves)])
-    expected = twin._actions.split(twin.predict(obs, mask=given.get("mask")))
+    obs = twin.observation_layout.nest(list(given.values())[: len(deployed.leaves)])
+    expected = twin.action_layout.split(twin.predict(obs, mask=given.get("mask")))
     expected += [] if twin._memory is None else [twin._memory.numpy()]
     for name, ours, theirs in zip(deployed.outputs, expected, results, strict=True):
         slack = 1e-4 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0

@@ -11,22 +11,17 @@ from torch import Tensor, nn
 
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError, RunError
-from ppo.networks.batches import (
-    actions_tensor,
-    assign,
-    flat_actions,
-    map_leaves,
-    states_tensor,
-    to_numpy,
-)
+from ppo.networks.batches import actions_tensor, assign, flat_actions, states_tensor, to_numpy
 from ppo.networks.distributions import ActionHead
 from ppo.networks.encoders import DefaultEncoder, Inputs, UserEncoder
 from ppo.networks.normalizers import Moments, Normalizer
+from ppo.networks.provenance import Provenance
 from ppo.networks.threads import torch_threads
 from ppo.networks.trunk import Trunk
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
+from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
 
 
@@ -50,11 +45,15 @@ class ActorCritic(nn.Module):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self._observations = ObservationLayout(observation_space)
-        self._actions = ActionLayout(action_space)
-        self.observation_space, self.action_space = self._observations.space, self._actions.space
+        self.observation_layout = ObservationLayout(observation_space)
+        self.action_layout = ActionLayout(action_space)
+        self.observation_space, self.action_space = (
+            self.observation_layout.space,
+            self.action_layout.space,
+        )
         hidden, seed = parse_argument("hidden", hidden), parse_argument("seed", seed)
-        self._architecture = {
+        self.provenance = Provenance()
+        self.provenance.architecture = {
             "hidden": list(hidden),
             "separate_critic": bool(separate_critic),
             "recurrent": bool(recurrent),
@@ -65,22 +64,19 @@ class ActorCritic(nn.Module):
         # The orthogonal weights would round differently for each number of threads.
         with torch.random.fork_rng(devices=[]), torch_threads(1):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))
-            self.inputs = Inputs(self._observations)
+            self.inputs = Inputs(self.observation_layout)
             self.trunks = nn.ModuleList(
                 Trunk(self._make_encoder(encoder), hidden, recurrent)
                 for _ in range(2 if separate_critic else 1)
             )
             size: Any = self.trunks[0].size
-            self.actor = nn.Linear(size, self._actions.num_outputs)
+            self.actor = nn.Linear(size, self.action_layout.num_outputs)
             self.critic = nn.Linear(size, 1)
             self._initialize()
-        self.head = ActionHead(self._actions, parse_argument("initial_std", initial_std))
+        self.head = ActionHead(self.action_layout, parse_argument("initial_std", initial_std))
         self.value_normalizer = Normalizer(1)
         self.memory_size: int = 2 * size * len(self.trunks) if recurrent else 0
         self.trained_steps = 0
-        self._needs_mask = False
-        self._run_settings: dict[str, Any] | None = None  # of the run that trained it
-        self._from_file = False
         self._reseed(seed)
         self._memory: Tensor | None = None
 
@@ -126,11 +122,11 @@ class ActorCritic(nn.Module):
         mask = None if mask is None else self._here(mask).bool()
         if actions is None:
             if noise is None:
-                noise = self._actions.draw_noise(self._rng, (len(outputs),))
+                noise = self.action_layout.draw_noise(self._rng, (len(outputs),))
             flat = self.head.choose(outputs.detach(), mask, self._here(noise)).detach()
-            actions = actions_tensor(self._actions, flat)
+            actions = actions_tensor(self.action_layout, flat)
         else:
-            flat = self._here(flat_actions(self._actions, actions, len(outputs)))
+            flat = self._here(flat_actions(self.action_layout, actions, len(outputs)))
         log_prob, entropy = self.head.score(outputs, mask, flat)
         result = {"a": actions, "log_pi_a": log_prob, "ent": entropy, "v": values}
         return result if memory is None else result | {"memory": memory}
@@ -146,15 +142,17 @@ class ActorCritic(nn.Module):
                 f"the policy remembers {len(self._memory)} episodes and got {rows} observations: "
                 "call reset() first."
             )
-        outputs, _, self._memory = self(states_tensor(self._observations, leaves), self._memory)
-        noise = self._actions.no_noise((rows,))
+        outputs, _, self._memory = self(
+            states_tensor(self.observation_layout, leaves), self._memory
+        )
+        noise = self.action_layout.no_noise((rows,))
         if not deterministic:
-            noise = self._actions.draw_noise(self._rng, (rows,))
+            noise = self.action_layout.draw_noise(self._rng, (rows,))
         if not outputs.isfinite().all():
             raise RunError("the policy's output is not finite: its weights have diverged.")
         flat = to_numpy(self.head.choose(outputs, self._here(allowed), self._here(noise)))
-        flat = self._actions.bound(flat)
-        return self._actions.to_batch(flat) if batch else self._actions.to_list(flat)[0]
+        flat = self.action_layout.bound(flat)
+        return self.action_layout.to_batch(flat) if batch else self.action_layout.to_list(flat)[0]
 
     def reset(self) -> None:
         """Clear the memory that `predict` keeps. Call it at the start of each episode."""
@@ -170,14 +168,14 @@ class ActorCritic(nn.Module):
         self._absorb(self._measure(states, returns))
 
     def _measure(self, states: Any, returns: Any) -> list[Moments]:
-        arrays = [to_numpy(values) for values in self._observations.split(states)]
+        arrays = [to_numpy(values) for values in self.observation_layout.split(states)]
         returns = to_numpy(returns).reshape(-1, 1)
-        if not np.isfinite(returns).all() or self._observations.complaint(arrays):
+        if not np.isfinite(returns).all() or self.observation_layout.complaint(arrays):
             raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
         return [*self.inputs.measure(states), Moments.of(returns)]
 
     def _absorb(self, moments: list[Moments]) -> None:
-        self.inputs.absorb(moments[:-1])
+        self.inputs.update(moments[:-1])
         self._rescale_values(moments[-1])
 
     def _knows_value_scale(self) -> bool:
@@ -196,7 +194,7 @@ class ActorCritic(nn.Module):
         normalizer, weight, bias = self.value_normalizer, self.critic.weight, self.critic.bias
         shift, scale = normalizer.shift.item(), normalizer.scale.item()
         was_known = self._knows_value_scale()
-        normalizer.absorb(returns)
+        normalizer.update(returns)
         new_shift, new_scale = normalizer.shift.item(), normalizer.scale.item()
         if was_known:
             assign(weight, to_numpy(weight) * (scale / new_scale))
@@ -226,7 +224,7 @@ class ActorCritic(nn.Module):
 
     def _read_observation(self, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """Checked leaves with a batch axis, and the batch's shape: () for one observation."""
-        layout, first = self._observations, self._observations.leaves[0]
+        layout, first = self.observation_layout, self.observation_layout.leaves[0]
         try:
             if isinstance(obs, Tensor | dict):
                 obs = map_leaves(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, obs)
@@ -245,16 +243,18 @@ class ActorCritic(nn.Module):
         return leaves if batch else [leaf[None] for leaf in leaves], batch
 
     def _read_mask(self, mask: Any, batch: tuple[int, ...]) -> np.ndarray | None:
-        if mask is None or not self._actions.mask_size:
-            if self._needs_mask:
+        if mask is None or not self.action_layout.mask_size:
+            if self.provenance.needs_mask:
                 raise InputError(
                     "this policy was trained with action masks: call predict(obs, mask=mask)."
                 )
             return None
         try:
-            allowed = self._actions.convert_mask(mask, batch).reshape(-1, self._actions.mask_size)
+            allowed = self.action_layout.convert_mask(mask, batch).reshape(
+                -1, self.action_layout.mask_size
+            )
         except InputError as error:
             raise InputError(f"predict() got {error}.") from None
-        if not self._actions.has_choice(allowed).all():
+        if not self.action_layout.has_choice(allowed).all():
             raise InputError("predict() got an action mask that allows no action.")
         return allowed

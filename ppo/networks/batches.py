@@ -1,46 +1,15 @@
 """Batches of nested observations and actions, as tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
-from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import Leaf, ObservationLayout
-
-
-class DictBatch(dict[Any, Any]):
-    """A dict of batches. Indexing it with a tensor, an array or a slice picks rows of each."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, Tensor | np.ndarray | slice):
-            return map_leaves(lambda leaf: leaf[key], self)
-        return super().__getitem__(key)
-
-
-class TupleBatch(tuple[Any, ...]):
-    """A tuple of batches. Indexing it with a tensor or an array picks rows of each."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, Tensor | np.ndarray):
-            return map_leaves(lambda leaf: leaf[key], self)
-        return super().__getitem__(key)
-
-
-def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return DictBatch({key: map_leaves(function, part) for key, part in batch.items()})
-    if isinstance(batch, tuple):
-        return TupleBatch(map_leaves(function, part) for part in batch)
-    return None if batch is None else function(batch)
-
-
-def nest(space: spaces.Space, leaves: Sequence[Any]) -> Any:
-    return tree.nest(space, leaves, DictBatch, TupleBatch)
+from ppo.utils.nested import nest
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -59,7 +28,7 @@ def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> An
     """Raw observations for a network: long for categories, uint8 for its images, else float32."""
     pairs = zip(layout.leaves, arrays, strict=True)
     tensors = [torch.from_numpy(np.ascontiguousarray(a, _state_dtype(leaf))) for leaf, a in pairs]
-    return nest(layout.space, tensors)
+    return nest(layout.space, tensors, batch=True)
 
 
 def _state_dtype(leaf: Leaf) -> Any:
@@ -74,7 +43,7 @@ def actions_tensor(layout: ActionLayout, flat: Tensor) -> Any:
     for leaf, columns in zip(layout.leaves, layout.slices, strict=True):
         values = flat[:, columns].reshape(len(flat), *leaf.shape)
         leaves.append(values.long() if layout.choices[columns].all() else values)
-    return nest(layout.space, leaves)
+    return nest(layout.space, leaves, batch=True)
 
 
 def flat_actions(layout: ActionLayout, actions: Any, rows: int) -> Tensor:

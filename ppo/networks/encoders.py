@@ -11,10 +11,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from ppo.errors import InputError, user_code
-from ppo.networks.batches import nest, to_numpy
+from ppo.networks.batches import to_numpy
 from ppo.networks.normalizers import CLIP, NO_ROWS, Moments, Normalizer
 from ppo.spaces.observations import Leaf, ObservationLayout, channels_last
 from ppo.utils.importing import PLACEHOLDER, import_object
+from ppo.utils.nested import nest
 
 # Image statistics come from this many frames of a rollout: all of them would not fit as floats.
 SAMPLED_PIXELS = 250_000
@@ -68,10 +69,10 @@ class Inputs(nn.Module):
         vector = Moments.of(self.layout.features(arrays)) if self._scaled.any() else NO_ROWS
         return [vector, *map(ImageInput.measure, self.images, frames)]  # type: ignore[arg-type]
 
-    def absorb(self, moments: list[Moments]) -> None:
-        self.vector.absorb(moments[0], self._scaled)
+    def update(self, moments: list[Moments]) -> None:
+        self.vector.update(moments[0], self._scaled)
         for image, new in zip(self.images, moments[1:], strict=True):
-            image.absorb(new)  # type: ignore[operator]
+            image.update(new)  # type: ignore[operator]
 
 
 class ImageInput(Normalizer):
@@ -189,7 +190,7 @@ class UserEncoder(nn.Module):
             else:
                 parts.append(vector[:, column : column + leaf.width].reshape(raw.shape))
             column += leaf.width
-        return self.module(nest(inputs.layout.space, parts))
+        return self.module(nest(inputs.layout.space, parts, batch=True))
 
 
 def _build(encoder: Any, space: spaces.Space) -> nn.Module:

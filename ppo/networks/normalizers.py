@@ -39,7 +39,7 @@ NO_ROWS = Moments(0, 0.0, 0.0)
 
 
 class Normalizer(nn.Module):
-    """Standardizes the last axis. The statistics change only in `absorb`."""
+    """Standardizes the last axis. The statistics change only in `update`."""
 
     count: Tensor
     mean: Tensor
@@ -58,7 +58,7 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.shift) / self.scale).clamp(-CLIP, CLIP)
 
-    def absorb(self, new: Moments, wanted: np.ndarray | bool = True) -> None:
+    def update(self, new: Moments, wanted: np.ndarray | bool = True) -> None:
         """Take in more samples. Features that aren't `wanted` pass through unchanged."""
         if not new.rows:
             return

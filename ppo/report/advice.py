@@ -37,7 +37,7 @@ def _known(run: "Run", name: str) -> np.ndarray:
 def _no_episode(run: "Run") -> str | None:
     if len(_known(run, "episode_return")):
         return None
-    if limit := run.envs._stepper.description.time_limit:
+    if limit := run.envs.stepper.env_info.time_limit:
         return (
             f"No episode ever finished, and one may last {limit:,} steps. "
             "Try more --steps, or fewer --num-envs."
@@ -74,11 +74,11 @@ def _large_kl(run: "Run") -> str | None:
 
 def _collapsed_entropy(run: "Run") -> str | None:
     """A policy that has solved its task is rightly sure, so the return must not have risen."""
-    entropy, layout = _known(run, "entropy"), run.policy._actions
+    entropy, layout = _known(run, "entropy"), run.policy.action_layout
     if not len(entropy) or _has_improved(_known(run, "episode_return")):
         return None
     even = np.log(layout.choices[layout.choices > 0]).sum()
-    if run.policy._needs_mask and not layout.num_gaussian:  # fewer choices are ever open
+    if run.policy.provenance.needs_mask and not layout.num_gaussian:  # fewer choices are ever open
         even = min(even, entropy[0])
     stds = COLLAPSED_STD * layout.scale[layout.choices == 0]
     floor = COLLAPSED_SHARE * even + np.log(stds * math.sqrt(2 * math.pi * math.e)).sum()

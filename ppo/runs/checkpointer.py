@@ -15,7 +15,6 @@ from ppo.runs.run import Run
 from ppo.storage.archive import write_archive
 from ppo.storage.checkpoint import describe_policy, load_weights
 from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS, env_label
-from ppo.vector.replay.snapshot import storable, take_snapshot
 
 # Saves come this often, or less often where that would take more than this share of the time.
 SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
@@ -33,7 +32,7 @@ class Follower:
         run, state = self.run, saved["training"]
         if "weights" in saved:  # a planner has none of its own
             load_weights(run.policy, saved)
-        run.learner._restore(state["learner"])
+        run.learner.load_state_dict(state["learner"])
         run.steps, run.seconds, run._recent = state["steps"], state["seconds"], state["recent"]
         run._reward_range = state.get("reward_range", [-math.inf, math.inf])
 
@@ -48,7 +47,7 @@ class Follower:
     def write_config(self) -> None: ...
 
 
-class Keeper(Follower):
+class Checkpointer(Follower):
     def __init__(self, run: Run, folder: Path) -> None:
         super().__init__(run)
         self.folder = folder
@@ -58,7 +57,7 @@ class Keeper(Follower):
         self._best_return = -math.inf
         self._best: dict[str, Any] | None = None  # until it is written
         self._tensors = run.policy.state_dict(keep_vars=True)
-        self._envs = take_snapshot(run.envs)
+        self._envs = run.envs.tracker.snapshot()
         self._save_at = time.monotonic() + SAVE_SECONDS
         self._curve_at = time.monotonic() + CURVE_SECONDS
         self._metrics_at = 0.0
@@ -75,7 +74,7 @@ class Keeper(Follower):
 
     def note_update(self, other_ranks: list[dict[str, Any]]) -> None:
         """Mark the moment after an update. Whatever happens next, the run is saved as it is now."""
-        self._envs, self._other_ranks = take_snapshot(self.run.envs), other_ranks
+        self._envs, self._other_ranks = self.run.envs.tracker.snapshot(), other_ranks
         recent = self.run._settled_return()
         if recent is None or recent > self._best_return:
             self._best = describe_policy(self.run.policy, self._tensors)
@@ -127,7 +126,7 @@ class Keeper(Follower):
             self._board.write()
 
     def _write_config(self, folder: Path) -> None:
-        write_settings(folder / CONFIG, self.run.policy._run_settings, self.changes)
+        write_settings(folder / CONFIG, self.run.policy.provenance.run_settings, self.changes)
 
     def _write(self, folder: Path) -> None:
         # The checkpoint goes last, so that the other files are never behind it.
@@ -138,14 +137,14 @@ class Keeper(Follower):
             write_archive(folder / BEST, CHECKPOINT, self._best)
             self._best = None
         # A callback may have set attributes since the update.
-        attributes = storable(self._envs["attributes"] | run.envs._attributes)
+        attributes = self._envs["attributes"] | run.envs.tracker.storable_attributes()
         state = {
             "steps": run.steps,
             "seconds": run.seconds,
             "recent": run._recent,
             "best_return": self._best_return,
             "changes": self.changes,
-            "learner": run.learner._state(),
+            "learner": run.learner.state_dict(),
             "envs": self._envs | {"attributes": attributes},
             "other_ranks": self._other_ranks,
             "reward_range": run._reward_range,

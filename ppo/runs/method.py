@@ -3,22 +3,22 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ppo.runs.ranks import Team
 from ppo.runs.run import Run
 from ppo.runs.setup import make_learner, open_envs
-from ppo.runs.spec import Plan
+from ppo.runs.spec import RunSpec
+from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
 
 class Method:
     """Plain PPO. Cloning and learned models override what they do otherwise."""
 
-    def open_envs(self, plan: Plan, team: Team) -> AbstractContextManager[parallelEnv]:
-        return open_envs(plan.config, team)
+    def open_envs(self, spec: RunSpec, ranks: ProcessGroup) -> AbstractContextManager[parallelEnv]:
+        return open_envs(spec.config, ranks)
 
-    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> Any:
+    def make_learner(self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> Any:
         """Anything with `policy`, `engine`, `update`, `_state` and `_restore`, as `PPO` has."""
-        return make_learner(plan, envs, team)
+        return make_learner(spec, envs, ranks)
 
     def prepare(self, run: Run) -> str | None:
         """Work before a new run's first step. Returns a line that reports on it."""

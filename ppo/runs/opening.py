@@ -10,9 +10,9 @@ from ppo.config.files import record, write_settings
 from ppo.errors import InputError, RunError
 from ppo.report.tensorboard_log import require_tensorboard
 from ppo.runs.folder import RunFolder
-from ppo.runs.ranks import Team
-from ppo.runs.spec import Plan, plan_new_run, plan_resumed_run
+from ppo.runs.spec import RunSpec, new_run_spec, resumed_run_spec
 from ppo.storage.locations import CONFIG, STUDY
+from ppo.utils.process_group import ProcessGroup
 
 # Settings that may be live objects, of which each rank has its own.
 LOCAL = "env", "env_kwargs", "wrapper", "encoder"
@@ -28,54 +28,56 @@ class Request(NamedTuple):
 
 
 class Opened(NamedTuple):
-    plan: Plan
+    spec: RunSpec
     name: Path  # of the folder
     folder: RunFolder | None  # which only rank 0 holds
 
 
-def open_run(request: Request, team: Team, stack: contextlib.ExitStack) -> Opened:
+def open_run(request: Request, ranks: ProcessGroup, stack: contextlib.ExitStack) -> Opened:
     """Only rank 0 reads the folder, so that the machines need no shared disk."""
     own = {name: request.given[name] for name in LOCAL if name in request.given}
-    if team.rank:
-        plan, name = team.share(None)
-        if isinstance(plan, Exception):
-            raise plan
-        return Opened(replace(plan, config=replace(plan.config, **own)), name, None)
+    if ranks.rank:
+        spec, name = ranks.share(None)
+        if isinstance(spec, Exception):
+            raise spec
+        return Opened(replace(spec, config=replace(spec.config, **own)), name, None)
     try:
-        plan, folder = _claim(request, team, stack)
+        spec, folder = _claim(request, ranks, stack)
     except (InputError, RunError) as error:
-        team.share((error, None))
+        ranks.share((error, None))
         raise
     unsent: dict[str, Any] = dict.fromkeys(own)
-    team.share((replace(plan, config=replace(plan.config, **unsent)), folder.name))
-    return Opened(plan, folder.name, folder)
+    ranks.share((replace(spec, config=replace(spec.config, **unsent)), folder.name))
+    return Opened(spec, folder.name, folder)
 
 
-def _claim(request: Request, team: Team, stack: contextlib.ExitStack) -> tuple[Plan, RunFolder]:
+def _claim(
+    request: Request, ranks: ProcessGroup, stack: contextlib.ExitStack
+) -> tuple[RunSpec, RunFolder]:
     if request.resume:
         folder = RunFolder.reopen(request.resume, request.out)
         stack.callback(folder.close)
         if (folder.path / STUDY).exists():
             raise InputError(f"{folder.name} is a study: resume it with the command `tune`.")
-        return _checked(plan_resumed_run(folder.path, request.given), team), folder
-    plan = _checked(plan_new_run(request.given, request.use_preset), team)
-    folder = RunFolder.create(request.out, plan.config.subject)
+        return _checked(resumed_run_spec(folder.path, request.given), ranks), folder
+    spec = _checked(new_run_spec(request.given, request.use_preset), ranks)
+    folder = RunFolder.create(request.out, spec.config.subject)
     stack.callback(folder.close)
     try:
         with writing_in(folder.name):
-            write_settings(folder.path / CONFIG, record(plan.config))
+            write_settings(folder.path / CONFIG, record(spec.config))
     except RunError:
         folder.discard()
         raise
-    return plan, folder
+    return spec, folder
 
 
-def _checked(plan: Plan, team: Team) -> Plan:
-    if plan.config.tensorboard:
+def _checked(spec: RunSpec, ranks: ProcessGroup) -> RunSpec:
+    if spec.config.tensorboard:
         require_tensorboard()
-    if plan.config.method and team.size > 1:
+    if spec.config.method and ranks.size > 1:
         raise InputError("a run with a learned model takes one process: start it without torchrun.")
-    return plan
+    return spec
 
 
 @contextlib.contextmanager

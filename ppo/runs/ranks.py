@@ -4,70 +4,46 @@ import atexit
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ppo.errors import RunError
 from ppo.utils.machine import available_cores
+from ppo.utils.process_group import ProcessGroup, T
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class RankLostError(RunError):
     """Another rank has ended, or can't be reached."""
 
 
-class Team:
-    """One process alone. Every rank must make the same calls in the same order."""
-
-    rank, size = 0, 1
-
-    def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, on all of them."""
-        return [value]
-
-    def gather_at_first(self, value: Any) -> list[Any]:
-        """Each rank's value on rank 0, and nothing elsewhere."""
-        return [value]
-
-    def share(self, value: Any) -> Any:
-        """Rank 0's value."""
-        return value
-
-    def add_up(self, tensor: Any) -> None:
-        """Replace a tensor with its sum over the ranks."""
-
-    def cores(self) -> int:
-        """This rank's share of its machine."""
-        return available_cores()
-
-    def device(self, name: str) -> str:
-        return name
-
-
-class TorchTeam(Team):
+class TorchProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         import torch.distributed
 
         self._dist = torch.distributed
         self.rank, self.size = self._dist.get_rank(), self._dist.get_world_size()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with self._talking():
             self._dist.all_gather_object(values, value)
         return values
 
-    def gather_at_first(self, value: Any) -> list[Any]:
+    def gather_at_first(self, value: T) -> list[T]:
         values: Any = None if self.rank else [None] * self.size
         with self._talking():
             self._dist.gather_object(value, values, dst=0)
         return values or []
 
-    def share(self, value: Any) -> Any:
+    def share(self, value: T) -> T:
         box = [value]
         with self._talking():
             self._dist.broadcast_object_list(box, src=0)
         return box[0] if self.rank else value
 
-    def add_up(self, tensor: Any) -> None:
+    def add_up(self, tensor: "Tensor") -> None:
         with self._talking():
             self._dist.all_reduce(tensor)
 
@@ -96,15 +72,15 @@ def is_follower() -> bool:
     return is_launched() and os.environ["RANK"] != "0"
 
 
-def join_team() -> Team:
+def join_group() -> ProcessGroup:
     """The group lasts as long as the process, so that a script can train more than once."""
     if not is_launched():
-        return Team()
+        return ProcessGroup()
     import torch.distributed
 
     if not torch.distributed.is_initialized():
         # torch loads this with its first optimizer. Loaded after the group is made, it would
-        # hold the group in default arguments, and so keep its threads past `_leave_team`.
+        # hold the group in default arguments, and so keep its threads past `_leave_group`.
         import torch.distributed.nn
 
         has_nccl = torch.cuda.is_available() and torch.distributed.is_nccl_available()
@@ -115,11 +91,11 @@ def join_team() -> Team:
                 f"rank {os.environ['RANK']} could not join the others: {error}\n"
                 "On a machine with several networks, name one in GLOO_SOCKET_IFNAME."
             ) from None
-        atexit.register(_leave_team)
-    return TorchTeam()
+        atexit.register(_leave_group)
+    return TorchProcessGroup()
 
 
-def _leave_team() -> None:
+def _leave_group() -> None:
     """A gloo thread that frees a tensor while Python shuts down would abort the process."""
     import torch.distributed
 

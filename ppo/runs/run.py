@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ppo.config.settings import Config
 from ppo.report.advice import advise
 from ppo.report.metrics import Metrics, mean, mean_by_key
-from ppo.runs.ranks import Team
+from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ RECENT_EPISODES = 20
 MAX_INFO_METRICS = 64
 
 
-class Tally(NamedTuple):
+class RolloutStats(NamedTuple):
     """What the metrics need of a rollout."""
 
     episodes: list[Any]
@@ -27,7 +27,7 @@ class Tally(NamedTuple):
     highest_reward: float
 
     @classmethod
-    def of(cls, rollout: "Rollout") -> "Tally":
+    def of(cls, rollout: "Rollout") -> "RolloutStats":
         ended = rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos
         rewards = rollout.rewards[rollout.valid]
         lowest, highest = rewards.min(initial=math.inf), rewards.max(initial=-math.inf)
@@ -42,25 +42,25 @@ class Run:
     """
 
     def __init__(
-        self, config: Config, folder: Path, envs: parallelEnv, learner: "PPO", team: Team
+        self, config: Config, folder: Path, envs: parallelEnv, learner: "PPO", ranks: ProcessGroup
     ) -> None:
         self.config, self.dir, self.envs, self.learner = config, folder, envs, learner
         self.policy = learner.policy
         self.engine: str = learner.engine
-        self.workers: int = envs._stepper.workers
+        self.workers: int = envs.stepper.workers
         self.metrics = Metrics()
         self.steps, self.seconds = 0, 0.0
         self.status = "running"
         self.eval_return: float | None = None
         self._recent: list[Any] = []  # (return, length, numbers in the last info) of episodes
         self._reward_range = [math.inf, -math.inf]
-        self._team = team
-        self._steps_per_update = config.rollout_length * envs.num_envs * team.size
+        self.ranks = ranks
+        self.steps_per_update = config.rollout_length * envs.num_envs * ranks.size
 
     @property
     def total_steps(self) -> int:
         """The steps at which the run finishes: its setting, rounded up to whole rollouts."""
-        size = self._steps_per_update
+        size = self.steps_per_update
         return self.steps + size * max(0, math.ceil((self.config.steps - self.steps) / size))
 
     def stop(self) -> None:
@@ -82,9 +82,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r}, {self.status}, steps={self.steps})"
 
-    def _record(self, tallies: list[Tally], figures: dict[str, float], seconds: float) -> None:
+    def _record(
+        self, tallies: list[RolloutStats], metrics: dict[str, float], seconds: float
+    ) -> None:
         """Count an update, given each rank's tally."""
-        self.steps += self._steps_per_update
+        self.steps += self.steps_per_update
         self.seconds += seconds
         ended = [episode for tally in tallies for episode in tally.episodes]
         self._reward_range = [
@@ -98,7 +100,7 @@ class Run:
             "episode_return": mean([episode[0] for episode in recent]),
             "episode_length": mean([episode[1] for episode in recent]),
         }
-        row |= figures
+        row |= metrics
         # The prefix also keeps a spreadsheet from reading a key as a formula.
         means = {f"info_{k}": v for k, v in mean_by_key([e[2] for e in recent]).items()}
         self.metrics.append(row | means, most_columns=len(row) + MAX_INFO_METRICS)

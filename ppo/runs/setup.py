@@ -11,8 +11,8 @@ from gymnasium.vector import VectorEnv
 from ppo.config.files import record
 from ppo.config.settings import DEFAULTS, Config, flag
 from ppo.errors import InputError
-from ppo.runs.ranks import Team
-from ppo.runs.spec import ARCHITECTURE, Plan
+from ppo.runs.spec import ARCHITECTURE, RunSpec
+from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
@@ -33,9 +33,9 @@ THREADED_WEIGHTS = 200_000
 
 
 @contextlib.contextmanager
-def open_envs(config: Config, team: Team) -> Iterator[parallelEnv]:
+def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
     """The run's environments. Those that the user made are the user's to close."""
-    seed = env_seed(config, team)
+    seed = env_seed(config, ranks)
     with contextlib.ExitStack() as stack:
         if isinstance(config.env, parallelEnv):
             envs = config.env
@@ -44,32 +44,32 @@ def open_envs(config: Config, team: Team) -> Iterator[parallelEnv]:
                     raise InputError(
                         f"{flag(name)} can't be applied to a parallelEnv: set it there."
                     )
-            envs._reseed(seed)
+            envs.tracker.reseed(seed)
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
             is_ours = config.backend == "subprocess" and not isinstance(config.env, VectorEnv)
-            if team.size > 1 and config.workers is None and is_ours:
-                keywords["workers"] = team.cores()
+            if ranks.size > 1 and config.workers is None and is_ours:
+                keywords["workers"] = ranks.cores()
             envs = parallelEnv(
                 config.env, config.num_envs, seed, wrappers=config.wrapper, **keywords
             )
-            if envs._vector_env is not config.env:
+            if envs.vector_env is not config.env:
                 stack.enter_context(envs)
-        check_rollout_fits(envs._stepper, config.rollout_length)
+        check_rollout_fits(envs.stepper, config.rollout_length)
         _check_network_fits(config, envs)
         plain = not (
-            config.recurrent or config.encoder or envs._stepper.description.observations.has_image
+            config.recurrent or config.encoder or envs.stepper.env_info.observations.has_image
         )
         if plain and not config.method and config.engine != "torch" and config.device == "cpu":
-            envs._stepper.warm_up("ppo.engines.compiled.actor")
+            envs.stepper.warm_up("ppo.engines.compiled.actor")
         yield envs
 
 
-def env_seed(config: Config, team: Team) -> int:
-    return derive_seed(config.seed, "environments", *([team.rank] if team.rank else []))
+def env_seed(config: Config, ranks: ProcessGroup) -> int:
+    return derive_seed(config.seed, "environments", *([ranks.rank] if ranks.rank else []))
 
 
-def make_learner(plan: Plan, envs: parallelEnv, team: Team) -> "PPO":
+def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> "PPO":
     from ppo.algorithm.ppo import PPO
     from ppo.engines.select import make_actor
     from ppo.networks.actor_critic import ActorCritic
@@ -77,27 +77,27 @@ def make_learner(plan: Plan, envs: parallelEnv, team: Team) -> "PPO":
     from ppo.spaces.serial import decode_space
     from ppo.storage.checkpoint import load_weights
 
-    config, spaces = plan.config, (envs.observation_space, envs.action_space)
-    if saved := plan.resumed or plan.initial:
+    config, spaces = spec.config, (envs.observation_space, envs.action_space)
+    if saved := spec.resumed or spec.initial:
         check_spaces(
             [decode_space(saved[k]) for k in ("observation_space", "action_space")], spaces
         )
     shape = {name: getattr(config, name) for name in ARCHITECTURE}
     policy = ActorCritic(*spaces, **shape, initial_std=config.initial_std, seed=config.seed)
-    if plan.initial:
-        load_weights(policy, plan.initial)
-    policy._run_settings = record(config)
-    move(policy, team.device(config.device))
+    if spec.initial:
+        load_weights(policy, spec.initial)
+    policy.provenance.run_settings = record(config)
+    move(policy, ranks.device(config.device))
     names = list(inspect.signature(PPO).parameters)[1:]
     learner = PPO(policy, **{name: getattr(config, name) for name in names})
-    learner._team = team
-    make_actor(policy, learner.engine, envs._stepper.description, None)  # compiles, if need be
+    learner.ranks = ranks
+    make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be
     return learner
 
 
-def useful_threads(policy: Any, team: Team) -> int:
+def useful_threads(policy: Any, ranks: ProcessGroup) -> int:
     is_small = sum(p.numel() for p in policy.parameters()) < THREADED_WEIGHTS
-    return 1 if is_small else team.cores()
+    return 1 if is_small else ranks.cores()
 
 
 def move(policy: Any, device: str) -> None:
@@ -111,7 +111,7 @@ def move(policy: Any, device: str) -> None:
 
 
 def _check_network_fits(config: Config, envs: parallelEnv) -> None:
-    observations, actions = envs._stepper.description[:2]
+    observations, actions = envs.stepper.env_info[:2]
     sizes = [observations.num_features, *config.hidden, actions.num_outputs]
     weights = sum(a * b for a, b in itertools.pairwise(sizes)) * (1 + config.separate_critic)
     rows = min(config.minibatch_size, config.rollout_length * envs.num_envs)

@@ -40,7 +40,7 @@ class RefusedChangeError(InputError):
 
 
 @dataclass
-class Plan:
+class RunSpec:
     config: Config
     # The checkpoint that the run resumes from, or that --init-from names.
     resumed: dict[str, Any] | None = None
@@ -49,7 +49,7 @@ class Plan:
     keeps_episodes: bool = True
 
 
-def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
+def new_run_spec(given: dict[str, Any], use_preset: bool) -> RunSpec:
     initial = None
     if given.get("init_from"):
         path = find_checkpoint(given["init_from"])
@@ -72,14 +72,14 @@ def plan_new_run(given: dict[str, Any], use_preset: bool) -> Plan:
         settings["num_envs"] = env.num_envs
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbelow(2**31)
-    return Plan(Config(**settings), initial=initial)
+    return RunSpec(Config(**settings), initial=initial)
 
 
-def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
+def resumed_run_spec(folder: Path, given: dict[str, Any]) -> RunSpec:
     """The folder's config.toml, which its owner may have edited, and then `given`."""
     written = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if not (folder / LAST).is_file():  # stopped before its first save
-        return plan_new_run(written | given, use_preset=False)
+        return new_run_spec(written | given, use_preset=False)
     saved = read_archive(folder / LAST, CHECKPOINT)
     if "training" not in saved:
         raise InputError(f"{folder / LAST} holds a policy alone. Start from it with --init-from.")
@@ -101,7 +101,7 @@ def plan_resumed_run(folder: Path, given: dict[str, Any]) -> Plan:
         raise RefusedChangeError(f"--steps is the total, and this run has already taken {steps:,}.")
     changes = [f"at step {steps}: {name} {before[name]} -> {after[name]}" for name in changed]
     keeps_episodes = not any(name in RESHAPES_EPISODES for name in changed)
-    return Plan(config, resumed=saved, changes=changes, keeps_episodes=keeps_episodes)
+    return RunSpec(config, resumed=saved, changes=changes, keeps_episodes=keeps_episodes)
 
 
 def _refuse_unused(given: dict[str, Any], method: str | None) -> None:

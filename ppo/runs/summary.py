@@ -1,15 +1,9 @@
-"""The lines that open and close a run, and the commands that they offer."""
+"""The lines that open and close a run."""
 
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ppo.report.progress import duration, in_notebook, score
-from ppo.runs.ranks import is_launched
+from ppo.report.progress import duration, score
+from ppo.runs.commands import command, resume_command
 from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER, name_of
 
@@ -24,38 +18,11 @@ ENDINGS = {
 }
 
 
-def command(name: str, *arguments: object) -> str:
-    """A command to paste, in the form in which this one was started."""
-    script = Path(sys.argv[0])
-    sibling = script.with_name(f"{name}.py") if script.name in ("train.py", "evaluate.py") else None
-    is_ours = sibling and sibling.is_file() and (script.parent / "ppo").is_dir()
-    words = [_python(), str(sibling)] if is_ours else ["ppo", name]
-    if not is_ours and script.name != "ppo" and not shutil.which("ppo"):
-        words = [_python(), "-m", "ppo", name]
-    words += map(str, arguments)
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def _python() -> str:
-    """`make train` uses a virtual environment that the user's shell may not have activated."""
-    ours, found = Path(sys.executable), shutil.which("python")
-    if found and Path(found).parent == ours.parent:
-        return "python"
-    return str(ours.relative_to(Path.cwd()) if ours.is_relative_to(Path.cwd()) else ours)
-
-
-def resume_command(folder: Path) -> str:
-    if in_notebook():
-        return f"ppo.train(env, resume={str(folder)!r})"
-    again = command("train", "--resume", folder)
-    return f"{again} (under torchrun, as before)" if is_launched() else again
-
-
 def opening(run: "Run") -> str:
     verb = f"Resuming from step {run.steps:,} to" if run.steps else "Training for"
     workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
     copies = "1 copy" if run.envs.num_envs == 1 else f"{run.envs.num_envs} copies"
-    ranks = f"{run._team.size} ranks, each with " if run._team.size > 1 else ""
+    ranks = f"{run.ranks.size} ranks, each with " if run.ranks.size > 1 else ""
     where = "in a model of" if run.config.offline else "on"
     return (
         f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
@@ -74,7 +41,7 @@ def summary(run: "Run") -> str:
     lines.append(f"Saved in {run.dir}")
     if run.status in ("paused", "stopped"):
         lines.append(f"Resume:  {resume_command(run.dir)}")
-    settings, draws = run.policy._run_settings, _may_draw(run)
+    settings, draws = run.policy.provenance.run_settings, _may_draw(run)
     verb = "Watch" if draws else "Score"
     if PLACEHOLDER in repr(settings):
         lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
@@ -87,4 +54,4 @@ def summary(run: "Run") -> str:
 def _may_draw(run: "Run") -> bool:
     if run.config.backend != "subprocess" or run.config.offline:  # these know no render modes
         return True
-    return bool(run.envs._stepper.description.metadata.get("render_modes"))
+    return bool(run.envs.stepper.env_info.metadata.get("render_modes"))

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ppo.errors import InputError, RunError, notice, user_code
 from ppo.extensions import method_for
 from ppo.report.progress import in_notebook, open_progress, say
+from ppo.runs.commands import resume_command
 from ppo.runs.method import Method
 from ppo.runs.opening import Request, open_run, writing_in
-from ppo.runs.ranks import RankLostError, is_follower, join_team
-from ppo.runs.run import Run, Tally
+from ppo.runs.ranks import RankLostError, is_follower, join_group
+from ppo.runs.run import RolloutStats, Run
 from ppo.runs.setup import env_seed, useful_threads
 from ppo.runs.signals import SignalGuard
-from ppo.runs.spec import Plan
-from ppo.runs.summary import opening, resume_command, summary
+from ppo.runs.spec import RunSpec
+from ppo.runs.summary import opening, summary
 from ppo.utils.seeds import derive_seed
-from ppo.vector.replay.snapshot import restore_snapshot, storable, take_snapshot
 
 if TYPE_CHECKING:
     from ppo.algorithm.rollout import Rollout
@@ -40,7 +40,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def running(self, request: Request) -> Iterator[Run]:
-        self._team = join_team()
+        self.ranks = join_group()
         with self._guard, contextlib.ExitStack() as stack:
             try:
                 self._open(stack, request)
@@ -59,21 +59,21 @@ class Supervisor:
 
     def before_update(self, rollout: "Rollout") -> None:
         """Hear from the other ranks now, so that a finished update needs nothing more of them."""
-        self._tallies = self._team.gather(Tally.of(rollout))
-        if self._team.size > 1:
-            self._other_ranks = self._team.gather_at_first(take_snapshot(self.run.envs))[1:]
+        self._tallies = self.ranks.gather(RolloutStats.of(rollout))
+        if self.ranks.size > 1:
+            self._other_ranks = self.ranks.gather_at_first(self.run.envs.tracker.snapshot())[1:]
 
     def after_update(
-        self, figures: dict[str, float], callback: Callable[[Run], Any] | None
+        self, metrics: dict[str, float], callback: Callable[[Run], Any] | None
     ) -> None:
         run = self.run
-        run._record(self._tallies, figures, time.perf_counter() - self._began)
-        self._keeper.note_update(self._other_ranks)
+        run._record(self._tallies, metrics, time.perf_counter() - self._began)
+        self._checkpointer.note_update(self._other_ranks)
         self._update_status()
         self._method.before_rollout(run)
         if callback:
             self._call_back(callback)
-        self._keeper.keep_up()
+        self._checkpointer.keep_up()
         self._progress.show(
             run.steps, run.metrics[-1]["episode_return"], run.steps - self._progress.first
         )
@@ -84,58 +84,58 @@ class Supervisor:
         with self.interruptible(), user_code("the callback"):
             if callback(run) is False:
                 run.stop()
-        if self._team.size > 1:
-            heard = self._team.gather((run.status, storable(run.envs._attributes)))
+        if self.ranks.size > 1:
+            heard = self.ranks.gather((run.status, run.envs.tracker.storable_attributes()))
             for snapshot, (_, attributes) in zip(self._other_ranks, heard[1:], strict=False):
                 snapshot["attributes"] = attributes
             if any(status == "stopped" for status, _ in heard):
                 run.stop()
 
     def _open(self, stack: contextlib.ExitStack, request: Request) -> None:
-        plan, self._name, folder = open_run(request, self._team, stack)
+        spec, self._name, folder = open_run(request, self.ranks, stack)
         if folder and not request.resume:
             stack.push(lambda kind, *_: folder.discard() if self._came_to_nothing(kind) else None)
-        self._method: Method = method_for(plan.config)
+        self._method: Method = method_for(spec.config)
         with self.interruptible():
-            envs = stack.enter_context(self._method.open_envs(plan, self._team))
+            envs = stack.enter_context(self._method.open_envs(spec, self.ranks))
         # Only now is torch imported, while the workers load numba.
         from ppo.networks.threads import torch_threads
-        from ppo.runs.checkpointer import Follower, Keeper
+        from ppo.runs.checkpointer import Checkpointer, Follower
 
-        learner = self._method.make_learner(plan, envs, self._team)
-        self.run = run = Run(plan.config, self._name, envs, learner, self._team)
-        self._keeper = Keeper(run, folder.path) if folder else Follower(run)
-        stack.enter_context(torch_threads(useful_threads(run.policy, self._team)))
-        if plan.resumed:
-            self._keeper.restore(plan.resumed)
+        learner = self._method.make_learner(spec, envs, self.ranks)
+        self.run = run = Run(spec.config, self._name, envs, learner, self.ranks)
+        self._checkpointer = Checkpointer(run, folder.path) if folder else Follower(run)
+        stack.enter_context(torch_threads(useful_threads(run.policy, self.ranks)))
+        if spec.resumed:
+            self._checkpointer.restore(spec.resumed)
         self._update_status()
-        if plan.resumed and run.status == "running":
+        if spec.resumed and run.status == "running":
             with self.interruptible():
-                self._restore_envs(plan, plan.resumed["training"])
-        self._announce(plan, self.notes_rounding and "steps" in request.given)
-        if not plan.resumed:
+                self._restore_envs(spec, spec.resumed["training"])
+        self._announce(spec, self.notes_rounding and "steps" in request.given)
+        if not spec.resumed:
             self._prepare()
         self._method.before_rollout(run)
-        envs._stepper.settle()
+        envs.stepper.settle()
         self._started, self._began = True, time.perf_counter()
 
-    def _restore_envs(self, plan: Plan, state: dict[str, Any]) -> None:
-        snapshots, team = [state["envs"], *state.get("other_ranks", [])], self._team
-        if len(snapshots) != team.size:
-            plan.changes.append(f"at step {self.run.steps}: ranks {len(snapshots)} -> {team.size}")
-        if team.rank < len(snapshots):
-            seed = env_seed(plan.config, team)
-            restore_snapshot(self.run.envs, snapshots[team.rank], seed, plan.keeps_episodes)
+    def _restore_envs(self, spec: RunSpec, state: dict[str, Any]) -> None:
+        snapshots, ranks = [state["envs"], *state.get("other_ranks", [])], self.ranks
+        if len(snapshots) != ranks.size:
+            spec.changes.append(f"at step {self.run.steps}: ranks {len(snapshots)} -> {ranks.size}")
+        if ranks.rank < len(snapshots):
+            seed = env_seed(spec.config, ranks)
+            self.run.envs.tracker.restore(snapshots[ranks.rank], seed, spec.keeps_episodes)
 
-    def _announce(self, plan: Plan, steps_given: bool) -> None:
+    def _announce(self, spec: RunSpec, steps_given: bool) -> None:
         run = self.run
-        if self._team.rank:
+        if self.ranks.rank:
             return
-        for change in plan.changes:
+        for change in spec.changes:
             notice(f"note: changed {change}")
-        self._keeper.changes += plan.changes
+        self._checkpointer.changes += spec.changes
         with writing_in(self._name):
-            self._keeper.write_config()
+            self._checkpointer.write_config()
         if not self.quiet:
             say(opening(run))
         if steps_given and run.total_steps > run.config.steps > run.steps:
@@ -146,12 +146,12 @@ class Supervisor:
 
     def _prepare(self) -> None:
         with self.interruptible():
-            report = None if self._team.rank else self._method.prepare(self.run)
+            report = None if self.ranks.rank else self._method.prepare(self.run)
         if report and not self.quiet:
             say(report)
-        if self._team.size > 1:  # machines may round even the first weights differently
+        if self.ranks.size > 1:  # machines may round even the first weights differently
             weights = {name: value.cpu() for name, value in self.run.policy.state_dict().items()}
-            self.run.policy.load_state_dict(self._team.share(weights))
+            self.run.policy.load_state_dict(self.ranks.share(weights))
 
     def _update_status(self) -> None:
         run, goal = self.run, self.run.config.stop_at_return
@@ -168,9 +168,9 @@ class Supervisor:
         try:
             yield
         except (InputError, RunError) as error:
-            if self.run.steps and not self._team.rank:
+            if self.run.steps and not self.ranks.rank:
                 try:
-                    self._keeper.save()
+                    self._checkpointer.save()
                     kept = f"The run is saved up to step {self.run.steps:,}: fix the cause, then "
                     kept += resume_command(self.run.dir)
                 except RunError as failure:
@@ -179,18 +179,18 @@ class Supervisor:
             raise
         except BaseException:
             if not self._guard.forced:  # which may have cut an update in two
-                self._keeper.save()
+                self._checkpointer.save()
             raise
         else:
-            self._keeper.save()
+            self._checkpointer.save()
         finally:
             if not self._guard.forced:
-                self._keeper.draw()
+                self._checkpointer.draw()
 
     def _evaluate(self) -> None:
         from ppo.inference.playing import BrokenEpisodeError
 
-        run, episodes = self.run, 0 if self._team.rank else self.run.config.eval_episodes
+        run, episodes = self.run, 0 if self.ranks.rank else self.run.config.eval_episodes
         seed = derive_seed(run.config.seed, "evaluation")
         with self.interruptible():
             while episodes:
@@ -209,13 +209,13 @@ class Supervisor:
         number = self._guard.received or signal.SIGINT
         if self._started and not self._guard.forced:
             self.run.status = "interrupted"
-            if not self._team.rank:
+            if not self.ranks.rank:
                 notice(
                     f"Saved at step {self.run.steps:,}. Resume with: {resume_command(self._name)}"
                 )
             if number == signal.SIGINT and in_notebook():
                 return
-        elif hasattr(self, "_name") and not self._team.rank:
+        elif hasattr(self, "_name") and not self.ranks.rank:
             notice(f"Stopped. Resume with: {resume_command(self._name)}")
         if number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from ppo.errors import InputError
 from ppo.spaces import tree
+from ppo.utils import nested
 
 # An integer box with more values than this is treated as a number and rounded.
 MAX_INTEGER_CHOICES = 32
@@ -26,7 +27,7 @@ class ActionLayout:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = tree.plain_space(space, "action")
-        self.paths, self.leaves = zip(*tree.walk(self.space), strict=True)
+        self.paths, self.leaves = zip(*nested.walk(self.space), strict=True)
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
         columns = [_columns(leaf) for leaf in self.leaves]
         ends = np.cumsum([len(leaf_columns[0]) for leaf_columns in columns]).tolist()
@@ -81,7 +82,7 @@ class ActionLayout:
     def to_batch(self, flat: np.ndarray) -> Any:
         if not self.is_nested:
             return flat.astype(self.space.dtype).reshape(len(flat), *self.leaves[0].shape)
-        return tree.nest(self.space, self.to_leaves(flat))
+        return nested.nest(self.space, self.to_leaves(flat))
 
     def to_list(self, flat: np.ndarray) -> Any:
         """One action for each row, of the type that `space.sample()` gives."""
@@ -94,17 +95,17 @@ class ActionLayout:
             [batch[i, ...] for i in range(len(flat))] if isinstance(leaf, spaces.Box) else batch
             for leaf, batch in zip(self.leaves, self.to_leaves(flat), strict=True)
         ]
-        return [tree.nest(space, row) for row in zip(*batches, strict=True)]
+        return [nested.nest(space, row) for row in zip(*batches, strict=True)]
 
     def split(self, actions: Any) -> list[Any]:
-        return [tree.pick(actions, "action", path) for path in self.paths]
+        return [nested.pick(actions, "action", path) for path in self.paths]
 
     def flatten(self, actions: Any, rows: int) -> np.ndarray:
         """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
         flat = np.empty((rows, self.width))
         try:
             for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
-                name = tree.label("actions", path)
+                name = nested.label("actions", path)
                 batch = tree.as_numbers(self._batch_of(actions, path), (rows, *leaf.shape), name)
                 flat[:, columns] = batch.reshape(rows, -1)
                 fine = self._allowed(leaf, flat[:, columns], columns)
@@ -115,10 +116,10 @@ class ActionLayout:
             raise InputError(f"got {error}.") from None
         return flat
 
-    def _batch_of(self, actions: Any, path: tree.KeyPath) -> Any:
+    def _batch_of(self, actions: Any, path: nested.KeyPath) -> Any:
         if self.is_nested and isinstance(actions, list):  # one action an environment
-            return [tree.pick(action, "action", path) for action in actions]
-        return tree.pick(actions, "actions", path)
+            return [nested.pick(action, "action", path) for action in actions]
+        return nested.pick(actions, "actions", path)
 
     def _allowed(self, leaf: spaces.Space, values: np.ndarray, columns: slice) -> np.ndarray:
         if isinstance(leaf, spaces.Box):  # clipped later

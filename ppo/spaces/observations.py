@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from ppo.errors import InputError
 from ppo.spaces import tree
+from ppo.utils import nested
 
 MAX_CHANNELS = 16
 
@@ -32,9 +33,9 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 class Leaf:
     """One array of an observation."""
 
-    def __init__(self, path: tree.KeyPath, space: Any) -> None:
+    def __init__(self, path: nested.KeyPath, space: Any) -> None:
         self.path, self.space = path, space
-        self.name = tree.label("observation", path)
+        self.name = nested.label("observation", path)
         self.shape: tuple[int, ...] = space.shape
         self.dtype: np.dtype = space.dtype
         self.is_image = is_image(space)
@@ -91,13 +92,13 @@ class ObservationLayout:
     def __init__(self, space: spaces.Space) -> None:
         self.left_out: list[str] = []
         self.space = tree.plain_space(space, "observation", self.left_out)
-        self.leaves = [Leaf(path, part) for path, part in tree.walk(self.space)]
+        self.leaves = [Leaf(path, part) for path, part in nested.walk(self.space)]
         self.has_image = any(leaf.is_image for leaf in self.leaves)
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
         self.num_features = sum(leaf.width for leaf in self.leaves if not leaf.is_image)
 
     def split(self, observation: Any) -> list[Any]:
-        return [tree.pick(observation, "observation", leaf.path) for leaf in self.leaves]
+        return [nested.pick(observation, "observation", leaf.path) for leaf in self.leaves]
 
     def convert(self, observation: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """The checked leaves of one observation, or of a batch."""
@@ -111,7 +112,7 @@ class ObservationLayout:
         if not self.is_nested:
             return arrays[0][()] if self.leaves[0].is_categorical else arrays[0]
         pairs = zip(self.leaves, arrays, strict=True)
-        return tree.nest(self.space, [a[()] if leaf.is_categorical else a for leaf, a in pairs])
+        return nested.nest(self.space, [a[()] if leaf.is_categorical else a for leaf, a in pairs])
 
     def complaint(self, arrays: Sequence[np.ndarray]) -> str | None:
         """What makes these leaves unusable, if anything does."""

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo.spaces import tree
+from ppo.utils import nested
 
 
 def encode_space(space: spaces.Space) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def decode_space(data: dict[str, Any]) -> spaces.Space:
 
 def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[Any, ...]]:
     """What must be equal for one policy to fit two spaces."""
-    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in tree.walk(space)]
+    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in nested.walk(space)]
 
 
 def _extent(leaf: spaces.Space, bounds: bool) -> list[Any]:

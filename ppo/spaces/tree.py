@@ -1,24 +1,18 @@
 """Nested spaces as flat lists of leaves, and back."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
+from ppo.utils.nested import KeyPath, label
 
-KeyPath = tuple[Any, ...]
 LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
 class UnsupportedSpaceError(InputError):
     """A space that holds no fixed-size array of numbers."""
-
-
-def label(root: str, path: KeyPath) -> str:
-    """How Python would index it: `observation['arm'][0]`."""
-    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def plain_space(
@@ -67,41 +61,6 @@ def _plain_dict(space: Any, root: str, left_out: list[str] | None, path: KeyPath
     if not kept:
         raise refused[0]
     return spaces.Dict(kept)  # given as pairs, which keep their order
-
-
-def walk(space: spaces.Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Every leaf of `space`, with the keys that lead to it."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in parts:
-            yield from walk(part, (*path, key))
-    else:
-        yield path, space
-
-
-def pick(value: Any, root: str, path: KeyPath) -> Any:
-    try:
-        for key in path:
-            value = value[key]
-    except (LookupError, TypeError):
-        raise InputError(f"no {label(root, path)}, which its space has") from None
-    return value
-
-
-def nest(
-    space: spaces.Space, leaves: Sequence[Any], mapping: type = dict, sequence: type = tuple
-) -> Any:
-    """Put one value for each leaf back into the structure of `space`."""
-    remaining = iter(leaves)
-
-    def build(part: spaces.Space) -> Any:
-        if isinstance(part, spaces.Dict):
-            return mapping({key: build(inner) for key, inner in part.spaces.items()})
-        if isinstance(part, spaces.Tuple):
-            return sequence([build(inner) for inner in part.spaces])
-        return next(remaining)
-
-    return build(space)
 
 
 def as_numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import safetensors.numpy
 
 from ppo.errors import InputError
 from ppo.utils.files import write_atomically
+from ppo.utils.plain import pack, unpack
 
 METADATA_KEY = "ppo"
 FORMAT_VERSION = 1
@@ -65,52 +65,3 @@ def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
-
-
-def pack(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """`value` as strict JSON, with its arrays moved to `arrays`. Raises TypeError for objects."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        while name in arrays:
-            name += "+"
-        arrays[name] = np.asarray(value, order="C")  # safetensors miswrites any other order
-        return {"$array" if isinstance(value, np.ndarray) else "$scalar": name}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": str(value)}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) in (list, tuple):
-        items = [pack(item, f"{name}/{i}", arrays) for i, item in enumerate(value)]
-        return items if isinstance(value, list) else {"$tuple": items}
-    if not isinstance(value, dict):
-        raise TypeError(f"a {type(value).__name__} can't be saved")
-    if all(isinstance(key, str) and not key.startswith("$") for key in value):
-        return {k: pack(v, f"{name}/{k}" if name else k, arrays) for k, v in value.items()}
-    return {"$dict": pack([list(pair) for pair in value.items()], name, arrays)}
-
-
-def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    # An array is handed out once, so that a file can't describe more data than it holds.
-    match value:
-        case {"$array": name}:
-            return arrays.pop(name)
-        case {"$scalar": name}:
-            return arrays.pop(name)[()]
-        case {"$float": text}:
-            return float(text)
-        case {"$tuple": items}:
-            return tuple(unpack(items, arrays))
-        case {"$dict": pairs}:
-            return dict(unpack(pairs, arrays))
-        case dict():
-            return {key: unpack(inner, arrays) for key, inner in value.items()}
-        case list():
-            return [unpack(inner, arrays) for inner in value]
-    return value
-
-
-def can_pack(value: Any) -> bool:
-    try:
-        pack(value, "", {})
-    except TypeError:
-        return False
-    return True

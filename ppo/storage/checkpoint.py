@@ -23,7 +23,7 @@ def save(policy: Any, path: str | os.PathLike[str]) -> None:
 
     A planner or an ensemble from `ppo.world` is written the same way.
     """
-    if not (isinstance(policy, ActorCritic) or hasattr(policy, "_describe")):
+    if not (isinstance(policy, ActorCritic) or hasattr(policy, "checkpoint_content")):
         raise InputError(
             f"save() takes an ActorCritic, not {type(policy).__name__}. "
             "For a module of your own, use torch.save(policy.state_dict(), path)."
@@ -64,14 +64,14 @@ def describe_policy(policy: Any, tensors: Any = None) -> dict[str, Any]:
     A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
     """
     if not isinstance(policy, ActorCritic):
-        return policy._describe()
+        return policy.checkpoint_content()
     return {
-        "config": policy._run_settings,
+        "config": policy.provenance.run_settings,
         "observation_space": encode_space(policy.observation_space),
         "action_space": encode_space(policy.action_space),
-        "architecture": policy._architecture,
+        "architecture": policy.provenance.architecture,
         "trained_steps": policy.trained_steps,
-        "needs_mask": policy._needs_mask,
+        "needs_mask": policy.provenance.needs_mask,
         "weights": describe_weights(tensors or policy.state_dict()),
     }
 
@@ -84,7 +84,7 @@ def load_weights(policy: ActorCritic, content: dict[str, Any]) -> None:
     _check_shapes(policy, content["weights"])
     policy.load_state_dict({k: torch.tensor(v) for k, v in content["weights"].items()})
     policy.trained_steps = int(content["trained_steps"])
-    policy._needs_mask = bool(content["needs_mask"])
+    policy.provenance.needs_mask = bool(content["needs_mask"])
 
 
 def _build_policy(content: dict[str, Any], encoder: Any, trust: bool) -> ActorCritic:
@@ -98,7 +98,7 @@ def _build_policy(content: dict[str, Any], encoder: Any, trust: bool) -> ActorCr
         _check_sizes(spaces, architecture, content["weights"])
     policy = ActorCritic(*spaces, **architecture, encoder=encoder, seed=0)
     load_weights(policy, content)
-    policy._run_settings, policy._from_file = content["config"], True
+    policy.provenance.run_settings, policy.provenance.from_file = content["config"], True
     policy._reseed(None)
     return policy
 

@@ -20,10 +20,10 @@ Job = Callable[[Callable[[Any], Any]], Any]
 
 
 class StoppedError(Exception):
-    """The crew was told to stop before this job had finished."""
+    """The pool was told to stop before this job had finished."""
 
 
-class Hand:
+class JobProcess:
     """A process that runs one job after another. When its input closes, it saves and ends."""
 
     def __init__(self, threads: int) -> None:
@@ -49,14 +49,14 @@ class Hand:
             self.process.stdin.close()
 
 
-class Crew:
+class JobPool:
     """As many processes as there are cores, or `most`. `cores` is the share of each."""
 
     def __init__(self, most: int) -> None:
         self.size = max(1, min(most, available_cores()))
         self.cores = available_cores() // self.size
-        self._hands: list[Hand] = []
-        self._idle: queue.SimpleQueue[Hand] = queue.SimpleQueue()
+        self._hands: list[JobProcess] = []
+        self._idle: queue.SimpleQueue[JobProcess] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(self.size)
         self._lock, self._stopping = threading.Lock(), False
 
@@ -107,12 +107,12 @@ class Crew:
         self._idle.put(hand)
         return result
 
-    def _hire(self) -> Hand:
+    def _hire(self) -> JobProcess:
         with self._lock:
             if self._stopping:
                 raise StoppedError
             if self._idle.empty():
-                self._hands.append(Hand(self.cores))
+                self._hands.append(JobProcess(self.cores))
                 return self._hands[-1]
             return self._idle.get()
 

@@ -1,4 +1,4 @@
-"""The program that a crew's process runs."""
+"""The program that a pool's process runs."""
 
 import contextlib
 import os

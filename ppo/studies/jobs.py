@@ -1,4 +1,4 @@
-"""One run as a job for a crew."""
+"""One run as a job for a pool."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from typing import Any
 from ppo.config.settings import Config
 from ppo.runs.run import Run
 from ppo.runs.supervisor import Supervisor
-from ppo.studies.job_pool import Crew
+from ppo.studies.job_pool import JobPool
 from ppo.training import train
 
 REPORT_SECONDS = 0.2
@@ -61,17 +61,17 @@ class TrainingJob:
 
 
 def score_settings(
-    crew: Crew,
+    pool: JobPool,
     base: Config,
     changes: dict[str, Any],
     seed: int,
     answer: Callable[[Any], Any] = lambda _: False,
 ) -> float | None:
     """The closing evaluation of a run that is not kept, or None if `answer` stopped it."""
-    keywords = vars(base) | share_of_workers(base, crew.cores) | changes
+    keywords = vars(base) | share_of_workers(base, pool.cores) | changes
     with tempfile.TemporaryDirectory(prefix="ppo-trial-") as folder:
         keywords |= {"seed": seed, "out": folder, "no_preset": True, "tensorboard": False}
-        result = crew.run(TrainingJob(keywords, by_stages=True), answer)
+        result = pool.run(TrainingJob(keywords, by_stages=True), answer)
     return None if result.status == "stopped" else result.eval_return
 
 

@@ -14,13 +14,13 @@ from ppo.config.settings import Config, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.report.metrics import mean
 from ppo.report.progress import in_notebook, open_progress, say
+from ppo.runs.commands import command, resume_command
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.spec import RefusedChangeError, plan_new_run, plan_resumed_run
-from ppo.runs.summary import command, resume_command
+from ppo.runs.spec import RefusedChangeError, new_run_spec, resumed_run_spec
 from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
 from ppo.studies.folders import discarding_if_refused, refuse_live_envs, stopping_on_signals
-from ppo.studies.job_pool import Crew
+from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import SeedResult, TrainingJob, share_of_workers
 from ppo.studies.results import RunSet, seed_lines
 from ppo.utils.files import write_atomically
@@ -44,15 +44,15 @@ def train_seeds(
             write_settings(folder.path / CONFIG, record(config))
             text = json.dumps({"format_version": FORMAT_VERSION, "seeds": total})
             write_atomically(folder.path / SEEDS, text.encode())
-        crew = stack.enter_context(Crew(total))
+        pool = stack.enter_context(JobPool(total))
         if not quiet:
-            say(f"Training {total} seeds on {name_of(config.subject)}, {crew.size} at a time.")
-        shared = _settings(config) | share_of_workers(config, crew.cores) | {"pause_at": pause_at}
+            say(f"Training {total} seeds on {name_of(config.subject)}, {pool.size} at a time.")
+        shared = _settings(config) | share_of_workers(config, pool.cores) | {"pause_at": pause_at}
         jobs = {
             seed: TrainingJob(shared | _place(folder.name, seed), callback)
             for seed in range(config.seed, config.seed + total)
         }
-        results = RunSet(folder.name, _run_all(crew, jobs, config.steps, quiet))
+        results = RunSet(folder.name, _run_all(pool, jobs, config.steps, quiet))
     if not quiet:
         say("\n".join([*seed_lines(results), *_next_steps(results)]))
     return results
@@ -62,7 +62,7 @@ def _create(
     request: Request, total: Any, stack: contextlib.ExitStack
 ) -> tuple[RunFolder, Any, int]:
     given = request.given | {"seed": request.given.get("seed") or 0}
-    config = plan_new_run(given, request.use_preset).config
+    config = new_run_spec(given, request.use_preset).config
     folder = RunFolder.create(request.out, config.subject)
     stack.callback(folder.close)
     return folder, config, total
@@ -94,7 +94,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def _check_resumable(run: Path, config: Config) -> None:
     try:
-        plan_resumed_run(run, _settings(config))
+        resumed_run_spec(run, _settings(config))
     except RefusedChangeError:
         raise
     except InputError:
@@ -116,13 +116,15 @@ def _place(folder: Path, seed: int) -> dict[str, Any]:
     return {"seed": seed, "out": run, "resume": (run / CONFIG).exists(), "no_preset": True}
 
 
-def _run_all(crew: Crew, jobs: dict[int, TrainingJob], steps: int, quiet: bool) -> list[SeedResult]:
+def _run_all(
+    pool: JobPool, jobs: dict[int, TrainingJob], steps: int, quiet: bool
+) -> list[SeedResult]:
     reached = dict.fromkeys(jobs, (0, math.nan))  # steps and recent return
     errors: dict[int, Exception] = {}
 
     def run_one(seed: int) -> SeedResult:
         try:
-            return crew.run(jobs[seed], _noting(reached, seed))
+            return pool.run(jobs[seed], _noting(reached, seed))
         except (InputError, RunError) as error:
             errors[seed] = error
             return SeedResult(seed, jobs[seed].keywords["out"], error=str(error))
@@ -137,7 +139,7 @@ def _run_all(crew: Crew, jobs: dict[int, TrainingJob], steps: int, quiet: bool) 
                 )
 
         results = {}
-        for seed, result in crew.each(run_one, jobs, tick):
+        for seed, result in pool.each(run_one, jobs, tick):
             results[seed] = result
             if isinstance(errors.get(seed), InputError) and not _has_progress(jobs, reached):
                 raise errors[seed]  # the same for every seed

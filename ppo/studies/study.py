@@ -12,7 +12,7 @@ from ppo.config.settings import Config, flag
 from ppo.errors import InputError, RunError, missing_package
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.spec import plan_new_run
+from ppo.runs.spec import new_run_spec
 from ppo.storage.locations import CONFIG, RUNS, STUDY
 from ppo.studies.jobs import STAGES
 from ppo.studies.search import SEARCHED
@@ -117,7 +117,7 @@ def open_study(request: Request, stack: contextlib.ExitStack) -> Study:
 
 
 def _create(request: Request, stack: contextlib.ExitStack) -> tuple[RunFolder, Config]:
-    base = plan_new_run(request.given, request.use_preset).config
+    base = new_run_spec(request.given, request.use_preset).config
     if base.method == "plan" or base.env is None:
         raise InputError("tuning searches PPO's settings, and scores them in the environment.")
     if not base.eval_episodes:

@@ -14,11 +14,11 @@ from ppo.config.settings import parse_settings, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
+from ppo.runs.commands import command
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.summary import command
 from ppo.storage.locations import TUNED
 from ppo.studies.folders import discarding_if_refused, refuse_live_envs, stopping_on_signals
-from ppo.studies.job_pool import Crew
+from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import score_settings
 from ppo.studies.search import propose
 from ppo.studies.study import Study, open_study
@@ -68,15 +68,15 @@ def tune(
         folder, total = study.folder, study.total_trials(wanted, DEFAULT_TRIALS)
         stack.enter_context(discarding_if_refused(folder, not resume))
         stack.enter_context(stopping_on_signals(command("tune", "--resume", folder.name)))
-        crew = stack.enter_context(Crew(max(total, 2 * checks)))
+        pool = stack.enter_context(JobPool(max(total, 2 * checks)))
         if not quiet:
             say(
                 f"Tuning on {name_of(study.base.env)}: {total} trials of {study.base.steps:,} "
-                f"steps, {crew.size} at a time."
+                f"steps, {pool.size} at a time."
             )
-        _search(study, crew, total, quiet)
+        _search(study, pool, total, quiet)
         winner = study.winner()
-        returns, baseline = _check(study, crew, winner, checks)
+        returns, baseline = _check(study, pool, winner, checks)
         kept = winner if mean(returns) >= mean(baseline) else {}
         with writing_in(folder.name):
             write_settings(folder.path / TUNED, record(study.base) | kept | {"seed": None})
@@ -86,7 +86,7 @@ def tune(
     return result
 
 
-def _search(study: Study, crew: Crew, total: int, quiet: bool) -> None:
+def _search(study: Study, pool: JobPool, total: int, quiet: bool) -> None:
     asking = threading.Lock()
 
     def run_trial(_: int) -> str:
@@ -95,7 +95,7 @@ def _search(study: Study, crew: Crew, total: int, quiet: bool) -> None:
             values = {} if is_baseline else propose(trial, study.base, study.fixed)
         seed = derive_seed(study.base.seed, "trial", trial.number)
         try:
-            earned = score_settings(crew, study.base, values, seed, study.pruner(trial))
+            earned = score_settings(pool, study.base, values, seed, study.pruner(trial))
         except (InputError, RunError) as error:
             # The baseline's failure is the environment's or the user's, and would be every trial's.
             if is_baseline:
@@ -107,21 +107,21 @@ def _search(study: Study, crew: Crew, total: int, quiet: bool) -> None:
         outcome = "pruned" if earned is None else f"return {score(earned)}"
         return f"Trial {trial.number}: {outcome}  {_flags(values)}"
 
-    for _, line in crew.each(run_trial, range(total - study.done())):
+    for _, line in pool.each(run_trial, range(total - study.done())):
         if not quiet:
             say(line)
 
 
-def _check(study: Study, crew: Crew, winner: dict[str, Any], seeds: int) -> list[list[float]]:
+def _check(study: Study, pool: JobPool, winner: dict[str, Any], seeds: int) -> list[list[float]]:
     """The returns of the winner and of the baseline, on the same fresh seeds."""
 
     def earned(job: tuple[bool, int]) -> float:
         values, seed = winner if job[0] else {}, derive_seed(study.base.seed, "check", job[1])
         key = f"check of {_flags(values)} on seed {seed}"
-        return study.remembered(key, lambda: score_settings(crew, study.base, values, seed))
+        return study.remembered(key, lambda: score_settings(pool, study.base, values, seed))
 
     jobs = [(tuned, k) for k in range(seeds) for tuned in {False, bool(winner)}]
-    scores = dict(crew.each(earned, jobs))
+    scores = dict(pool.each(earned, jobs))
     return [[scores[tuned, k] for k in range(seeds)] for tuned in (bool(winner), False)]
 
 

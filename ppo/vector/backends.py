@@ -8,29 +8,31 @@ from gymnasium.envs.registration import EnvSpec
 
 from ppo.errors import InputError, describe, missing_package, suggest
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.factory import ATARI_STEP_LIMIT, Recipe, is_atari
+from ppo.vector.build.factory import ATARI_STEP_LIMIT, EnvFactory, is_atari
 from ppo.vector.build.registry import find_env
 from ppo.vector.foreign import ForeignStepper
 
 
-def make_backend(backend: str, recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
-    if recipe.wrappers:
+def make_backend(
+    backend: str, factory: EnvFactory, num_envs: int, seed: int | None
+) -> ForeignStepper:
+    if factory.wrappers:
         raise InputError(f"--backend {backend} takes no --wrapper: use --backend subprocess.")
     make = _native if backend == "native" else _envpool
     try:
-        return make(recipe, num_envs, seed)
+        return make(factory, num_envs, seed)
     except (TypeError, KeyError) as error:
         raise InputError(f"--backend {backend} refused the arguments: {describe(error)}") from error
 
 
-def _native(recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
-    spec = find_env(recipe.source)
+def _native(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignStepper:
+    spec = find_env(factory.source)
     if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:
         raise InputError(
-            f"{recipe.source} has no vector implementation of its own: use --backend subprocess."
+            f"{factory.source} has no vector implementation of its own: use --backend subprocess."
         )
-    kwargs: dict[str, Any] = dict(recipe.kwargs)
-    limit = recipe.max_episode_steps or spec.max_episode_steps
+    kwargs: dict[str, Any] = dict(factory.kwargs)
+    limit = factory.max_episode_steps or spec.max_episode_steps
     if is_atari(spec):
         # As on the subprocess backend: whole scores, and the player presses fire.
         limit = limit or ATARI_STEP_LIMIT
@@ -41,20 +43,20 @@ def _native(recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
     return ForeignStepper(gym.make_vec(spec, num_envs, "vector_entry_point", **kwargs), limit)
 
 
-def _envpool(recipe: Recipe, num_envs: int, seed: int | None) -> ForeignStepper:
+def _envpool(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignStepper:
     try:
         import envpool
     except ImportError:
         raise missing_package("--backend envpool", "envpool") from None
-    kwargs: dict[str, Any] = dict(recipe.kwargs)
-    name = str(recipe.source)
+    kwargs: dict[str, Any] = dict(factory.kwargs)
+    name = str(factory.source)
     if name.startswith("ALE/"):  # EnvPool drops the prefix, and has no sticky actions by default
         name = name.removeprefix("ALE/")
         kwargs = {"repeat_action_probability": 0.25, "use_fire_reset": False, **kwargs}
     if name not in envpool.list_all_envs():
         raise InputError(f"EnvPool has no {name!r}.{suggest(name, envpool.list_all_envs())}")
-    if recipe.max_episode_steps:
-        kwargs["max_episode_steps"] = recipe.max_episode_steps
+    if factory.max_episode_steps:
+        kwargs["max_episode_steps"] = factory.max_episode_steps
     seed = derive_seed(seed, "envpool") if seed is None or seed >= 2**30 else seed
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")

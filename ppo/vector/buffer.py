@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 
 @dataclass
 class Events:
-    """What happens too seldom, or is too loose, for an array. Keys are the tape's columns."""
+    """What happens too seldom, or is too loose, for an array. Keys are the buffer's columns."""
 
     endings: list[Ending] = field(default_factory=list)
     # The seed or the random state from which each environment's latest episode began.
@@ -39,7 +39,7 @@ class Events:
     masked: bool = False
 
     def merge(self, other: "Events", t: int, first: int) -> None:
-        """Take in the events of a tape that lies in this one from step `t` and column `first`."""
+        """Take in the events of a buffer that lies in this one from step `t` and column `first`."""
         self.endings += [Ending(e.t + t, e.env + first, e.obs, e.numbers) for e in other.endings]
         self.starts |= {i + first: start for i, start in other.starts.items()}
         self.infos |= {i + first: info for i, info in other.infos.items()}
@@ -64,7 +64,7 @@ def numbers_in(info: Any) -> dict[str, float]:
     return {key: value for key, value in numbers.items() if math.isfinite(value)}
 
 
-class Tape:
+class StepBuffer:
     """T steps of n environments. Step t reads `obs` and `masks` at t, and writes them at t + 1."""
 
     def __init__(self, arrays: list[np.ndarray]) -> None:
@@ -80,25 +80,25 @@ class Tape:
     @classmethod
     def allocate(
         cls, observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
-    ) -> "Tape":
+    ) -> "StepBuffer":
         specs = array_specs(observations, actions, length, num_envs)
-        tape = cls([np.zeros(*spec) for spec in specs])
-        tape.masks[:] = True
-        return tape
+        buffer = cls([np.zeros(*spec) for spec in specs])
+        buffer.masks[:] = True
+        return buffer
 
     @classmethod
-    def in_buffer(
-        cls, buffer: Any, observations: ObservationLayout, actions: ActionLayout, num_envs: int
-    ) -> "Tape":
-        """A tape of one step in shared memory, which has `tape_bytes` bytes."""
+    def in_memory(
+        cls, memory: Any, observations: ObservationLayout, actions: ActionLayout, num_envs: int
+    ) -> "StepBuffer":
+        """A buffer of one step in shared memory, which has `buffer_bytes` bytes."""
         offset, arrays = 0, []
         for shape, dtype in array_specs(observations, actions, 1, num_envs, np.float64):
-            arrays.append(np.ndarray(shape, dtype, buffer, offset))
+            arrays.append(np.ndarray(shape, dtype, memory, offset))
             offset += _padded_bytes(shape, dtype)
         return cls(arrays)
 
-    def columns(self, envs: slice) -> "Tape":
-        return Tape([array[:, envs] for array in self.arrays])
+    def columns(self, envs: slice) -> "StepBuffer":
+        return StepBuffer([array[:, envs] for array in self.arrays])
 
     @property
     def states(self) -> list[np.ndarray]:
@@ -141,7 +141,7 @@ def array_specs(
     ]
 
 
-def tape_bytes(
+def buffer_bytes(
     observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
 ) -> int:
     specs = array_specs(observations, actions, length, num_envs, np.float64)

@@ -12,8 +12,8 @@ from ppo.errors import InputError, RunError, describe, user_traceback
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.tree import as_numbers
-from ppo.vector.buffer import Ending, Tape, numbers_in
-from ppo.vector.stepper import Description, Stepper
+from ppo.vector.buffer import Ending, StepBuffer, numbers_in
+from ppo.vector.stepper import EnvInfo, Stepper
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step"})
@@ -30,7 +30,7 @@ class ForeignStepper(Stepper):
         if getattr(envs, "is_async", False) or not steps_all:
             raise InputError("the vector environment must step all its copies: unset batch_size.")
         self.mode = autoreset_mode(envs)
-        self.description = Description(
+        self.env_info = EnvInfo(
             ObservationLayout(envs.single_observation_space),
             ActionLayout(envs.single_action_space),
             dict(envs.metadata),
@@ -46,48 +46,48 @@ class ForeignStepper(Stepper):
         )
 
     def reset(
-        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
     ) -> None:
         with self._watching("in reset()"):
             # EnvPool takes its seed when it is made, and warns of one given here.
             seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
             self._resetting = []
-            self._write_state(obs, info, tape, 0)
-        tape.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
+            self._write_state(obs, info, buffer, 0)
+        buffer.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 
     def step(
-        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
     ) -> None:
         self.ticks += 1
         try:  # not `_watching`, which costs a tenth of a quick step
-            self._step(actions, tape, t, infos)
+            self._step(actions, buffer, t, infos)
         except Exception:
             with self._watching(f"at {self.moment(self.ticks)}"):
                 raise
 
-    def _step(self, actions: np.ndarray, tape: Tape, t: int, infos: bool) -> None:
+    def _step(self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool) -> None:
         n = self.num_envs
-        obs, *outcome, info = self.envs.step(self.description.actions.to_batch(actions))
-        for array, values, name in zip(tape.outcomes, outcome, OUTCOMES, strict=False):
+        obs, *outcome, info = self.envs.step(self.env_info.actions.to_batch(actions))
+        for array, values, name in zip(buffer.outcomes, outcome, OUTCOMES, strict=False):
             array[t] = as_numbers(values, (n,), name)
         for i in self._resetting:
-            tape.rewards[t, i] = tape.terminated[t, i] = tape.truncated[t, i] = 0
-            tape.invalid[t, i] = True
-        done = tape.terminated[t] | tape.truncated[t]
+            buffer.rewards[t, i] = buffer.terminated[t, i] = buffer.truncated[t, i] = 0
+            buffer.invalid[t, i] = True
+        done = buffer.terminated[t] | buffer.truncated[t]
         ended = done.nonzero()[0].tolist()
-        self._write_state(obs, info, tape, t + 1)
+        self._write_state(obs, info, buffer, t + 1)
         for i in range(n if infos else 0):
-            tape.events.keep_info(i, _row_of(info, i, n))
+            buffer.events.keep_info(i, _row_of(info, i, n))
         for i in ended:
-            self._end_episode(i, info, tape, t)
+            self._end_episode(i, info, buffer, t)
         if self.mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
             if self._masked:  # the action that answers a last state is ignored
-                tape.masks[t + 1, done] = True
+                buffer.masks[t + 1, done] = True
         elif self.mode == AutoresetMode.DISABLED and ended:
             obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
-            self._write_state(obs, first_info, tape, t + 1, done)
+            self._write_state(obs, first_info, buffer, t + 1, done)
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         with self._watching(f"in {name}"):
@@ -106,43 +106,43 @@ class ForeignStepper(Stepper):
             raise RunError(f"{type(self.envs.unwrapped).__name__} has no {name}().")
         return getattr(self.envs.unwrapped, name)
 
-    def _end_episode(self, i: int, info: Any, tape: Tape, t: int) -> None:
+    def _end_episode(self, i: int, info: Any, buffer: StepBuffer, t: int) -> None:
         if self.mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 raise InputError("no info['final_obs'], which same-step autoreset needs,")
-            leaves = self.description.observations.leaves
-            values = self.description.observations.convert(_item(info["final_obs"], i))
+            leaves = self.env_info.observations.leaves
+            values = self.env_info.observations.convert(_item(info["final_obs"], i))
             last = [v.astype(leaf.dtype) for leaf, v in zip(leaves, values, strict=True)]
             info = info.get("final_info", info)
         else:
-            last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
+            last = [leaf[t + 1, i, ...].copy() for leaf in buffer.obs]
         row = _row_of(info, i, self.num_envs)
-        if i in tape.events.step_infos:
-            tape.events.step_infos[i][-1] = row
+        if i in buffer.events.step_infos:
+            buffer.events.step_infos[i][-1] = row
         numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
-        tape.events.endings.append(Ending(t, i, last, numbers))
+        buffer.events.endings.append(Ending(t, i, last, numbers))
 
     def _write_state(
-        self, obs: Any, info: Any, tape: Tape, row: int, envs: Any = slice(None)
+        self, obs: Any, info: Any, buffer: StepBuffer, row: int, envs: Any = slice(None)
     ) -> None:
         batch = (self.num_envs,)
-        leaves = self.description.observations.convert(obs, batch)
-        for array, values in zip(tape.obs, leaves, strict=True):
+        leaves = self.env_info.observations.convert(obs, batch)
+        for array, values in zip(buffer.obs, leaves, strict=True):
             array[row, envs] = values[envs]
-        if self.description.actions.mask_size and (masks := self._masks(info)) is not None:
+        if self.env_info.actions.mask_size and (masks := self._masks(info)) is not None:
             self._masked = True
-            tape.masks[row, envs] = masks[envs]
-        tape.events.masked = self._masked
+            buffer.masks[row, envs] = masks[envs]
+        buffer.events.masked = self._masked
 
     def _masks(self, info: Any) -> np.ndarray | None:
-        convert, n = self.description.actions.convert_mask, self.num_envs
+        convert, n = self.env_info.actions.convert_mask, self.num_envs
         if hasattr(self.envs, "action_masks"):
             return convert(self.envs.action_masks(), (n,))
         if self._has_mask_method:
             return np.stack([convert(mask) for mask in self.call("action_masks", (), {})])
         if not isinstance(info, dict) or "action_mask" not in info:
             return None
-        masks = np.ones((n, self.description.actions.mask_size), bool)
+        masks = np.ones((n, self.env_info.actions.mask_size), bool)
         for i in np.flatnonzero(info.get("_action_mask", np.ones(n))).tolist():
             masks[i] = convert(_item(info["action_mask"], i))
         return masks

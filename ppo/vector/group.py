@@ -14,8 +14,8 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import NUMBER, Ending, Tape, numbers_in, own_info
-from ppo.vector.build.factory import Recipe, layers, time_limit
+from ppo.vector.buffer import NUMBER, Ending, StepBuffer, numbers_in, own_info
+from ppo.vector.build.factory import EnvFactory, layers, time_limit
 from ppo.vector.build.old_gym import five_values
 from ppo.vector.replay.env_copy import EnvCopy
 from ppo.vector.status import (
@@ -30,7 +30,7 @@ from ppo.vector.status import (
     TICK,
     status_view,
 )
-from ppo.vector.stepper import Description, Stepper
+from ppo.vector.stepper import EnvInfo, Stepper
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
@@ -42,10 +42,10 @@ class CrashError(RunError):
 
 
 @dataclass(frozen=True)
-class Share:
+class EnvShard:
     """Which copies a group holds, and how they are made."""
 
-    recipe: Recipe
+    factory: EnvFactory
     first: int
     count: int
     total: int
@@ -53,7 +53,7 @@ class Share:
 
 
 class EnvGroup(Stepper):
-    def __init__(self, share: Share, max_restarts: int = 0, status: Any = None) -> None:
+    def __init__(self, share: EnvShard, max_restarts: int = 0, status: Any = None) -> None:
         self.share, self.max_restarts = share, max_restarts
         self.first, self.num_envs, self.total_envs = share.first, share.count, share.total
         self.status = status_view() if status is None else status
@@ -65,11 +65,11 @@ class EnvGroup(Stepper):
             for i in range(share.count):
                 self.copies.append(self._build(i))
             self._refuse_shared_instances()
-            self.description = self._describe()
+            self.env_info = self._describe()
         except BaseException:
             self.close()
             raise
-        observations = self.description.observations
+        observations = self.env_info.observations
         leaf = observations.leaves[0]
         # The shape and dtype of an observation that needs no converting.
         self._usual: Any = (None, None)
@@ -77,21 +77,21 @@ class EnvGroup(Stepper):
             self._usual = leaf.shape, np.dtype(leaf.dtype.type)
 
     def reset(
-        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
     ) -> None:
         for i in self._chosen(only):
-            tape.events.infos[i] = own_info(self._begin_episode(i, tape, 0, seeds[i], options))
-        tape.events.masked = self._masked
+            buffer.events.infos[i] = own_info(self._begin_episode(i, buffer, 0, seeds[i], options))
+        buffer.events.masked = self._masked
 
     def step(
-        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
     ) -> None:
         status, copies = self.status, self.copies
         if status[STOP]:
             raise RunError("stopped by the parent")
         status[TICK] = self.ticks = self.ticks + 1
-        each = self.description.actions.to_list(actions)
-        rewards, observations = tape.rewards[t], tape.obs[0][t + 1]
+        each = self.env_info.actions.to_list(actions)
+        rewards, observations = buffer.rewards[t], buffer.obs[0][t + 1]
         shape, dtype = (None, None) if self._masked else self._usual
         status[PHASE] = STEP
         for i in self._everyone if only is None else self._chosen(only):
@@ -101,7 +101,7 @@ class EnvGroup(Stepper):
             except (Exception, SystemExit) as error:
                 crash = self._crash(i, error, f"at {self.moment(self.ticks, actions[i])}")
                 crash.__cause__ = error
-                self._restart(i, crash, tape, t)
+                self._restart(i, crash, buffer, t)
                 status[PHASE] = STEP
                 continue
             # Nearly every step is tidy and in mid-episode. A function call here would cost a
@@ -118,20 +118,22 @@ class EnvGroup(Stepper):
                     rewards[i] = reward
                     observations[i] = obs
                     if infos:
-                        tape.events.keep_info(i, info)
+                        buffer.events.keep_info(i, info)
                     continue
             except (TypeError, ValueError, AttributeError):
                 pass
             try:
-                self._record(i, result, tape, t, infos, only is None)
+                self._record(i, result, buffer, t, infos, only is None)
             except InputError as error:
                 raise self.bad_data(i, error, self.ticks, actions[i]) from None
             except CrashError as crash:
-                self._restart(i, crash, tape, t)
+                self._restart(i, crash, buffer, t)
             status[PHASE] = STEP
-        tape.events.masked = self._masked
+        buffer.events.masked = self._masked
 
-    def _record(self, i: int, result: Any, tape: Tape, t: int, infos: bool, restart: bool) -> None:
+    def _record(
+        self, i: int, result: Any, buffer: StepBuffer, t: int, infos: bool, restart: bool
+    ) -> None:
         """Write any step of one environment, however loose its types."""
         if type(result) is not tuple or len(result) != 5:
             result = five_values(result)
@@ -141,31 +143,31 @@ class EnvGroup(Stepper):
         if not (isinstance(terminated, FLAG) and isinstance(truncated, FLAG)):
             terminated = bool(as_numbers(terminated, (), "a terminated flag"))
             truncated = bool(as_numbers(truncated, (), "a truncated flag"))
-        tape.rewards[t, i] = reward
-        self._write_observation(obs, tape, t + 1, i)
+        buffer.rewards[t, i] = reward
+        self._write_observation(obs, buffer, t + 1, i)
         if infos:
-            tape.events.keep_info(i, info)
+            buffer.events.keep_info(i, info)
         if terminated or truncated:
-            tape.terminated[t, i], tape.truncated[t, i] = terminated, truncated
-            last = [leaf[t + 1, i, ...].copy() for leaf in tape.obs]
+            buffer.terminated[t, i], buffer.truncated[t, i] = terminated, truncated
+            last = [leaf[t + 1, i, ...].copy() for leaf in buffer.obs]
             ending = Ending(t, i, last, numbers_in(info))
             if restart:
-                first_info = self._begin_episode(i, tape, t + 1)
+                first_info = self._begin_episode(i, buffer, t + 1)
                 if infos:
-                    tape.events.infos[i] = own_info(first_info)
-            tape.events.endings.append(ending)
+                    buffer.events.infos[i] = own_info(first_info)
+            buffer.events.endings.append(ending)
         elif self._masked or (isinstance(info, dict) and "action_mask" in info):
-            self._write_mask(i, info, tape, t + 1)
+            self._write_mask(i, info, buffer, t + 1)
 
-    def _write_observation(self, obs: Any, tape: Tape, row: int, i: int) -> None:
+    def _write_observation(self, obs: Any, buffer: StepBuffer, row: int, i: int) -> None:
         if type(obs) is np.ndarray and obs.dtype is self._usual[1] and obs.shape == self._usual[0]:
-            tape.obs[0][row, i] = obs
+            buffer.obs[0][row, i] = obs
             return
-        for array, value in zip(tape.obs, self.description.observations.convert(obs), strict=True):
+        for array, value in zip(buffer.obs, self.env_info.observations.convert(obs), strict=True):
             array[row, i] = value
 
-    def _write_mask(self, i: int, info: Any, tape: Tape, row: int) -> None:
-        actions, method = self.description.actions, self.copies[i].action_masks
+    def _write_mask(self, i: int, info: Any, buffer: StepBuffer, row: int) -> None:
+        actions, method = self.env_info.actions, self.copies[i].action_masks
         if not actions.mask_size:
             return
         if method:
@@ -175,14 +177,14 @@ class EnvGroup(Stepper):
             mask = info.get("action_mask") if isinstance(info, dict) else None
         self._masked |= method is not None or mask is not None
         if self._masked:
-            tape.masks[row, i] = True if mask is None else actions.convert_mask(mask)
+            buffer.masks[row, i] = True if mask is None else actions.convert_mask(mask)
 
     def _begin_episode(
-        self, i: int, tape: Tape, row: int, seed: int | None = None, options: Any = None
+        self, i: int, buffer: StepBuffer, row: int, seed: int | None = None, options: Any = None
     ) -> Any:
         self.status[ENV], self.status[PHASE] = i, RESET
         try:  # not `_watching`, which costs as much as a CartPole's reset
-            obs, info, tape.events.starts[i] = self.copies[i].reset(seed, options)
+            obs, info, buffer.events.starts[i] = self.copies[i].reset(seed, options)
         except (Exception, SystemExit) as error:
             raise self._crash(i, error, f"in reset(){self._since()}") from error
         if obs is None:
@@ -190,26 +192,26 @@ class EnvGroup(Stepper):
                 f"environment {self.first + i}: reset() returned None, not (observation, info)."
             )
         try:
-            self._write_observation(obs, tape, row, i)
-            self._write_mask(i, info, tape, row)
+            self._write_observation(obs, buffer, row, i)
+            self._write_mask(i, info, buffer, row)
         except InputError as error:
             raise self.bad_data(i, error, self.ticks) from None
         return info
 
-    def replay(self, tape: Tape, episodes: Sequence[Any]) -> list[float | None]:
+    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
         deadline = time.monotonic() + REPLAY_SECONDS
         scores: list[float | None] = [None] * self.num_envs
         for i, episode in enumerate(episodes):
             # Whatever goes wrong here, the caller starts a fresh episode and says so.
             with contextlib.suppress(Exception):
-                scores[i] = episode and self._replay(i, episode, tape, deadline)
-        tape.events.masked = self._masked
+                scores[i] = episode and self._replay(i, episode, buffer, deadline)
+        buffer.events.masked = self._masked
         return scores
 
-    def _replay(self, i: int, episode: Any, tape: Tape, deadline: float) -> float | None:
+    def _replay(self, i: int, episode: Any, buffer: StepBuffer, deadline: float) -> float | None:
         start, actions = episode
         self.status[ENV], self.status[PHASE] = i, RESET
-        layout, score = self.description.actions, 0.0
+        layout, score = self.env_info.actions, 0.0
         obs, info = self.copies[i].replay(start)
         for action in layout.to_list(layout.bound(actions)):
             self.status[TICK] += 1
@@ -217,8 +219,8 @@ class EnvGroup(Stepper):
             score += float(as_numbers(reward, (), "a reward"))
             if terminated or truncated or time.monotonic() > deadline:
                 return None
-        self._write_observation(obs, tape, 0, i)
-        self._write_mask(i, info, tape, 0)
+        self._write_observation(obs, buffer, 0, i)
+        self._write_mask(i, info, buffer, 0)
         return score
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
@@ -247,12 +249,12 @@ class EnvGroup(Stepper):
     def _build(self, i: int) -> EnvCopy:
         seed = self.share.seed
         with self._watching(i, BUILD, "while being built"):
-            return EnvCopy(self.share.recipe, seed if seed is None else seed + self.first + i)
+            return EnvCopy(self.share.factory, seed if seed is None else seed + self.first + i)
 
-    def _describe(self) -> Description:
+    def _describe(self) -> EnvInfo:
         env = self.copies[0].env
         described = [
-            Description(
+            EnvInfo(
                 ObservationLayout(one.env.observation_space),
                 ActionLayout(one.env.action_space),
                 dict(env.metadata),
@@ -266,13 +268,15 @@ class EnvGroup(Stepper):
     def _refuse_shared_instances(self) -> None:
         distinct = {id(layers(one.env)[-1]) for one in self.copies}
         alone = self.num_envs == 1 < self.total_envs
-        if len(distinct) < self.num_envs or (alone and self.share.recipe.holds(self.copies[0].env)):
+        if len(distinct) < self.num_envs or (
+            alone and self.share.factory.holds(self.copies[0].env)
+        ):
             raise InputError(
                 "the factory returns the same object each time, but each copy needs its own.\n"
                 "Make it inside the function: lambda: MyEnv(), and not lambda: env."
             )
 
-    def _restart(self, i: int, crash: CrashError, tape: Tape, t: int) -> None:
+    def _restart(self, i: int, crash: CrashError, buffer: StepBuffer, t: int) -> None:
         if self.status[RESTARTS] >= self.max_restarts:
             raise crash
         self.status[RESTARTS] += 1
@@ -286,10 +290,10 @@ class EnvGroup(Stepper):
             for name, values in self._attributes.items():
                 self.copies[i].env.set_wrapper_attr(name, values[i])
             seed = derive_seed(self.share.seed, "restart", self.first + i, self.ticks)
-            self._begin_episode(i, tape, t + 1, seed)
+            self._begin_episode(i, buffer, t + 1, seed)
         except CrashError as again:
-            self._restart(i, again, tape, t)
-        tape.void(t, i)
+            self._restart(i, again, buffer, t)
+        buffer.void(t, i)
 
     @contextlib.contextmanager
     def _watching(self, i: int, phase: int, doing: str) -> Iterator[None]:
@@ -309,8 +313,8 @@ class EnvGroup(Stepper):
         return CrashError(f"{user_traceback(error)}\n{cause}")
 
 
-def agreed(descriptions: Sequence[Description]) -> Description:
-    """The description that all copies share."""
+def agreed(descriptions: Sequence[EnvInfo]) -> EnvInfo:
+    """The env_info that all copies share."""
     first = descriptions[0]
     for other in descriptions[1:]:
         pairs: Any = zip(first[:2], other[:2], strict=True)

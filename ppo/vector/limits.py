@@ -4,19 +4,19 @@ import functools
 
 from ppo.errors import InputError
 from ppo.utils.machine import total_memory
-from ppo.vector.buffer import tape_bytes
+from ppo.vector.buffer import buffer_bytes
 from ppo.vector.stepper import Stepper
 
-# Beside the tape, a row has its noise, advantage, return, index and the like.
-BYTES_BESIDE_TAPE = 100
+# Beside the buffer, a row has its noise, advantage, return, index and the like.
+BYTES_BESIDE_BUFFER = 100
 
 
 def check_rollout_fits(stepper: Stepper, length: int) -> None:
-    observations, actions = stepper.description[:2]
+    observations, actions = stepper.env_info[:2]
     rows = length * stepper.num_envs
     # The features are held as float32 twice, and as float64 for their statistics.
-    needed = tape_bytes(observations, actions, length, stepper.num_envs)
-    needed += rows * (16 * observations.num_features + BYTES_BESIDE_TAPE)
+    needed = buffer_bytes(observations, actions, length, stepper.num_envs)
+    needed += rows * (16 * observations.num_features + BYTES_BESIDE_BUFFER)
     check_memory(
         needed,
         f"a rollout of {length:,} steps in {stepper.num_envs:,} environments",

@@ -11,9 +11,9 @@ from gymnasium.vector.utils import batch_space
 from ppo.config.settings import parse_argument
 from ppo.errors import InputError, notice
 from ppo.utils.machine import available_cores
-from ppo.vector.buffer import Tape
-from ppo.vector.build.factory import Recipe
-from ppo.vector.group import EnvGroup, Share
+from ppo.vector.buffer import StepBuffer
+from ppo.vector.build.factory import EnvFactory
+from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.stepper import Stepper
 
 MAX_WORKERS = 256
@@ -40,37 +40,37 @@ class ProcessVectorEnv(VectorEnv):
         seed: int | None = None,
     ) -> None:
         self.num_envs = parse_argument("num_envs", num_envs)
-        recipe = Recipe(
+        factory = EnvFactory(
             env,
             dict(env_kwargs or {}),
             parse_argument("wrapper", wrappers),
             parse_argument("max_episode_steps", max_episode_steps),
         )
-        self._stepper = _make_stepper(
-            recipe.portable(),
+        self.stepper = _make_stepper(
+            factory.portable(),
             self.num_envs,
             parse_argument("seed", seed),
             parse_argument("workers", workers),
             parse_argument("step_timeout", step_timeout),
             parse_argument("max_restarts", max_restarts),
         )
-        observations, actions, metadata, self.render_mode, _ = self._stepper.description
+        observations, actions, metadata, self.render_mode, _ = self.stepper.env_info
         self.metadata = {**metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space = observations.space
         self.single_action_space = actions.space
         self.observation_space = batch_space(observations.space, self.num_envs)
         self.action_space = batch_space(actions.space, self.num_envs)
-        self._tape = self._stepper.new_tape(1)
-        self._finish_step: Callable[[Tape, int], None] | None = None
+        self._buffer = self.stepper.new_buffer(1)
+        self._finish_step: Callable[[StepBuffer, int], None] | None = None
         if observations.left_out:
             notice(f"note: leaving out {', '.join(observations.left_out)}, which has no numbers.")
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         options = None if options is None else dict(options)
         only = options.pop("reset_mask", None) if options else None
-        tape = self._new_tape()
-        self._stepper.reset(tape, seed_list(seed, self.num_envs), options, only)
-        for array in tape.states:
+        buffer = self._new_buffer()
+        self.stepper.reset(buffer, seed_list(seed, self.num_envs), options, only)
+        for array in buffer.states:
             array[1] = array[0]
         return self._observations(), self._infos()
 
@@ -81,59 +81,59 @@ class ProcessVectorEnv(VectorEnv):
     def step_async(self, actions: Any) -> None:
         if self._finish_step:
             raise InputError("step_async() was called twice; call step_wait() between.")
-        flat = self._stepper.description.actions.flatten(actions, self.num_envs)
-        self._finish_step = self._stepper.begin_step(flat, True, None)
+        flat = self.stepper.env_info.actions.flatten(actions, self.num_envs)
+        self._finish_step = self.stepper.begin_step(flat, True, None)
 
     def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         finish = self._finish_step
         if finish is None:
             raise InputError("step_wait() needs a step_async() before it.")
-        tape = self._new_tape()
-        finish(tape, 0)
-        outcome = tape.rewards[0], tape.terminated[0], tape.truncated[0]
+        buffer = self._new_buffer()
+        finish(buffer, 0)
+        outcome = buffer.rewards[0], buffer.terminated[0], buffer.truncated[0]
         return self._observations(), *outcome, self._infos()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return tuple(self._stepper.call(name, args, kwargs))
+        return tuple(self.stepper.call(name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        self._stepper.set_attr(name, one_each(values, self.num_envs))
+        self.stepper.set_attr(name, one_each(values, self.num_envs))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "_stepper"):  # older Gymnasiums also close one that failed to be made
-            self._stepper.close()
+        if hasattr(self, "stepper"):  # older Gymnasiums also close one that failed to be made
+            self.stepper.close()
 
-    def _new_tape(self) -> Tape:
+    def _new_buffer(self) -> StepBuffer:
         self._finish_step = None
-        self._tape = self._stepper.next_tape([array[1] for array in self._tape.states], 1)
-        return self._tape
+        self._buffer = self.stepper.next_buffer([array[1] for array in self._buffer.states], 1)
+        return self._buffer
 
     def _observations(self) -> Any:
-        return self._stepper.description.observations.nest([a[1].copy() for a in self._tape.obs])
+        return self.stepper.env_info.observations.nest([a[1].copy() for a in self._buffer.obs])
 
     def _infos(self) -> dict[str, Any]:
         infos: dict[str, Any] = {}
-        events = self._tape.events
-        for i, obs in final_observations(self._stepper, self._tape).items():
+        events = self._buffer.events
+        for i, obs in final_observations(self.stepper, self._buffer).items():
             self._add_info(infos, {"final_obs": obs, "final_info": events.step_info(i)}, i)
         for i, info in events.infos.items():
             self._add_info(infos, info, i)
         return infos
 
 
-def final_observations(stepper: Stepper, tape: Tape) -> dict[int, Any]:
-    """The true last observation of each episode that ended on a tape of one step."""
-    nest = stepper.description.observations.nest
-    last = {ending.env: nest(ending.obs) for ending in tape.events.endings}
-    for i in tape.void_columns():
-        if tape.truncated[0, i]:  # a rebuilt environment's episode ends where it was last seen
-            last[i] = nest([array[0, i, ...].copy() for array in tape.obs])
+def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Any]:
+    """The true last observation of each episode that ended on a buffer of one step."""
+    nest = stepper.env_info.observations.nest
+    last = {ending.env: nest(ending.obs) for ending in buffer.events.endings}
+    for i in buffer.void_columns():
+        if buffer.truncated[0, i]:  # a rebuilt environment's episode ends where it was last seen
+            last[i] = nest([array[0, i, ...].copy() for array in buffer.obs])
     return last
 
 
@@ -155,7 +155,7 @@ def one_each(values: Any, count: int) -> list[Any]:
 
 
 def _make_stepper(
-    recipe: Recipe,
+    factory: EnvFactory,
     num_envs: int,
     seed: int | None,
     workers: int | None,
@@ -170,7 +170,7 @@ def _make_stepper(
     if workers:
         from ppo.vector.workers.pool import WorkerPool
 
-        return WorkerPool(recipe, num_envs, seed, workers, step_timeout, max_restarts)
+        return WorkerPool(factory, num_envs, seed, workers, step_timeout, max_restarts)
     if step_timeout:
         raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")
-    return EnvGroup(Share(recipe, 0, num_envs, num_envs, seed), max_restarts)
+    return EnvGroup(EnvShard(factory, 0, num_envs, num_envs, seed), max_restarts)

@@ -10,11 +10,11 @@ import numpy as np
 from ppo.errors import RunError
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.buffer import Tape
+from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import first_flaw
 
 
-class Description(NamedTuple):
+class EnvInfo(NamedTuple):
     """What is known of an environment once it is built."""
 
     observations: ObservationLayout
@@ -27,8 +27,8 @@ class Description(NamedTuple):
 class Actor(Protocol):
     portable: bool  # whether it may be sent to workers
 
-    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
-        """A function of t that fills in the tape's actions, log-probs and values at t.
+    def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
+        """A function of t that fills in the buffer's actions, log-probs and values at t.
 
         It returns False if the state, or the action that it led to, is unusable.
         """
@@ -40,7 +40,7 @@ class Stepper(ABC):
     `only`, where given, says which environments take part. They then don't restart by themselves.
     """
 
-    description: Description
+    env_info: EnvInfo
     num_envs: int
     total_envs: int  # more than `num_envs` for a worker's share
     first = 0  # the index of its first environment among them all
@@ -50,13 +50,13 @@ class Stepper(ABC):
 
     @abstractmethod
     def reset(
-        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
     ) -> None:
         """Start episodes, and write their first states into row 0."""
 
     @abstractmethod
     def step(
-        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
     ) -> None: ...
 
     @abstractmethod
@@ -71,11 +71,11 @@ class Stepper(ABC):
 
     def begin_step(
         self, actions: np.ndarray, infos: bool, only: Any
-    ) -> Callable[[Tape, int], None]:
+    ) -> Callable[[StepBuffer, int], None]:
         """Start a step, and return the function that waits for it."""
         return partial(self.step, actions, infos=infos, only=only)
 
-    def replay(self, tape: Tape, episodes: Sequence[Any]) -> list[float | None]:
+    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
         """Repeat (start, actions) in each environment, and write the states reached into row 0.
 
         Returns the rewards that each earned on the way, or None where it could not be done.
@@ -88,44 +88,44 @@ class Stepper(ABC):
     def settle(self) -> None:  # noqa: B027
         """Wait until no earlier command is under way."""
 
-    def new_tape(self, length: int) -> Tape:
-        observations, actions = self.description[:2]
-        return Tape.allocate(observations, actions, length, self.num_envs)
+    def new_buffer(self, length: int) -> StepBuffer:
+        observations, actions = self.env_info[:2]
+        return StepBuffer.allocate(observations, actions, length, self.num_envs)
 
-    def next_tape(self, states: Sequence[np.ndarray], length: int) -> Tape:
-        """A new tape whose row 0 holds `states`: the observation's leaves, and then the masks."""
-        tape = self.new_tape(length)
-        for array, state in zip(tape.states, states, strict=True):
+    def next_buffer(self, states: Sequence[np.ndarray], length: int) -> StepBuffer:
+        """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""
+        buffer = self.new_buffer(length)
+        for array, state in zip(buffer.states, states, strict=True):
             array[0] = state
-        return tape
+        return buffer
 
-    def run(self, tape: Tape, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
-        """Fill a tape whose row 0 holds the present states."""
-        act, bound, step = actor.bind(tape, noise), self.description.actions.bound, self.step
-        playing = tape.playing
-        for t in range(tape.length):
+    def run(self, buffer: StepBuffer, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
+        """Fill a buffer whose row 0 holds the present states."""
+        act, bound, step = actor.bind(buffer, noise), self.env_info.actions.bound, self.step
+        playing = buffer.playing
+        for t in range(buffer.length):
             if playing is not None and not np.count_nonzero(playing):
-                return self.check(tape, t)
+                return self.check(buffer, t)
             if not act(t):
-                self.check(tape, t)
+                self.check(buffer, t)
                 raise RunError(
                     f"the policy gave a NaN or infinite action at {self.moment(self.ticks + 1)}.\n"
                     "Its weights have diverged: lower --lr."
                 )
             if playing is None:
-                step(bound(tape.actions[t]), tape, t, infos)
+                step(bound(buffer.actions[t]), buffer, t, infos)
                 continue
-            for array in tape.states:  # those that sit out keep a state that is fit to act on
+            for array in buffer.states:  # those that sit out keep a state that is fit to act on
                 array[t + 1] = array[t]
-            step(bound(tape.actions[t]), tape, t, infos, playing)
-            playing &= ~(tape.terminated[t] | tape.truncated[t])
-        self.check(tape, tape.length)
+            step(bound(buffer.actions[t]), buffer, t, infos, playing)
+            playing &= ~(buffer.terminated[t] | buffer.truncated[t])
+        self.check(buffer, buffer.length)
 
     def moment(self, tick: int, action: np.ndarray | None = None) -> str:
         """A step as the run counts it, and as one environment does."""
         details = [f"its own step {tick:,}"] if self.total_envs > 1 else []
         if action is not None:
-            layout = self.description.actions
+            layout = self.env_info.actions
             details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
         return f"step {tick * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
 
@@ -133,10 +133,10 @@ class Stepper(ABC):
         when = "from reset()" if action is None else f"at {self.moment(tick, action)}"
         return RunError(f"environment {self.first + i} returned {what} {when}.")
 
-    def check(self, tape: Tape, steps: int) -> None:
-        """Raise for the earliest unusable value in the first `steps` steps of a tape."""
-        if flaw := first_flaw(tape, steps, *self.description[:2]):
-            action = None if flaw.from_reset else tape.actions[flaw.t, flaw.env]
+    def check(self, buffer: StepBuffer, steps: int) -> None:
+        """Raise for the earliest unusable value in the first `steps` steps of a buffer."""
+        if flaw := first_flaw(buffer, steps, *self.env_info[:2]):
+            action = None if flaw.from_reset else buffer.actions[flaw.t, flaw.env]
             raise self.bad_data(flaw.env, flaw.what, self.ticks - steps + flaw.t + 1, action)
 
 

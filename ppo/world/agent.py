@@ -19,7 +19,7 @@ from ppo.world.planner import MPCPolicy
 STEPS_PER_ROW, LEAST_STEPS, MOST_STEPS = 2, 200, 20_000
 
 
-class Knowledge:
+class ModelTrainer:
     """A buffer of real steps, and an ensemble that keeps up with it.
 
     All randomness comes from the seed and a count, so that none needs saving.
@@ -29,7 +29,7 @@ class Knowledge:
         self, model: Ensemble, seed: int | None, capacity: int = 1_000_000, plans: bool = False
     ) -> None:
         self.model, self.buffer, self._plans = model, ReplayBuffer(capacity), plans
-        self._seed = derive_seed(seed, "knowledge")
+        self._seed = derive_seed(seed, "knowledge")  # the word is part of every seeded result
 
     def fit(self, new_rows: int) -> dict[str, float]:
         steps = min(max(STEPS_PER_ROW * new_rows, LEAST_STEPS), MOST_STEPS)
@@ -56,10 +56,10 @@ class Knowledge:
             raise
 
     def state(self) -> dict[str, Any]:
-        return {"buffer": self.buffer._state(), **self.model._describe()}
+        return {"buffer": self.buffer.state_dict(), **self.model.checkpoint_content()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.buffer._restore(state["buffer"])
+        self.buffer.load_state_dict(state["buffer"])
         self.model._load(state["ensemble"])
 
 
@@ -82,17 +82,17 @@ class MBAgent:
         self.model = Ensemble(
             observation_space, action_space, members=members, hidden=model_hidden, seed=seed
         )
-        self._knowledge = Knowledge(self.model, seed, plans=True)
-        self.buffer = self._knowledge.buffer
+        self._trainer = ModelTrainer(self.model, seed, plans=True)
+        self.buffer = self._trainer.buffer
         self.policy = MPCPolicy(self.model, seed=seed, **planning)
 
     def update(self, rollout: Rollout | None = None, progress: float = 0.0) -> dict[str, float]:
         """Add a rollout to the buffer and fit the model. With none, fit what the buffer holds."""
         if rollout is None:
-            return self._knowledge.fit(len(self.buffer))
-        with self._knowledge.learning(rollout) as figures:
+            return self._trainer.fit(len(self.buffer))
+        with self._trainer.learning(rollout) as metrics:
             self._reseed()
-            return figures
+            return metrics
 
     def predict(self, obs: Any, deterministic: bool = True) -> Any:
         return self.policy.predict(obs)
@@ -101,12 +101,12 @@ class MBAgent:
         self.policy.reset()
 
     def _reseed(self) -> None:
-        self.policy._rng = np.random.default_rng(self._knowledge.seed("planning"))
+        self.policy._rng = np.random.default_rng(self._trainer.seed("planning"))
 
-    def _state(self) -> dict[str, Any]:
-        return self._knowledge.state()
+    def state_dict(self) -> dict[str, Any]:
+        return self._trainer.state()
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._knowledge.restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trainer.restore(state)
         if self.model.fits:
             self._reseed()

@@ -52,16 +52,16 @@ class ReplayBuffer:
 
     def push_rollout(self, rollout: Rollout) -> None:
         """Add a rollout's steps, with the actions as the environments got them."""
-        tape, description = rollout._source[:2]
+        buffer, env_info = rollout.source[:2]
         if rollout.masks is not None:
             raise InputError("a learned model can't follow action masks. Use plain PPO.")
-        after, valid = tape.obs[0][1:].copy(), rollout.valid
-        for ending in tape.events.endings:
+        after, valid = buffer.obs[0][1:].copy(), rollout.valid
+        for ending in buffer.events.endings:
             after[ending.t, ending.env] = ending.obs[0]
-        actions = description.actions.to_batch(description.actions.bound(tape.actions[valid]))
+        actions = env_info.actions.to_batch(env_info.actions.bound(buffer.actions[valid]))
         self.push_batch(
-            tape.obs[0][:-1][valid], actions, tape.rewards[valid], after[valid],
-            tape.terminated[valid],
+            buffer.obs[0][:-1][valid], actions, buffer.rewards[valid], after[valid],
+            buffer.terminated[valid],
         )  # fmt: skip
 
     def push_episodes(self, episodes: Iterable[Trajectory]) -> None:
@@ -110,8 +110,8 @@ class ReplayBuffer:
                 for array in self._arrays
             ]
 
-    def _state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"arrays": [array[: len(self)] for array in self._arrays], "pushed": self._pushed}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._arrays, self._pushed = list(state["arrays"]), state["pushed"]

@@ -21,7 +21,7 @@ from ppo.storage.checkpoint import describe_weights, save
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.utils.seeds import derive_seed
 from ppo.world.spaces import WorldSpaces
-from ppo.world.terminal_value import Outlook
+from ppo.world.terminal_value import TerminalValue
 
 # Of the noise in a standardized target.
 LEAST_LOG_STD, MOST_LOG_STD = -8.0, 1.0
@@ -75,7 +75,7 @@ class Ensemble(nn.Module):
                 torch.randn(self.members, inputs, outputs, generator=rng) / math.sqrt(inputs)
             )
             self.biases.append(torch.zeros(self.members, 1, outputs))
-        self.outlook = Outlook(world.obs_size, derive_seed(rng.initial_seed(), "outlook"))
+        self.outlook = TerminalValue(world.obs_size, derive_seed(rng.initial_seed(), "outlook"))
         self.register_buffer("elites", torch.arange(elites))
         self.register_buffer("fits", torch.zeros((), dtype=torch.int64))
         for name, bound in [
@@ -169,7 +169,7 @@ class Ensemble(nn.Module):
     def _here(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.lowest.device)
 
-    def _describe(self) -> dict[str, Any]:
+    def checkpoint_content(self) -> dict[str, Any]:
         return {
             "ensemble": {
                 "observation_space": encode_space(self.observation_space),

@@ -109,7 +109,7 @@ def _standardize(pool: ReplayBuffer, model: Ensemble) -> Rows:
     targets = model._here(np.column_stack([after - obs, data.rewards]))
     for normalizer, values in [(model.inputs, features), (model.targets, targets)]:
         normalizer.count.zero_()
-        normalizer.absorb(Moments.of(values.cpu().numpy()))
+        normalizer.update(Moments.of(values.cpu().numpy()))
     # Not clipped as the features are: a rare large reward must keep its size.
     targets = (targets - model.targets.shift) / model.targets.scale
     return Rows(model.inputs(features), targets, model._here(data.terminals))

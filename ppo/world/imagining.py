@@ -14,7 +14,7 @@ from ppo.world.ensemble import Ensemble
 from ppo.world.rewards import known_rewards, reward_function
 
 
-class Dream:
+class ModelStepper:
     """Draws what follows each action, from an elite picked afresh for each row.
 
     `penalty` times the elites' disagreement is taken off the reward (MOPO: Yu et al., 2020).
@@ -73,7 +73,10 @@ def rollout_model(
     or is such a function. Returns the number of steps added.
     """
     length = parse_value("rollout_length", rollout_length, count(1))
-    dream, rng = Dream(model, penalty, reward), np.random.default_rng(parse_argument("seed", seed))
+    dream, rng = (
+        ModelStepper(model, penalty, reward),
+        np.random.default_rng(parse_argument("seed", seed)),
+    )
     if getattr(agent, "memory_size", 0) and hasattr(agent, "trunks"):
         raise InputError("a recurrent policy has no memory of the states that branches start from.")
     obs, added, world = env_pool.sample(batch_size, rng).obs, 0, model._spaces

@@ -7,62 +7,62 @@ from ppo.algorithm.ppo import PPO
 from ppo.algorithm.rollout import Rollout, collect_trajectories
 from ppo.config.settings import Config
 from ppo.vector.parallel import parallelEnv
-from ppo.world.agent import Knowledge
+from ppo.world.agent import ModelTrainer
 
 
 class ModelLearner:
     """Stands in for a run's `PPO`, and saves a model and its data beside the optimizer."""
 
     def __init__(
-        self, ppo: PPO, knowledge: Knowledge, imagined: parallelEnv, config: Config
+        self, ppo: PPO, trainer: ModelTrainer, imagined: parallelEnv, config: Config
     ) -> None:
         self.ppo, self.policy, self.engine = ppo, ppo.policy, ppo.engine
-        self.model, self.buffer = knowledge.model, knowledge.buffer
-        self._knowledge, self._imagined, self._config = knowledge, imagined, config
+        self.model, self.buffer = trainer.model, trainer.buffer
+        self._trainer, self._imagined, self._config = trainer, imagined, config
 
-    def _state(self) -> dict[str, Any]:
-        return self.ppo._state() | self._knowledge.state()
+    def state_dict(self) -> dict[str, Any]:
+        return self.ppo.state_dict() | self._trainer.state()
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.ppo._restore(state)
-        self._knowledge.restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ppo.load_state_dict(state)
+        self._trainer.restore(state)
 
 
 class OfflineLearner(ModelLearner):
     """The run's own environments are the model."""
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
-        figures = self.ppo.update(rollout, progress)
+        metrics = self.ppo.update(rollout, progress)
         self._start_new_branches()
-        return figures
+        return metrics
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         if self.policy.trained_steps:
             self._start_new_branches()
 
     def _start_new_branches(self) -> None:
-        self._imagined._reseed(self._knowledge.seed("branches", self.policy.trained_steps))
+        self._imagined.tracker.reseed(self._trainer.seed("branches", self.policy.trained_steps))
 
 
 class BranchingLearner(ModelLearner):
     """Real rollouts teach the model, and branches from their states teach the policy."""
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
-        before = copy.deepcopy((self.policy.state_dict(), self.ppo._state()))
+        before = copy.deepcopy((self.policy.state_dict(), self.ppo.state_dict()))
         steps_before = self.policy.trained_steps
         try:
-            with self._knowledge.learning(rollout) as fit:
+            with self._trainer.learning(rollout) as fit:
                 each = [self._improve(k, progress) for k in range(self._config.model_updates)]
         except BaseException:  # as with plain PPO, an update counts whole or not at all
             self.policy.load_state_dict(before[0])
             self.policy.trained_steps = steps_before
-            self.ppo._restore(before[1])
+            self.ppo.load_state_dict(before[1])
             raise
-        return {name: sum(figures[name] for figures in each) / len(each) for name in each[0]} | fit
+        return {name: sum(metrics[name] for metrics in each) / len(each) for name in each[0]} | fit
 
     def _improve(self, turn: int, progress: float) -> dict[str, float]:
-        self._imagined._reseed(self._knowledge.seed("branches", turn))
+        self._imagined.tracker.reseed(self._trainer.seed("branches", turn))
         imagined = collect_trajectories(
             self._imagined, self.policy, self._config.horizon, engine=self.engine
         )

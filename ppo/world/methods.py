@@ -14,14 +14,14 @@ from ppo.errors import InputError
 from ppo.inference.evaluation import evaluate
 from ppo.networks.fit import check_spaces
 from ppo.runs.method import Method
-from ppo.runs.ranks import Team
 from ppo.runs.run import Run
 from ppo.runs.setup import env_seed, make_learner, move, open_envs
-from ppo.runs.spec import Plan
+from ppo.runs.spec import RunSpec
 from ppo.storage.trust import named_code
+from ppo.utils.process_group import ProcessGroup
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
-from ppo.world.agent import Knowledge, MBAgent
+from ppo.world.agent import MBAgent, ModelTrainer
 from ppo.world.ensemble import Ensemble, build_ensemble
 from ppo.world.learners import BranchingLearner, OfflineLearner
 from ppo.world.model_env import ModelEnv
@@ -32,56 +32,58 @@ BRANCHES = 128
 
 
 class Planning(Method):
-    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> MBAgent:
-        config = plan.config
+    def make_learner(self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> MBAgent:
+        config = spec.config
         _check(config, envs, "recurrent", "encoder", "init_from", "pretrain")
         names = *OPTIONS, "members", "model_hidden", "reward", "seed"
         options = {name: getattr(config, name) for name in names}
         agent = MBAgent(envs.observation_space, envs.action_space, **options)
-        agent.policy._attach(envs)
-        agent.policy._run_settings = record(config)
+        agent.policy.bind_envs(envs)
+        agent.policy.provenance.run_settings = record(config)
         move(agent.policy, config.device)
         return agent
 
 
 class ModelBased(Method):
-    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> BranchingLearner:
-        config = plan.config
+    def make_learner(
+        self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup
+    ) -> BranchingLearner:
+        config = spec.config
         _check(config, envs, "recurrent", "pretrain")
-        knowledge = Knowledge(
+        trainer = ModelTrainer(
             _new_model(config, envs.observation_space, envs.action_space), config.seed
         )
         reward = envs if config.reward == FROM_ENV else config.reward
-        imagined = _imagined(knowledge, config, BRANCHES, reward, None)
-        return BranchingLearner(make_learner(plan, envs, team), knowledge, imagined, config)
+        imagined = _imagined(trainer, config, BRANCHES, reward, None)
+        return BranchingLearner(make_learner(spec, envs, ranks), trainer, imagined, config)
 
 
 class Offline(Method):
     @contextlib.contextmanager
-    def open_envs(self, plan: Plan, team: Team) -> Iterator[parallelEnv]:
-        _check(plan.config, None, "recurrent", "pretrain")
-        if plan.config.reward == FROM_ENV:
+    def open_envs(self, spec: RunSpec, ranks: ProcessGroup) -> Iterator[parallelEnv]:
+        _check(spec.config, None, "recurrent", "pretrain")
+        if spec.config.reward == FROM_ENV:
             raise InputError("an offline run asks no environment: use --reward file.py:function.")
-        if plan.resumed:  # which holds the episodes, so their file may be gone
-            model = build_ensemble(plan.resumed["training"]["learner"]["ensemble"])
-            self._knowledge = Knowledge(model, plan.config.seed, capacity=2**40)
+        if spec.resumed:  # which holds the episodes, so their file may be gone
+            model = build_ensemble(spec.resumed["training"]["learner"]["ensemble"])
+            self._trainer = ModelTrainer(model, spec.config.seed, capacity=2**40)
         else:
-            self._knowledge = _read_episodes(plan)
-        config = plan.config = replace(plan.config, rollout_length=plan.config.horizon)
-        move(model := self._knowledge.model, config.device)
+            self._trainer = _read_episodes(spec)
+        config = spec.config = replace(spec.config, rollout_length=spec.config.horizon)
+        move(model := self._trainer.model, config.device)
         if config.env is not None:  # for the closing evaluation, which must not fail at the end
-            with open_envs(replace(config, num_envs=1, workers=None), team) as real:
+            with open_envs(replace(config, num_envs=1, workers=None), ranks) as real:
                 ours = model.observation_space, model.action_space
                 check_spaces(ours, (real.observation_space, real.action_space))
-        seed = env_seed(config, team)
-        yield _imagined(self._knowledge, config, config.num_envs, config.reward, seed)
+        seed = env_seed(config, ranks)
+        yield _imagined(self._trainer, config, config.num_envs, config.reward, seed)
 
-    def make_learner(self, plan: Plan, envs: parallelEnv, team: Team) -> OfflineLearner:
-        return OfflineLearner(make_learner(plan, envs, team), self._knowledge, envs, plan.config)
+    def make_learner(self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> OfflineLearner:
+        return OfflineLearner(make_learner(spec, envs, ranks), self._trainer, envs, spec.config)
 
     def prepare(self, run: Run) -> str:
-        steps = len(self._knowledge.buffer)
-        loss = self._knowledge.fit(steps)["model_loss"]
+        steps = len(self._trainer.buffer)
+        loss = self._trainer.fit(steps)["model_loss"]
         return f"Fitted a model to {steps:,} recorded steps: held-out loss {loss:.2g}."
 
     def score(self, run: Run, episodes: int, seed: int) -> float | None:
@@ -92,23 +94,23 @@ class Offline(Method):
         return evaluate(run.policy, config.env, episodes, seed=seed, **making).mean
 
 
-def _read_episodes(plan: Plan) -> Knowledge:
+def _read_episodes(spec: RunSpec) -> ModelTrainer:
     """Also names the plan's environment after the file's, if that needs no code imported."""
-    config = plan.config
+    config = spec.config
     episodes = load_episodes(Path(str(config.offline)))
     if config.env is None and episodes.env and not named_code({"env": episodes.env}):
-        config = plan.config = replace(config, env=episodes.env)
+        config = spec.config = replace(config, env=episodes.env)
     pair = episodes.observation_space, episodes.action_space
     if None in pair:
         if config.env is None:
             raise InputError(f"{config.offline} doesn't record its spaces: name its --env.")
-        with open_envs(replace(config, num_envs=1, workers=None), Team()) as real:
+        with open_envs(replace(config, num_envs=1, workers=None), ProcessGroup()) as real:
             pair = real.observation_space, real.action_space
-    knowledge = Knowledge(_new_model(config, *pair), config.seed, capacity=2**40)
-    knowledge.buffer.push_episodes(episodes)
-    if not len(knowledge.buffer):
+    trainer = ModelTrainer(_new_model(config, *pair), config.seed, capacity=2**40)
+    trainer.buffer.push_episodes(episodes)
+    if not len(trainer.buffer):
         raise InputError(f"{config.offline} holds no steps.")
-    return knowledge
+    return trainer
 
 
 def _new_model(config: Config, *spaces: Any) -> Ensemble:
@@ -119,11 +121,11 @@ def _new_model(config: Config, *spaces: Any) -> Ensemble:
 
 
 def _imagined(
-    knowledge: Knowledge, config: Config, branches: int, reward: Any, seed: int | None
+    trainer: ModelTrainer, config: Config, branches: int, reward: Any, seed: int | None
 ) -> parallelEnv:
     options = {"horizon": config.horizon, "penalty": config.penalty, "reward": reward, "seed": seed}
-    envs = ModelEnv(knowledge.model, knowledge.buffer, branches, **options)._parallel
-    check_rollout_fits(envs._stepper, config.horizon)
+    envs = ModelEnv(trainer.model, trainer.buffer, branches, **options).as_parallel_env
+    check_rollout_fits(envs.stepper, config.horizon)
     return envs
 
 
@@ -135,8 +137,8 @@ def _check(config: Config, envs: parallelEnv | None, *refused: str) -> None:
     weights = config.members * sum(a * b for a, b in itertools.pairwise(sizes))
     check_memory(32 * weights, "the ensemble", "--members or --model-hidden")
     if envs is not None:
-        seed = envs._first_seed
+        seed = envs.tracker.first_seed
         has_masks = envs.action_masks() is not None
-        envs._reseed(seed)
+        envs.tracker.reseed(seed)
         if has_masks:
             raise InputError("a learned model can't follow action masks. Use plain PPO.")

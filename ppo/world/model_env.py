@@ -12,7 +12,7 @@ from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.vector.parallel import parallelEnv
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
-from ppo.world.imagining import Dream
+from ppo.world.imagining import ModelStepper
 
 
 class ModelEnv(VectorEnv):
@@ -33,7 +33,7 @@ class ModelEnv(VectorEnv):
         reward: Any = None,
         seed: int | None = None,
     ) -> None:
-        self._dream, self._pool = Dream(model, penalty, reward), env_pool
+        self._stepper, self._pool = ModelStepper(model, penalty, reward), env_pool
         self.num_envs = parse_argument("num_envs", n)
         self.horizon = parse_argument("horizon", horizon)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
@@ -50,7 +50,7 @@ class ModelEnv(VectorEnv):
         self._rng = np.random.default_rng(self._seed)
 
     @functools.cached_property
-    def _parallel(self) -> parallelEnv:
+    def as_parallel_env(self) -> parallelEnv:
         """What `collect_trajectories` steps when it is given this environment as it is."""
         return parallelEnv(self, seed=self._seed)
 
@@ -62,7 +62,7 @@ class ModelEnv(VectorEnv):
         return self._obs.copy(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._obs, rewards, terminated = self._dream.step(self._obs, actions, self._rng)
+        self._obs, rewards, terminated = self._stepper.step(self._obs, actions, self._rng)
         self._ages += 1
         truncated = (self._ages >= self.horizon) & ~terminated
         infos: dict[str, Any] = {}

@@ -11,6 +11,7 @@ from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
 from ppo.networks.batches import actions_tensor, to_numpy
 from ppo.networks.fit import check_spaces
+from ppo.networks.provenance import Provenance
 from ppo.utils.importing import name_of
 from ppo.utils.seeds import derive_seed
 from ppo.vector.limits import check_memory
@@ -74,7 +75,7 @@ class MPCPolicy(nn.Module):
         # The last plan is the policy's memory: it is cleared and saved as an LSTM's would be.
         self.memory_size = self.horizon * self._spaces.action_size
         self._seed = derive_seed(parse_argument("seed", seed), "planning")
-        self._run_settings: dict[str, Any] | None = None
+        self.provenance = Provenance()
         self.reset()
 
     def reset(self) -> None:
@@ -147,17 +148,21 @@ class MPCPolicy(nn.Module):
         rows = self.candidates * self.horizon * getattr(self.model, "members", 1)
         check_memory(4 * rows * numbers, "the planner", "--candidates or --horizon")
 
-    def _attach(self, envs: parallelEnv) -> None:
+    def bind_envs(self, envs: parallelEnv) -> None:
         """Called before it plays in these environments."""
         ours = self.observation_space, self.action_space
         check_spaces(ours, (envs.observation_space, envs.action_space))
         if isinstance(self.reward, str) and self.reward == FROM_ENV:
             self._reward = reward_function(envs)
 
-    def _describe(self) -> dict[str, Any]:
+    def checkpoint_content(self) -> dict[str, Any]:
         if not isinstance(self.model, Ensemble):
             raise InputError("a planner can be saved only with an Ensemble as its model.")
         is_env = not (self.reward is None or isinstance(self.reward, str) or callable(self.reward))
         reward = FROM_ENV if is_env else self.reward and name_of(self.reward)
         options = {name: getattr(self, name) for name in OPTIONS} | {"reward": reward}
-        return {"config": self._run_settings, "planner": options, **self.model._describe()}
+        return {
+            "config": self.provenance.run_settings,
+            "planner": options,
+            **self.model.checkpoint_content(),
+        }

@@ -25,7 +25,7 @@ def reward_function(source: Any) -> RewardFunction | None:
         source = import_object(source)
     if isinstance(source, parallelEnv):
         if all(source.call("has_wrapper_attr", METHOD)):
-            return lambda obs, actions: source._stepper.call(METHOD, (obs, actions), {})[0]
+            return lambda obs, actions: source.stepper.call(METHOD, (obs, actions), {})[0]
     elif hasattr(source, METHOD):
         return getattr(source, METHOD)
     elif hasattr(source, "has_wrapper_attr"):

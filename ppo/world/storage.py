@@ -14,5 +14,5 @@ def build_saved(content: dict[str, Any], trust: bool) -> Any:
     for name, code in named_code({"reward": content["planner"]["reward"]}).items():
         require_trust(name, code, trust)
     policy: Any = MPCPolicy(model, **content["planner"], seed=0)
-    policy._run_settings, policy._from_file = content["config"], True
+    policy.provenance.run_settings, policy.provenance.from_file = content["config"], True
     return policy

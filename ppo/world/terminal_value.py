@@ -15,7 +15,7 @@ LEAST_ENDS = 5  # a fit to fewer is noise, and large enough to drown the rewards
 DOUBLINGS = 8  # after 2**8 steps, the weight of a lambda-return is spent
 
 
-class Outlook(nn.Module):
+class TerminalValue(nn.Module):
     """From a standardized state to the mean of GAMMA ** (steps until a termination)."""
 
     reward: Tensor  # of an ordinary step, or 0 until it is fitted

@@ -20,7 +20,7 @@ from ppo.engines.compiled.kernels.network import (
     tanh,
 )
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.buffer import Tape
+from ppo.vector.buffer import StepBuffer
 
 
 @dataclass
@@ -33,28 +33,28 @@ class CompiledActor:
     portable = True
     memory = None
 
-    def bind(self, tape: Tape, noise: np.ndarray) -> Callable[[int], bool]:
+    def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self.params = aligned(self.params)  # here, since it may have come in a pickle
-        features = np.empty((tape.num_envs, self.observations.num_features), np.float32)
-        arrays = features, tape.masks, noise, tape.actions, tape.log_probs, tape.values
+        features = np.empty((buffer.num_envs, self.observations.num_features), np.float32)
+        arrays = features, buffer.masks, noise, buffer.actions, buffer.log_probs, buffer.values
         network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
         step = functools.partial(acting.act, *network, *arrays, self._scratch())
         leaves = self.observations.leaves
         is_plain = len(leaves) == 1 and not leaves[0].is_categorical
-        plain = tape.obs[0].reshape(tape.length + 1, tape.num_envs, -1)
+        plain = buffer.obs[0].reshape(buffer.length + 1, buffer.num_envs, -1)
         # A separate critic runs once, at the end. Between steps, its weights would push the
         # environments out of the processor's cache.
         reads = self.layers[:, READS]
-        critic_at = tape.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
+        critic_at = buffer.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
 
         def act(t: int) -> bool:
             features[:] = (
-                plain[t] if is_plain else self.observations.features([a[t] for a in tape.obs])
+                plain[t] if is_plain else self.observations.features([a[t] for a in buffer.obs])
             )
             is_usable = step(t)
             if t == critic_at:
-                rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in tape.obs]
-                tape.values[:] = self.values(rows).reshape(tape.values.shape)
+                rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in buffer.obs]
+                buffer.values[:] = self.values(rows).reshape(buffer.values.shape)
             return is_usable
 
         return act

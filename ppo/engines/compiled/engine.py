@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.engines.base import FIGURES, Batch, Objective, Pool
+from ppo.engines.base import METRICS, Batch, Objective, Pool
 from ppo.engines.compiled.alignment import aligned
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.kernels.jit import announcing_compilation
@@ -40,12 +40,12 @@ class CompiledEngine:
         self.network.write(self.params)
 
     def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
-        grads, figures = self.gradient.compute(indices.numpy())
+        grads, metrics = self.gradient.compute(indices.numpy())
         if pool:
             pool(torch.from_numpy(grads))
         self.steps += 1
-        adam(self.params, grads, self.moments, self.steps, lr, self._settings, figures)
-        self._totals += figures
+        adam(self.params, grads, self.moments, self.steps, lr, self._settings, metrics)
+        self._totals += metrics
 
     def totals(self) -> np.ndarray:
         return self._totals.copy()
@@ -68,14 +68,14 @@ class CompiledEngine:
         self.steps = max((entry[0] for entry in saved.values()), default=0)
 
     def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
-        self.params, self._totals = aligned(self.network.read()), np.zeros(len(FIGURES))
+        self.params, self._totals = aligned(self.network.read()), np.zeros(len(METRICS))
         self._settings = np.array(objective, np.float64)
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))
 
     def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `gradient` takes."""
-        observations, layout = self.policy._observations, self.policy._actions
+        observations, layout = self.policy.observation_layout, self.policy.action_layout
         shift, scale = self.network.norms()
         features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
         features -= shift[:-1]

@@ -15,7 +15,7 @@ from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.encoders import DefaultEncoder
 
 
-def obstacle(policy: Any) -> str | None:
+def unsupported_reason(policy: Any) -> str | None:
     """Why the compiled engine can't run this policy, or None if it can."""
     methods = "act", "forward", "value_loss"
     if not isinstance(policy, ActorCritic) or any(
@@ -25,7 +25,7 @@ def obstacle(policy: Any) -> str | None:
         return "it is a custom policy"
     if policy.memory_size:
         return "it has memory"
-    if policy._observations.has_image:
+    if policy.observation_layout.has_image:
         return "it takes images"
     trunks: Any = policy.trunks
     if any(type(trunk.encoder) is not DefaultEncoder for trunk in trunks):
@@ -63,7 +63,7 @@ class FlatNetwork:
         self.policy = policy
         self.parameters: list[Any] = []
         table: list[list[int]] = []
-        offset, writes = 0, policy._observations.num_features
+        offset, writes = 0, policy.observation_layout.num_features
         for linear, source in _linears(policy):
             reads = table[source][-1] if source >= 0 else 0
             table.append([offset, linear.in_features, linear.out_features, reads, writes])
@@ -74,7 +74,7 @@ class FlatNetwork:
         self._shapes = [tuple(parameter.shape)[::-1] for parameter in self.parameters]
         self.size = offset + policy.head.log_std.numel()
         self.layers = np.array(table, np.int64)
-        actions = policy._actions
+        actions = policy.action_layout
         self.columns = np.array([actions.choices, actions.offset, actions.scale], np.float32)
 
     def views(self, flat: np.ndarray) -> Iterator[tuple[nn.Parameter, np.ndarray]]:

@@ -45,7 +45,7 @@ class SharedGradient:
         self._layers, self._size = network.layers, network.size
         self.threads = min(torch.get_num_threads(), available_cores())
         self._is_crowded = False
-        self._board: np.ndarray | None = None
+        self._queue: np.ndarray | None = None
         self._allocate(1)
 
     @contextlib.contextmanager
@@ -55,17 +55,17 @@ class SharedGradient:
         try:
             yield
         finally:
-            self._close_board()
+            self._close_queue()
         self._is_crowded = time.thread_time() - used < LEAST_SHARE * (time.perf_counter() - began)
 
     def compute(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient and the figures, in buffers that the next call reuses."""
+        """The gradient and the metrics, in buffers that the next call reuses."""
         rows = len(indices)
         if rows > len(self._order):
-            self._close_board()
+            self._close_queue()
             self._allocate(rows)
-        if self._board is None:
-            self._open_board()
+        if self._queue is None:
+            self._open_queue()
         self._order[:rows] = indices
         self._work(rows, self._parts(rows))
         return self._result
@@ -75,11 +75,11 @@ class SharedGradient:
             return 1
         return MOST_PARTS if rows >= ROWS_FOR_MOST else 2
 
-    def _open_board(self) -> None:
+    def _open_queue(self) -> None:
         parts = self._parts(len(self._order))
-        self._board = np.zeros((parts, LINE), np.int64)
-        arrays = self._board, self._order, self._data, self._buffers
-        # Views are taken anew for each board: they would come apart in a copy of the learner.
+        self._queue = np.zeros((parts, LINE), np.int64)
+        arrays = self._queue, self._order, self._data, self._buffers
+        # Views are taken anew for each queue: they would come apart in a copy of the learner.
         grads, totals = self._buffers[-2:]
         self._result = grads[0, : self._size], totals[0, : GRAD_NORM + 1]
         self._work: Any = functools.partial(share_gradient, *arrays)
@@ -87,10 +87,10 @@ class SharedGradient:
             for _ in range(0 if self._is_crowded else min(self.threads, parts) - 1):
                 _helpers().submit(self._work, 0, 0)
 
-    def _close_board(self) -> None:
-        if self._board is not None:
-            self._board[:, STATE] = CLOSED
-            self._board = None
+    def _close_queue(self) -> None:
+        if self._queue is not None:
+            self._queue[:, STATE] = CLOSED
+            self._queue = None
 
     def _allocate(self, rows: int) -> None:
         layers, parts = self._layers, self._parts(rows)

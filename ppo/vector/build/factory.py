@@ -20,14 +20,14 @@ ATARI_STEP_LIMIT = 27_000  # ALE's 108,000 frames, four to a step
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvFactory:
     source: Any
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
     max_episode_steps: int | None = None
 
-    def portable(self) -> "Recipe":
-        """The same recipe, checked, and independent of this process's registry."""
+    def portable(self) -> "EnvFactory":
+        """The same factory, checked, and independent of this process's registry."""
         found = find_env(self.source)
         for wrapper in self.wrappers:
             find_wrapper(wrapper)

@@ -8,15 +8,15 @@ import gymnasium as gym
 import numpy as np
 
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.factory import Recipe, layers
+from ppo.vector.build.factory import EnvFactory, layers
 from ppo.vector.build.old_gym import two_values
 from ppo.vector.replay.randomness import PrivateGlobals, generator_slots, get_state, set_state
 
 
 class EnvCopy:
-    def __init__(self, recipe: Recipe, seed: int | None) -> None:
+    def __init__(self, factory: EnvFactory, seed: int | None) -> None:
         self._globals = PrivateGlobals(derive_seed(seed, "build"))
-        self.env: gym.Env = self._globals.call(recipe.build)
+        self.env: gym.Env = self._globals.call(factory.build)
         self._slots = generator_slots(self.env)
         self._seed: int | None = None
         self.step: Callable[[Any], Any] = self._step_with_globals

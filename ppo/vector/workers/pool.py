@@ -11,9 +11,9 @@ import numpy as np
 
 from ppo.errors import InputError, RunError, notice
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import Events, Tape, tape_bytes
-from ppo.vector.build.factory import Recipe
-from ppo.vector.group import CrashError, Share, agreed
+from ppo.vector.buffer import Events, StepBuffer, buffer_bytes
+from ppo.vector.build.factory import EnvFactory
+from ppo.vector.group import CrashError, EnvShard, agreed
 from ppo.vector.status import IDLE, PHASE, RESTARTS, STATUS_BYTES, STOP, status_view
 from ppo.vector.stepper import Actor, Stepper
 from ppo.vector.workers.messages import dumps, dumps_by_value, map_file, shared_file
@@ -27,7 +27,7 @@ SETTLE_SECONDS = 5.0
 class WorkerPool(Stepper):
     def __init__(
         self,
-        recipe: Recipe,
+        factory: EnvFactory,
         num_envs: int,
         seed: int | None,
         workers: int,
@@ -40,7 +40,7 @@ class WorkerPool(Stepper):
         edges = [num_envs * w // workers for w in range(workers + 1)]
         self._slices = [slice(edges[w], edges[w + 1]) for w in range(workers)]
         self._builds = [
-            _pickled(("build", Share(recipe, s.start, s.stop - s.start, num_envs, seed)))
+            _pickled(("build", EnvShard(factory, s.start, s.stop - s.start, num_envs, seed)))
             for s in self._slices
         ]
         self._attributes: dict[str, Sequence[Any]] = {}
@@ -58,10 +58,10 @@ class WorkerPool(Stepper):
     def _start(self) -> None:
         for w in range(self.workers):
             self.processes.append(WorkerProcess(w, *self._files))
-        self.description = agreed(self._exchange(self._builds))
-        layouts = self.description[:2]
-        os.ftruncate(self._files[1], tape_bytes(*layouts, 1, self.num_envs))
-        self._shared = Tape.in_buffer(map_file(self._files[1]), *layouts, self.num_envs)
+        self.env_info = agreed(self._exchange(self._builds))
+        layouts = self.env_info[:2]
+        os.ftruncate(self._files[1], buffer_bytes(*layouts, 1, self.num_envs))
+        self._shared = StepBuffer.in_memory(map_file(self._files[1]), *layouts, self.num_envs)
         self._shared.masks[:] = True
         self._exchange([dumps(("attach",))] * self.workers)
 
@@ -70,21 +70,21 @@ class WorkerPool(Stepper):
             process.send(dumps(("warm_up", module)))
 
     def reset(
-        self, tape: Tape, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
     ) -> None:
         requests = [_pickled(("reset", seeds[s], options, _part(only, s))) for s in self._slices]
         for s, events in zip(self._slices, self._exchange(requests), strict=True):
-            tape.events.merge(events, 0, s.start)
-        self._copy_states(0, tape, 0, slice(None) if only is None else only)
+            buffer.events.merge(events, 0, s.start)
+        self._copy_states(0, buffer, 0, slice(None) if only is None else only)
 
     def step(
-        self, actions: np.ndarray, tape: Tape, t: int, infos: bool = False, only: Any = None
+        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
     ) -> None:
-        self.begin_step(actions, infos, only)(tape, t)
+        self.begin_step(actions, infos, only)(buffer, t)
 
     def begin_step(
         self, actions: np.ndarray, infos: bool, only: Any
-    ) -> Callable[[Tape, int], None]:
+    ) -> Callable[[StepBuffer, int], None]:
         self.settle()
         self._shared.actions[0] = actions
         for flags in self._shared.outcomes:
@@ -94,43 +94,43 @@ class WorkerPool(Stepper):
         self.ticks += 1
         return partial(self._finish_step, slice(None) if only is None else only)
 
-    def _finish_step(self, envs: Any, tape: Tape, t: int) -> None:
+    def _finish_step(self, envs: Any, buffer: StepBuffer, t: int) -> None:
         replies = self._gather(range(self.workers), recover=True)
-        self._copy_states(1, tape, t + 1, envs)
-        for mine, shared in zip(tape.outcomes, self._shared.outcomes, strict=True):
+        self._copy_states(1, buffer, t + 1, envs)
+        for mine, shared in zip(buffer.outcomes, self._shared.outcomes, strict=True):
             mine[t] = shared[0]
         for w, events in enumerate(replies):
             if isinstance(events, WorkerLostError):
-                self._recover(w, events, tape, slice(t, t + 1))
+                self._recover(w, events, buffer, slice(t, t + 1))
             elif events:
-                tape.events.merge(events, t, self._slices[w].start)
+                buffer.events.merge(events, t, self._slices[w].start)
         self._check_restarts()
 
-    def run(self, tape: Tape, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
+    def run(self, buffer: StepBuffer, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
         """Let each worker run its whole share, when the actor can travel."""
         if not actor.portable:
-            return super().run(tape, actor, noise, infos)
+            return super().run(buffer, actor, noise, infos)
         self.settle()
         for w, s in enumerate(self._slices):
-            states = [array[0, s] for array in tape.states]
+            states = [array[0, s] for array in buffer.states]
             share = np.ascontiguousarray(noise[:, s])
-            request = "run", self._clock(w), states, _part(tape.playing, s), actor, share, infos
+            request = "run", self._clock(w), states, _part(buffer.playing, s), actor, share, infos
             self.processes[w].send(dumps(request))
         replies = self._gather(range(self.workers), recover=True)
-        self.ticks += tape.length
+        self.ticks += buffer.length
         for w, (s, reply) in enumerate(zip(self._slices, replies, strict=True)):
             if isinstance(reply, WorkerLostError):
-                self._recover(w, reply, tape, slice(0, tape.length))
+                self._recover(w, reply, buffer, slice(0, buffer.length))
                 continue
-            for mine, theirs in zip(tape.arrays, reply[0], strict=True):
+            for mine, theirs in zip(buffer.arrays, reply[0], strict=True):
                 mine[:, s] = theirs
-            tape.events.merge(reply[1], 0, s.start)
+            buffer.events.merge(reply[1], 0, s.start)
         self._check_restarts()
 
-    def replay(self, tape: Tape, episodes: Sequence[Any]) -> list[float | None]:
+    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
         replies = self._exchange([dumps(("replay", episodes[s])) for s in self._slices])
-        self._copy_states(0, tape, 0, slice(None))
-        tape.events.masked = any(events.masked for _, events in replies)
+        self._copy_states(0, buffer, 0, slice(None))
+        buffer.events.masked = any(events.masked for _, events in replies)
         return [score for scores, _ in replies for score in scores]
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
@@ -144,8 +144,8 @@ class WorkerPool(Stepper):
     def close(self) -> None:
         self._finalize()
 
-    def _copy_states(self, shared_row: int, tape: Tape, row: int, envs: Any) -> None:
-        for mine, shared in zip(tape.states, self._shared.states, strict=True):
+    def _copy_states(self, shared_row: int, buffer: StepBuffer, row: int, envs: Any) -> None:
+        for mine, shared in zip(buffer.states, self._shared.states, strict=True):
             mine[row, envs] = shared[shared_row, envs]
 
     def _exchange(self, requests: Sequence[bytes]) -> list[Any]:
@@ -203,7 +203,7 @@ class WorkerPool(Stepper):
         seeds = [derive_seed(self.seed, "restart", i, self.ticks) for i in range(s.start, s.stop)]
         return self._ask(w, dumps(("reset", seeds, None, None)))
 
-    def _recover(self, w: int, loss: CrashError, tape: Tape, steps: slice) -> None:
+    def _recover(self, w: int, loss: CrashError, buffer: StepBuffer, steps: slice) -> None:
         """Replace a lost worker, and void the steps that were lost with it."""
         if self._restarts() >= self.max_restarts:
             raise loss
@@ -216,11 +216,11 @@ class WorkerPool(Stepper):
         try:
             events = self._replace(w)
         except CrashError as again:
-            return self._recover(w, again, tape, steps)
-        tape.events.merge(events, 0, s.start)
+            return self._recover(w, again, buffer, steps)
+        buffer.events.merge(events, 0, s.start)
         for row in range(steps.start + 1, steps.stop + 1):
-            self._copy_states(0, tape, row, s)
-        tape.void(steps, s)
+            self._copy_states(0, buffer, row, s)
+        buffer.void(steps, s)
 
     def _restarts(self) -> int:
         return sum(status[RESTARTS] for status in self._statuses)

@@ -17,10 +17,10 @@ CLOSE_SECONDS = 3
 
 
 class WorkerProcess:
-    def __init__(self, index: int, status_file: int, tape_file: int) -> None:
+    def __init__(self, index: int, status_file: int, buffer_file: int) -> None:
         ours, theirs = socket.socketpair()
         from_main_thread = threading.current_thread() is threading.main_thread()
-        files = (theirs.fileno(), status_file, tape_file)
+        files = (theirs.fileno(), status_file, buffer_file)
         with theirs:
             self.process = start_child(
                 "ppo.vector.workers.worker",

@@ -8,7 +8,7 @@ AWAKE_SECONDS = 0.001
 MOST_SKIPPED = 256
 
 
-class Patience:
+class SpinWait:
     """Waking a sleeping core can take longer than stepping a cheap environment.
 
     Staying awake does harm where the wait is long or the machine is busy. So each time that it

@@ -21,12 +21,12 @@ import numpy as np
 from ppo.errors import InputError, RunError, describe, user_traceback
 from ppo.utils.machine import available_cores
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import Events, Tape
-from ppo.vector.group import EnvGroup, Share
+from ppo.vector.buffer import Events, StepBuffer
+from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import IDLE, PHASE, status_view
-from ppo.vector.stepper import Actor, Description
+from ppo.vector.stepper import Actor, EnvInfo
 from ppo.vector.workers.messages import dumps, dumps_reply, map_file
-from ppo.vector.workers.spin_wait import Patience
+from ppo.vector.workers.spin_wait import SpinWait
 
 PR_SET_PDEATHSIG = 1
 
@@ -34,36 +34,38 @@ PR_SET_PDEATHSIG = 1
 class Service:
     """The commands that a parent can send."""
 
-    def __init__(self, status: memoryview, tape_file: int) -> None:
-        self.status, self.tape_file = status, tape_file
+    def __init__(self, status: memoryview, buffer_file: int) -> None:
+        self.status, self.buffer_file = status, buffer_file
         self.group: EnvGroup
         self.command = ""  # the latest
 
-    def build(self, share: Share) -> Description:
+    def build(self, share: EnvShard) -> EnvInfo:
         # For an environment that first uses these too late to be given its own.
         np.random.seed(derive_seed(share.seed, "worker numpy", share.first))
         random.seed(derive_seed(share.seed, "worker random", share.first))
         self.group = EnvGroup(share, status=self.status)
-        return self.group.description
+        return self.group.env_info
 
     def attach(self) -> None:
-        """Map the shared tape, which the parent could size only once it knew the spaces."""
+        """Map the shared buffer, which the parent could size only once it knew the spaces."""
         group = self.group
-        whole = Tape.in_buffer(map_file(self.tape_file), *group.description[:2], group.total_envs)
-        self.tape = whole.columns(slice(group.first, group.first + group.num_envs))
+        whole = StepBuffer.in_memory(
+            map_file(self.buffer_file), *group.env_info[:2], group.total_envs
+        )
+        self.buffer = whole.columns(slice(group.first, group.first + group.num_envs))
 
     def warm_up(self, module: str) -> None:
         importlib.import_module(module).warm_up()
 
     def reset(self, seeds: Sequence[int | None], options: Any, only: Any) -> Events:
-        self.tape.events = Events()
-        self.group.reset(self.tape, seeds, options, only)
-        return self.tape.events
+        self.buffer.events = Events()
+        self.group.reset(self.buffer, seeds, options, only)
+        return self.buffer.events
 
     def step(self, clock: tuple[int, int], infos: bool, only: Any) -> Events | None:
         self.group.ticks, self.group.max_restarts = clock
-        events = self.tape.events = Events()
-        self.group.step(self.tape.actions[0], self.tape, 0, infos, only)
+        events = self.buffer.events = Events()
+        self.group.step(self.buffer.actions[0], self.buffer, 0, infos, only)
         eventful = only is not None or events.starts or events.masked or any(events.infos.values())
         return events if eventful else None
 
@@ -77,14 +79,14 @@ class Service:
         infos: bool,
     ) -> tuple[list[np.ndarray], Events]:
         self.group.ticks, self.group.max_restarts = clock
-        tape = self.group.next_tape(states, len(noise))
-        tape.playing = playing
-        self.group.run(tape, actor, noise, infos)
-        return tape.arrays, tape.events
+        buffer = self.group.next_buffer(states, len(noise))
+        buffer.playing = playing
+        self.group.run(buffer, actor, noise, infos)
+        return buffer.arrays, buffer.events
 
     def replay(self, episodes: Sequence[Any]) -> tuple[list[float | None], Events]:
-        self.tape.events = Events()
-        return self.group.replay(self.tape, episodes), self.tape.events
+        self.buffer.events = Events()
+        return self.group.replay(self.buffer, episodes), self.buffer.events
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         return self.group.call(name, args, kwargs)
@@ -121,7 +123,7 @@ def die_with_parent(parent: int, from_main_thread: bool) -> None:
 
 
 def main(
-    parent: int, from_main_thread: bool, index: int, socket: int, status_file: int, tape_file: int
+    parent: int, from_main_thread: bool, index: int, socket: int, status_file: int, buffer_file: int
 ) -> None:
     die_with_parent(parent, from_main_thread)
     if hasattr(os, "SCHED_BATCH"):
@@ -134,8 +136,8 @@ def main(
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     os.set_inheritable(socket, False)  # an environment's own children must not hold it open
-    service = Service(status_view(map_file(status_file), index), tape_file)
-    connection, patience, poller = Connection(socket), Patience(), select.poll()
+    service = Service(status_view(map_file(status_file), index), buffer_file)
+    connection, patience, poller = Connection(socket), SpinWait(), select.poll()
     poller.register(socket, select.POLLIN)
     # One that stayed awake on its parent's core would hold the parent up.
     has_own_core = index < available_cores() - 1

@@ -96,7 +96,7 @@ def act(
     activations: Array,
     t: int,
 ) -> bool:
-    """Sample step t of a tape from (envs, features). Returns False if anything is not finite.
+    """Sample step t of a buffer from (envs, features). Returns False if anything is not finite.
 
     `norms` is (shift, scale) for each feature and then for the value. `noise` is from the layout's
     `draw_noise` or `no_noise`. `activations` has room for a chunk, and a row of outputs after it.

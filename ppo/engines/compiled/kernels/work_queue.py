@@ -1,4 +1,4 @@
-"""A board from which threads take the parts of a minibatch."""
+"""A queue from which threads take the parts of a minibatch."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numba.extending import intrinsic
 from ppo.engines.compiled.kernels.jit import Array, kernel
 from ppo.engines.compiled.kernels.learning import gradient
 
-# A board has a row for each part of a minibatch. Its columns, and the values of the first:
+# The queue has a row for each part of a minibatch. Its columns, and the values of the first:
 STATE, FIRST, LAST, ROWS = range(4)
 DONE, POSTED, TAKEN, CLOSED = range(4)
 IDLE_LOOKS = 1_000_000  # some milliseconds, after which a helper leaves
@@ -29,33 +29,35 @@ swap_if: Any = intrinsic(_swap_if)
 
 @kernel()
 def share_gradient(
-    board: Array, order: Array, data: Any, buffers: Any, rows: int, parts: int
+    work_queue: Array, order: Array, data: Any, buffers: Any, rows: int, parts: int
 ) -> None:
     """Work on the gradient of `order[:rows]`, in parts that any thread may take.
 
     The leader posts the parts, and returns with their sum in the first one's buffers. A helper
-    gives no `parts`, and serves until the board is closed. Threads watch the board and never
+    gives no `parts`, and serves until the queue is closed. Threads watch the queue and never
     sleep, since waking one takes as long as a small part.
     """
     activations, deltas, transposed, grads, totals = buffers
     for k in range(parts):
-        board[k, FIRST], board[k, LAST] = rows * k // parts, rows * (k + 1) // parts
-        board[k, ROWS] = rows
-        swap_if(board[k], DONE, POSTED)
+        work_queue[k, FIRST], work_queue[k, LAST] = rows * k // parts, rows * (k + 1) // parts
+        work_queue[k, ROWS] = rows
+        swap_if(work_queue[k], DONE, POSTED)
     looks = 0
     while looks < (parts or IDLE_LOOKS):
         # From opposite ends, so that a part's buffers tend to stay in one core's cache.
-        k = looks if parts else len(board) - 1 - looks % len(board)
+        k = looks if parts else len(work_queue) - 1 - looks % len(work_queue)
         looks += 1
-        if swap_if(board[k], POSTED, TAKEN):
+        if swap_if(work_queue[k], POSTED, TAKEN):
             own = activations[k], deltas[k], transposed[k], grads[k], totals[k]
-            gradient(data, order[board[k, FIRST] : board[k, LAST]], board[k, ROWS], own)
-            swap_if(board[k], TAKEN, DONE)
+            gradient(
+                data, order[work_queue[k, FIRST] : work_queue[k, LAST]], work_queue[k, ROWS], own
+            )
+            swap_if(work_queue[k], TAKEN, DONE)
             looks = looks if parts else 0
-        elif board[k, STATE] == CLOSED:
+        elif work_queue[k, STATE] == CLOSED:
             return
     for k in range(parts):
-        while not swap_if(board[k], DONE, DONE):
+        while not swap_if(work_queue[k], DONE, DONE):
             pass
     for k in range(1, parts):
         for i in range(grads.shape[1]):
