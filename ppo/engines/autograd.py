@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ppo.engines.base import ADAM_EPSILON, METRICS, Batch, Objective, Pool
-from ppo.engines.torch_actor import call_act, device_of
+from ppo.engines.torch_actor import call_act
 from ppo.errors import InputError
-from ppo.networks.batches import to_numpy
+from ppo.networks.batches import device_of, to_numpy
 from ppo.utils.nested import DictBatch, map_leaves
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppo.errors import InputError
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import states_tensor, to_numpy
+from ppo.networks.batches import device_of, states_tensor, to_numpy
 from ppo.utils.importing import accepts
 from ppo.utils.nested import map_leaves
 from ppo.vector.buffer import StepBuffer
@@ -17,11 +17,6 @@ from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import EnvInfo
 
 RESULTS = "a", "log_pi_a", "ent", "v"
-
-
-def device_of(policy: Any) -> torch.device:
-    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
-    return torch.device("cpu") if parameter is None else parameter.device
 
 
 def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any]:

@@ -9,14 +9,13 @@ from torch.distributions import Distribution
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
-from ppo.engines.torch_actor import device_of
 from ppo.episodes.recording import all_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
 from ppo.inference.players import NetworkPlayer, Player, as_batch, predict
 from ppo.inference.playing import Rules
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import to_numpy
+from ppo.networks.batches import device_of, to_numpy
 from ppo.utils.nested import map_leaves, rows
 from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv

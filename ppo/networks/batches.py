@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import Leaf, ObservationLayout
@@ -14,6 +14,16 @@ from ppo.utils.nested import nest
 
 def to_numpy(values: Any) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def device_of(policy: object) -> torch.device:
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return torch.device("cpu") if parameter is None else parameter.device
+
+
+def on_device(values: object, device: torch.device) -> Any:
+    """An array or tensor as a tensor there. None stays None."""
+    return None if values is None else torch.as_tensor(values, device=device)
 
 
 def assign(tensor: Tensor, values: Any) -> None:

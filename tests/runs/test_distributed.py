@@ -29,7 +29,7 @@ def torchrun(*words):
 
 
 def test_two_ranks_take_the_step_of_one_keep_equal_weights_and_resume_exactly():
-    for status, output, errors in map(finish, start_ranks(ROOT / "tests/ranks.py")):
+    for status, output, errors in map(finish, start_ranks(ROOT / "tests/runs/ranks.py")):
         assert status == 0, errors
         # A thread that is left would abort the rank as it exits, though only now and then.
         assert "gloo runs at first: True" in output or sys.platform != "linux"
