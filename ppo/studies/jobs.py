@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo.config.settings import Config
 from ppo.runs.run import Run
@@ -17,6 +17,14 @@ from ppo.training import train
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
+
+
+class Report(NamedTuple):
+    """How far a job has come."""
+
+    steps: int
+    total_steps: int
+    recent_return: float
 
 
 @dataclass
@@ -50,7 +58,7 @@ class TrainingJob:
             now = stage if self.by_stages else time.monotonic() // REPORT_SECONDS
             if now > last:
                 last = now
-                if report((run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
+                if report(Report(run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
                     run.stop()
             return self.callback(run) if self.callback else None
 
