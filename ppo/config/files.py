@@ -1,57 +1,63 @@
 """Settings in TOML files: a user's, a preset, and the one that a run records."""
 
-import codecs
 import contextlib
+import io
 import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tomli_w
 
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
+from ppo.interfaces import EnvSource, PathLike, Settings
 from ppo.utils.files import write_atomically
 from ppo.utils.importing import PLACEHOLDER, name_of
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_BYTES = 2**20
+ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"  # as editors, PowerShell and Excel write
 PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
 
 
-def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_settings(path: PathLike) -> Settings:
     path = Path(path).expanduser()
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError("a settings file can't be larger than 1 MB.")
-        return parse_settings(_ungroup(_parse_toml(_decode(data))))
+        return parse_settings(_ungroup(_parse_toml(decode(data))))
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def preset_for(env: Any) -> dict[str, Any]:
+def preset_for(env: EnvSource) -> Settings:
     """The tuned settings for an id, or for its namespace (`ALE`), if there are any."""
     if not isinstance(env, str):
         return {}
     files = {file.stem: file for file in PRESETS.glob("*.toml")}
     file = files.get(env) or files.get(env.partition("/")[0])
-    return read_settings(file) if file else {}
+    return _read_preset(file) if file else {}
 
 
-def method_defaults(method: str) -> dict[str, Any]:
+def method_defaults(method: str) -> Settings:
     """What stands in for an environment's preset in a run with a learned model."""
-    return read_settings(PRESETS / "methods" / f"{method}.toml")
+    return _read_preset(PRESETS / "methods" / f"{method}.toml")
 
 
-def record(config: Config) -> dict[str, Any]:
+def _read_preset(file: Path) -> Settings:
+    # Presets are plain UTF-8, and read at every start, which shouldn't wait for `decode`.
+    return parse_settings(tomllib.loads(file.read_text(encoding="utf-8")))
+
+
+def record(config: Config) -> Settings:
     """The settings as plain data, with names in place of Python objects."""
     settings = dict(vars(config))
     for name in ("env", "encoder", "reward"):
@@ -62,12 +68,8 @@ def record(config: Config) -> dict[str, Any]:
     return settings
 
 
-def write_settings(path: Path, settings: Mapping[str, Any], changes: Iterable[str] = ()) -> None:
-    write_atomically(path, to_toml(settings, changes).encode())
-
-
-def to_toml(settings: Mapping[str, Any], changes: Iterable[str] = ()) -> str:
-    """The settings that bear on a run. TOML has no null, so an unset one is "none"."""
+def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
+    """Write the settings that bear on a run. TOML has no null, so an unset one is "none"."""
     has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
     names = [n for n in SETTINGS if n in settings and (has_model or n not in WORLD_SETTINGS)]
     flat = {name: "none" if settings[name] is None else settings[name] for name in names}
@@ -75,10 +77,11 @@ def to_toml(settings: Mapping[str, Any], changes: Iterable[str] = ()) -> str:
         text = tomli_w.dumps(flat)
     except TypeError:  # a null inside the environment's arguments
         text = tomli_w.dumps(flat | {"env_kwargs": json.dumps(flat["env_kwargs"])})
-    return "".join(f"# {' '.join(change.splitlines())}\n" for change in changes) + text
+    comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)
+    write_atomically(path, (comments + text).encode())
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """`value` as JSON can hold it, with a placeholder for each part that it can't."""
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _plain(inner) for key, inner in value.items()}
@@ -91,18 +94,15 @@ def _plain(value: Any) -> Any:
     return f"{PLACEHOLDER}{type(value).__name__}>"
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell writes these
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+def decode(data: bytes) -> str:
+    """The text of a file that a user may have saved, with newlines as Python has them."""
+    import chardet  # slow to import
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
+    return io.TextIOWrapper(io.BytesIO(data), found or "utf-8", errors="replace").read()
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> Settings:
     with contextlib.suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(text)
     # Text pasted from a page or a chat: code fences, hard spaces and curly quotes.
@@ -119,9 +119,9 @@ def _parse_toml(text: str) -> dict[str, Any]:
         ) from None
 
 
-def _ungroup(table: dict[str, Any]) -> dict[str, Any]:
+def _ungroup(table: Settings) -> Settings:
     """Settings may stand under headings such as [learning]."""
-    flat: dict[str, Any] = {}
+    flat: Settings = {}
     for key, value in table.items():
         is_heading = isinstance(value, dict) and not re.fullmatch(r"(?i)env.?kw?a\w*", key.strip())
         for name, inner in _ungroup(value).items() if is_heading else [(key, value)]:

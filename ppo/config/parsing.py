@@ -8,21 +8,23 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from decimal import Decimal, InvalidOperation
-from typing import Any
+from decimal import Decimal
+from typing import TypeVar
 
 import numpy as np
 
 from ppo.errors import suggest
+from ppo.interfaces import UserCode
 
-Parser = Callable[[Any], Any]
+T = TypeVar("T")
+Parser = Callable[[object], T]
 
 SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
 TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 
 
-def _decimal(value: Any, expected: str) -> Decimal:
+def _decimal(value: object, expected: str) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(expected)
     text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
@@ -31,15 +33,15 @@ def _decimal(value: Any, expected: str) -> Decimal:
     factor = SUFFIXES.get(text[-1:])
     try:
         number = Decimal(text[:-1]) * factor if factor else Decimal(text)
-    except (InvalidOperation, ArithmeticError):
+    except ArithmeticError:
         raise ValueError(expected + (", with a point for decimals" * ("," in text))) from None
     if not number.is_finite() or number.adjusted() > 300:
         raise ValueError(expected)
     return number
 
 
-def count(least: int, most: int = 10**15) -> Parser:
-    def parse(value: Any) -> int:
+def count(least: int, most: int = 10**15) -> Parser[int]:
+    def parse(value: object) -> int:
         if type(value) is int and least <= value <= most:  # as at every update
             return value
         number = _decimal(value, "a whole number, such as 64, 100k or 1e6")
@@ -52,8 +54,8 @@ def count(least: int, most: int = 10**15) -> Parser:
     return parse
 
 
-def real(least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> Parser:
-    def parse(value: Any) -> float:
+def real(least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> Parser[float]:
+    def parse(value: object) -> float:
         if type(value) is float and least < value < most:
             return value
         number = float(_decimal(value, "a finite number"))
@@ -66,8 +68,8 @@ def real(least: float = -math.inf, most: float = math.inf, *, above: bool = Fals
     return parse
 
 
-def choice(*options: str) -> Parser:
-    def parse(value: Any) -> str:
+def choice(*options: str) -> Parser[str]:
+    def parse(value: object) -> str:
         word = unicodedata.normalize("NFKC", str(value)).strip().lower()
         if word not in options:
             raise ValueError(f"one of {', '.join(options)}", suggest(word, options))
@@ -76,29 +78,29 @@ def choice(*options: str) -> Parser:
     return parse
 
 
-def optional(parser: Parser) -> Parser:
-    def parse(value: Any) -> Any:
+def optional(parser: Parser[T]) -> Parser[T | None]:
+    def parse(value: object) -> T | None:
         unset = isinstance(value, str) and value.strip().lower() in ("none", "null", "auto", "")
         return None if value is None or unset else parser(value)
 
     return parse
 
 
-def truth(value: Any) -> bool:
+def truth(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in TRUTHS:
         raise ValueError("true or false")
     return TRUTHS[word]
 
 
-def sizes(value: Any) -> tuple[int, ...]:
+def sizes(value: object) -> tuple[int, ...]:
     """Layer widths: [64, 64], "64 64", "64,64", "64x64" or 64."""
     items = value if isinstance(value, list | tuple | np.ndarray) else [value]
     words = [word for item in items for word in re.split(r"[\s,;x\[\]()]+", str(item)) if word]
     return tuple(count(1, 65_536)(word) for word in words)
 
 
-def mapping(value: Any) -> dict[str, Any]:
+def mapping(value: object) -> dict[str, object]:
     """A table, or JSON, or a Python dict written out."""
     if isinstance(value, str):
         for read in (json.loads, ast.literal_eval):
@@ -113,13 +115,13 @@ def mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def function(value: Any) -> Any:
+def function(value: object) -> UserCode:
     if not callable(value):
         raise ValueError("a function")
     return value
 
 
-def name_or_object(value: Any) -> Any:
+def name_or_object(value: object) -> UserCode:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value).strip()
     if isinstance(value, numbers.Number | list | dict):
@@ -127,12 +129,12 @@ def name_or_object(value: Any) -> Any:
     return value
 
 
-def names_or_objects(value: Any) -> tuple[Any, ...]:
+def names_or_objects(value: object) -> tuple[UserCode, ...]:
     items = value if isinstance(value, list | tuple) else [value] if value else []
     return tuple(map(name_or_object, items))
 
 
-def device(value: Any) -> str:
+def device(value: object) -> str:
     word = str(value).strip().lower()
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", word):
         nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda", "mps"])

@@ -6,61 +6,58 @@ from pathlib import Path
 from typing import Any
 
 from ppo.config import parsing
-from ppo.config.parsing import choice, count, optional, real, truth
+from ppo.config.parsing import Parser, T, choice, count, name_or_object, real, truth
 from ppo.errors import InputError, suggest
+from ppo.interfaces import EnvSource, Settings, UserCode
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
 MODEL, PLANNER = "learned model", "planner"
 
 
-def setting(default: Any, parse: parsing.Parser, group: str, text: str) -> Any:
-    metadata = {"parse": parse, "group": group, "help": text}
-    return field(default_factory=lambda: parse(default), metadata=metadata | {"default": default})
+def setting(default: object, parse: Parser[object], group: str, text: str) -> Any:
+    """A field of `Config`. One that is None by default can be set to "none" as well."""
+    parse = parsing.optional(parse) if default is None else parse
+    metadata = {"default": default, "parse": parse, "group": group, "help": text}
+    return field(default_factory=lambda: parse(default), metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Config:
     """The settings of a run. Each is a flag, a key in a TOML file, and a keyword of `train`."""
 
-    env: Any = setting(
-        None, optional(parsing.name_or_object), RUN, "an id, module:Id or path/file.py:Class"
-    )
+    env: EnvSource = setting(None, name_or_object, RUN, "an id, module:Id or path/file.py:Class")
     steps: int = setting(100_000, count(0), RUN, "total over all copies: 5000, 50k, 1e6")
-    seed: int | None = setting(
-        None, optional(count(0, 2**63 - 1)), RUN, "drawn and recorded if not given"
-    )
-    stop_at_return: float | None = setting(
-        None, optional(real()), RUN, "stop at this mean training return"
-    )
+    seed: int | None = setting(None, count(0, 2**63 - 1), RUN, "drawn and recorded if not given")
+    stop_at_return: float | None = setting(None, real(), RUN, "stop at this mean training return")
     eval_episodes: int = setting(10, count(0), RUN, "fresh episodes that score the final policy")
     init_from: str | None = setting(
-        None, optional(parsing.name_or_object), RUN, "start from this run's or file's policy"
+        None, name_or_object, RUN, "start from this run's or file's policy"
     )
     pretrain: str | None = setting(
-        None, optional(parsing.name_or_object), RUN, "first clone the episodes in this file"
+        None, name_or_object, RUN, "first clone the episodes in this file"
     )
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
     workers: int | None = setting(
-        None, optional(count(0)), ENVIRONMENT, "processes; one a core if not given, 0 for none"
+        None, count(0), ENVIRONMENT, "processes; one a core if not given, 0 for none"
     )
     backend: str = setting(
         "subprocess", choice("subprocess", "native", "envpool"), ENVIRONMENT,
         "subprocess, native (the suite's own vector class) or envpool",
     )  # fmt: skip
     env_kwargs: dict[str, Any] = setting(
-        None, parsing.mapping, ENVIRONMENT, "the environment's arguments, as JSON"
+        {}, parsing.mapping, ENVIRONMENT, "the environment's arguments, as JSON"
     )
-    wrapper: tuple[Any, ...] = setting(
+    wrapper: tuple[UserCode, ...] = setting(
         (), parsing.names_or_objects, ENVIRONMENT,
         "file.py:Class, or Gymnasium's, as in 'FrameStackObservation(4)'; repeatable",
     )  # fmt: skip
     max_episode_steps: int | None = setting(
-        None, optional(count(1)), ENVIRONMENT, "a time limit, in place of the environment's"
+        None, count(1), ENVIRONMENT, "a time limit, in place of the environment's"
     )
     step_timeout: float | None = setting(
-        None, optional(real(0, above=True)), ENVIRONMENT, "seconds before a step counts as hung"
+        None, real(0, above=True), ENVIRONMENT, "seconds before a step counts as hung"
     )
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
 
@@ -76,17 +73,14 @@ class Config:
     clip: float = setting(0.2, real(0, above=True), LEARNING, "clip range of the probability ratio")
     entropy_coef: float = setting(0.0, real(0), LEARNING, "weight of the entropy bonus")
     noise_correlation: float | None = setting(
-        None, optional(real(0, 1)), LEARNING,
+        None, real(0, 1), LEARNING,
         "how much exploration noise lasts to the next step; if not given, 0.5 for discrete "
         "actions and else 0",
     )  # fmt: skip
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
     max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
     target_kl: float | None = setting(
-        None,
-        optional(real(0, above=True)),
-        LEARNING,
-        "end an update once an epoch's KL passes this",
+        None, real(0, above=True), LEARNING, "end an update once an epoch's KL passes this"
     )
 
     hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the tanh layers")
@@ -95,8 +89,8 @@ class Config:
     initial_std: float = setting(
         0.6, real(1e-4, 100), NETWORK, "first noise, for actions in [-1, 1]"
     )
-    encoder: Any = setting(
-        None, optional(parsing.name_or_object), NETWORK, "your own first layers: file.py:Class"
+    encoder: UserCode = setting(
+        None, name_or_object, NETWORK, "your own first layers: file.py:Class"
     )
     engine: str = setting(
         "auto", choice("auto", "compiled", "torch"), NETWORK, "auto, compiled or torch"
@@ -105,20 +99,20 @@ class Config:
 
     model_based: bool = setting(False, truth, MODEL, "learn from rollouts in a learned model")
     offline: str | None = setting(
-        None, optional(parsing.name_or_object), MODEL, "learn from the episodes in this file alone"
+        None, name_or_object, MODEL, "learn from the episodes in this file alone"
     )
     penalty: float = setting(0.0, real(0), MODEL, "reward taken off for the model's uncertainty")
     horizon: int = setting(20, count(1, 10_000), MODEL, "steps imagined from a real state")
     members: int = setting(5, count(1, 100), MODEL, "networks in the ensemble")
     model_hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, MODEL, "widths of its layers")
     model_updates: int = setting(8, count(1), MODEL, "PPO updates after each real rollout")
-    reward: Any = setting(
-        None, optional(parsing.name_or_object), MODEL,
+    reward: UserCode = setting(
+        None, name_or_object, MODEL,
         "file.py:function of (obs, actions), or env for its get_reward; learned if not given",
     )  # fmt: skip
 
     planner: str | None = setting(
-        None, optional(choice("cem", "random")), PLANNER, "cem or random (shooting)"
+        None, choice("cem", "random"), PLANNER, "cem or random (shooting)"
     )
     candidates: int = setting(64, count(1, 10**6), PLANNER, "action sequences tried in a round")
     iterations: int = setting(2, count(1, 1000), PLANNER, "rounds of the cross-entropy method")
@@ -127,7 +121,7 @@ class Config:
     warm_start: bool = setting(True, truth, PLANNER, "begin from the last step's plan")
 
     @property
-    def subject(self) -> Any:
+    def subject(self) -> EnvSource:
         """What a run is named after."""
         return Path(self.offline).stem if self.env is None and self.offline else self.env
 
@@ -168,7 +162,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_value(name: str, value: Any, parse: parsing.Parser) -> Any:
+def parse_value(name: str, value: object, parse: Parser[T]) -> T:
     try:
         return parse(value)
     except ValueError as error:
@@ -176,14 +170,14 @@ def parse_value(name: str, value: Any, parse: parsing.Parser) -> Any:
         raise InputError(f"{name} must be {expected}, not {value!r:.60}.{''.join(hint)}") from None
 
 
-def parse_argument(name: str, value: Any) -> Any:
+def parse_argument(name: str, value: object) -> Any:
     """`value`, checked and converted as the setting `name` is."""
     return parse_value(name, value, SETTINGS[name]["parse"])
 
 
-def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def parse_settings(given: Mapping[str, object]) -> Settings:
     """Check and convert settings. Keys may have `-` or `_`, in any letter case."""
-    settings: dict[str, Any] = {}
+    settings: Settings = {}
     for key, value in given.items():
         name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
         if name not in SETTINGS:

@@ -3,13 +3,13 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from ppo.errors import InputError
+from ppo.interfaces import State
 from ppo.utils.files import write_atomically
 from ppo.utils.plain import pack, unpack
 
@@ -17,7 +17,7 @@ METADATA_KEY = "ppo"
 FORMAT_VERSION = 1
 
 
-def write_archive(path: Path, kind: str, content: dict[str, Any]) -> None:
+def write_archive(path: Path, kind: str, content: State) -> None:
     arrays: dict[str, np.ndarray] = {}
     header = {"format_version": FORMAT_VERSION, "kind": kind, **pack(content, "", arrays)}
     text = json.dumps(header | {"checksum": _checksum(header, arrays)}, allow_nan=False)
@@ -25,7 +25,7 @@ def write_archive(path: Path, kind: str, content: dict[str, Any]) -> None:
     write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: text}))
 
 
-def read_archive(path: Path, kind: str) -> dict[str, Any]:
+def read_archive(path: Path, kind: str) -> State:
     try:
         with safetensors.safe_open(path, "np") as file:
             header = _header(file.metadata() or {}, path, kind)
@@ -45,7 +45,7 @@ def read_archive(path: Path, kind: str) -> dict[str, Any]:
         raise InputError(f"{path} is corrupt: {error}.") from None
 
 
-def _header(metadata: dict[str, str], path: Path, kind: str) -> dict[str, Any]:
+def _header(metadata: dict[str, str], path: Path, kind: str) -> State:
     if METADATA_KEY not in metadata:
         raise InputError(f"{path} is a safetensors file, but not a {kind} of this trainer.")
     header = json.loads(metadata[METADATA_KEY])
@@ -59,7 +59,7 @@ def _header(metadata: dict[str, str], path: Path, kind: str) -> dict[str, Any]:
     return header
 
 
-def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+def _checksum(header: State, arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())

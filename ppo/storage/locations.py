@@ -1,11 +1,10 @@
 """Where runs and their checkpoints are."""
 
-import os
 import re
 from pathlib import Path
-from typing import Any
 
 from ppo.errors import InputError, suggest
+from ppo.interfaces import EnvSource, PathLike
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
 
 CHECKPOINT = "checkpoint"  # the kind of archive
@@ -16,21 +15,25 @@ SEEDS = "seeds.json"  # marks a set of seeds
 STUDY, TUNED = "study.db", "tuned.toml"  # a tuning study, and what it found
 
 
-def find_checkpoint(path: str | os.PathLike[str], best: bool = False) -> Path:
+def find_checkpoint(path: PathLike, best: bool = False) -> Path:
     """The file that `path` means. A folder means its last checkpoint, or its best."""
     path = Path(path).expanduser()
     if path.is_dir():
         file = path / (BEST if best else LAST)
-        if file.is_file():
-            return file
-        inside = newest_run(path)
-        hint = f" Did you mean {inside}?" if inside and inside != path else ""
-        raise InputError(f"{path} holds no {file.name}.{hint}")
+        if not file.is_file():
+            raise holds_no(path, file.name)
+        return file
     if not path.is_file():
         raise no_such_run(path)
     if best and path.name != BEST:
         raise InputError(f"--best needs a run folder, and {path} is a file.")
     return path
+
+
+def holds_no(folder: Path, name: str) -> InputError:
+    inside = newest_run(folder)
+    hint = f" Did you mean {inside}?" if inside and inside != folder else ""
+    return InputError(f"{folder} holds no {name}.{hint}")
 
 
 def no_such_run(path: Path) -> InputError:
@@ -61,7 +64,7 @@ def seed_folders(folder: Path) -> list[Path]:
     return sorted(folder.glob("seed-*"))
 
 
-def env_label(env: Any) -> str:
+def env_label(env: EnvSource) -> str:
     """A short name for an environment that is also safe as a folder's."""
     name = split_name(name_of(env).removeprefix(PLACEHOLDER).split("<locals>.")[-1])[1]
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "env"

@@ -1,13 +1,11 @@
 """A checkpoint may come from a stranger, so code that it names is imported only when asked."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from ppo.errors import InputError
+from ppo.interfaces import Settings
 from ppo.utils.importing import PLACEHOLDER
 
 
-def named_code(settings: Mapping[str, Any]) -> dict[str, str]:
+def named_code(settings: Settings) -> dict[str, str]:
     """The settings whose use would import something, with what they name."""
     names = {
         "env": settings.get("env") if ":" in str(settings.get("env")) else None,

@@ -1,12 +1,13 @@
 """Settings as people type them."""
 
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ppo import InputError
-from ppo.config.files import PRESETS, preset_for, read_settings, record, to_toml
+from ppo.config.files import PRESETS, decode, preset_for, read_settings, record, write_settings
 from ppo.config.settings import Config, parse_settings
 from ppo.runs.spec import new_run_spec
 
@@ -63,6 +64,22 @@ def test_a_file_as_windows_and_people_write_it(encoding):
     assert read_settings("f.toml") == expected
 
 
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "cp1252"), ("", "utf-8"), *(("\ufeff", f"utf-{e}") for e in ("8", "16-le", "16-be"))],
+)
+def test_short_files_decode_to_what_was_typed(mark, encoding):
+    rng = random.Random(0)
+    letters = "abc éüñ€°µ½" + "日本λж🙂" * (encoding != "cp1252")
+    for _ in range(100):
+        words = [
+            "".join(rng.choices(letters, k=rng.randint(1, 6))) for _ in range(rng.randint(0, 2))
+        ]
+        text = "".join(f'env = "{word}"\n' for word in words)
+        data = (mark + text.replace("\n", rng.choice(["\n", "\r\n", "\r"]))).encode(encoding)
+        assert decode(data) == text, data
+
+
 def test_a_file_pasted_from_a_page():
     Path("f.toml").write_text("```toml\nenv\xa0= \u201cTaxi\u201d\n```\n", encoding="utf-8")
     assert read_settings("f.toml") == {"env": "Taxi"}
@@ -83,12 +100,13 @@ def test_a_bad_file_is_named_with_its_line(text, message):
 )
 def test_a_recorded_config_reads_back_equal(arguments):
     config = Config(env="Taxi", seed=2**62, hidden=(), env_kwargs=arguments, wrapper=("W('\"')",))
-    Path("f.toml").write_text(to_toml(record(config), ["a change\nlr = 9"]))
+    write_settings(Path("f.toml"), record(config), ["a change\nlr = 9"])
     assert Config(**read_settings("f.toml")) == config
 
 
 def test_given_settings_beat_the_preset_which_beats_the_defaults():
-    assert all(read_settings(file) for file in PRESETS.glob("*.toml"))
+    for file in PRESETS.glob("*.toml"):
+        assert preset_for(file.stem) == read_settings(file) != {}
     preset = preset_for("ALE/Pong-v5")
     config = new_run_spec({"env": "ALE/Pong-v5", "epochs": 7}, use_preset=True).config
     assert config.epochs == 7 != preset["epochs"] and config.lr == preset["lr"] != Config().lr
