@@ -1,1 +1,1 @@
-"""What a run shows: progress, metrics, curves, windows and videos."""
+"""What a run shows: progress, metrics, advice and plots."""

@@ -1,14 +1,15 @@
 """Draw series on axes, in one style."""
 
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 
 # Not pyplot, which would choose a backend and keep every figure alive.
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ppo.report.series import Series
@@ -41,13 +42,14 @@ class Chart(Figure):
             self.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
 
 
-def new_chart(rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.6)) -> Any:
-    """The figure, and a flat list of its axes."""
+def new_chart(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (5.5, 3.6)
+) -> tuple[Chart, list[Axes]]:
     figure = Chart(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
-def draw_series(axes: Any, series: Sequence[Series], x: str, y: str, title: str) -> list[Any]:
+def draw_series(axes: Axes, series: list[Series], x: str, y: str, title: str) -> list[Line2D]:
     """Returns the lines, for a legend."""
     lines = []
     for k, one in enumerate(series):
@@ -70,7 +72,9 @@ def draw_series(axes: Any, series: Sequence[Series], x: str, y: str, title: str)
     return lines
 
 
-def add_legend(owner: Any, lines: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+def add_legend(
+    owner: Axes | Figure, lines: list[Line2D], labels: list[str], **options: Any
+) -> None:
     legend = owner.legend(lines, ["."] * len(lines), frameon=False, fontsize=9, **options)
     # Set afterwards, or a leading underscore would hide a label and dollars would make it maths.
     for text, label in zip(legend.get_texts(), labels, strict=True):

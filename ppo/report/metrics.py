@@ -1,4 +1,4 @@
-"""A run's figures, in memory and as metrics.csv."""
+"""A run's metrics, in memory and as metrics.csv."""
 
 import csv
 import io
@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ppo.errors import notice
+from ppo.errors import InputError, notice
+from ppo.interfaces import Numbers
+from ppo.report.csv_reader import read_rows
 from ppo.utils.files import write_atomically
 
 
@@ -17,7 +19,7 @@ class Metrics:
     """One row an update. `metrics[-1]` is a row as a dict, and `metrics["kl"]` a column."""
 
     def __init__(self) -> None:
-        self._columns: dict[str, array[float]] = {}  # eight bytes a figure, however long the run
+        self._columns: dict[str, array[float]] = {}  # eight bytes a value, however long the run
 
     @property
     def columns(self) -> list[str]:
@@ -26,7 +28,7 @@ class Metrics:
     def __len__(self) -> int:
         return len(self._columns.get("steps", ()))
 
-    def __iter__(self) -> Iterator[dict[str, float]]:
+    def __iter__(self) -> Iterator[Numbers]:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: int | slice | str) -> Any:
@@ -59,59 +61,53 @@ class MetricsFile:
 
     def read(self, steps: int) -> None:
         """Take in the rows up to `steps`. Later ones are from work that a kill has undone."""
+        rows: list[Numbers] = []
+        fault = f"{self.path} lacks some of the run's rows."
         try:
-            text = self.path.read_text(encoding="utf-8-sig", errors="replace")
-        except FileNotFoundError:
-            text = ""
-        rows = csv.DictReader(io.StringIO(text))
-        try:
-            while not len(self.metrics) or self.metrics[-1]["steps"] < steps:
-                row = {name: float(cell or "nan") for name, cell in next(rows).items()}
-                if not row["steps"] <= steps:
-                    raise ValueError
-                self.metrics.append(row)
-        except (StopIteration, ValueError, TypeError, KeyError, csv.Error):
-            kept = self.path.with_suffix(".old.csv")
-            if text:
-                self.path.replace(kept)
-            aside = f"; it is kept as {kept.name}" if text else ""
-            notice(f"warning: {self.path} lacks some of the run's rows{aside}.")
+            for row in read_rows(self.path):
+                if row.get("steps", math.nan) <= steps:
+                    rows.append(row)
+        except InputError as error:
+            fault += f"\n{error}"
+        for row in sorted(rows, key=lambda row: row["steps"]):  # a spreadsheet may have sorted it
+            self.metrics.append(row)
+        if not rows or self.metrics[-1]["steps"] < steps:
+            if self.path.is_file() and self.path.stat().st_size:
+                kept = self.path.replace(self.path.with_suffix(".old.csv"))
+                fault += f" It is kept as {kept.name}."
+            notice(f"warning: {fault}")
 
     def write(self, sync: bool = False) -> None:
         columns, written = self.metrics.columns, self._columns
         self._columns = None  # if this write fails, the next must start over
         if columns != written:
-            write_atomically(self.path, _csv([columns, *self._cells(0)]))
+            write_atomically(self.path, self._csv(0, header=True))
         else:
             with self.path.open("ab") as file:
-                file.write(_csv(self._cells(self._rows)))
+                file.write(self._csv(self._rows))
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
         self._columns, self._rows = columns, len(self.metrics)
 
-    def _cells(self, start: int) -> list[list[Any]]:
-        rows = self.metrics[start:]
-        return [["" if math.isnan(value) else value for value in row.values()] for row in rows]
-
-
-def _csv(rows: list[list[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode(errors="replace")
+    def _csv(self, start: int, header: bool = False) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.metrics.columns, lineterminator="\n")
+        if header:
+            writer.writeheader()
+        for row in self.metrics[start:]:
+            writer.writerow({name: value for name, value in row.items() if not math.isnan(value)})
+        return text.getvalue().encode(errors="replace")
 
 
 def _typed(name: str, value: float) -> float:
     return int(value) if name == "steps" else value
 
 
-def mean_by_key(infos: list[dict[str, float]]) -> dict[str, float]:
+def mean_by_key(infos: list[Numbers]) -> Numbers:
     """Each key's mean over the infos that have it."""
-    gathered: dict[str, list[float]] = {}
-    for info in infos:
-        for key, value in info.items():
-            gathered.setdefault(key, []).append(value)
-    return {key: mean(values) for key, values in gathered.items()}
+    keys = dict.fromkeys(key for info in infos for key in info)
+    return {key: mean([info[key] for info in infos if key in info]) for key in keys}
 
 
 def mean(values: list[float]) -> float:

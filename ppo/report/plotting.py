@@ -10,6 +10,7 @@ from ppo.config.files import read_settings
 from ppo.config.parsing import choice, count
 from ppo.config.settings import parse_value
 from ppo.errors import InputError
+from ppo.interfaces import PathLike
 from ppo.report.chart import Chart, add_legend, draw_series, new_chart
 from ppo.report.series import combine, folder_of, read_columns, run_folders
 from ppo.storage.locations import CONFIG, env_label
@@ -27,7 +28,7 @@ def plot(
     labels: Sequence[str] | None = None,
     title: str | None = None,
     smooth: int = 1,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
 ) -> Chart:
     """A matplotlib figure with a line for each run, and a panel for each metric.
 
@@ -62,7 +63,7 @@ def plot(
     return figure
 
 
-def _checked_path(out: str | os.PathLike[str]) -> Path:
+def _checked_path(out: PathLike) -> Path:
     path = Path(out).expanduser()
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"--out needs a name that ends in {' or '.join(FORMATS)}, not {out!s}.")
@@ -70,7 +71,9 @@ def _checked_path(out: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _labels(folders: list[Path], groups: list[list[Path]], given: Any) -> list[str]:
+def _labels(
+    folders: list[Path], groups: list[list[Path]], given: Sequence[str] | None
+) -> list[str]:
     if given is not None:
         given = [given] if isinstance(given, str) else list(given)
         if len(given) != len(folders):

@@ -5,7 +5,9 @@ import html
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+Draw = Callable[[int, str], None]  # the units done, and the text beside them
 
 
 def say(text: str) -> None:
@@ -19,7 +21,7 @@ def in_notebook() -> bool:
 
 
 def score(value: float) -> str:
-    """A return to about four figures, whatever its scale."""
+    """A return to about four digits, whatever its scale."""
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
@@ -33,86 +35,73 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Follows a job from `done` to `total` units. This one shows nothing; subclasses draw."""
+    """Follows a job from `done` to `total` units, and draws at most once in `interval` seconds."""
 
-    interval = math.inf  # the least seconds between two drawings
-
-    def __init__(self, done: int, total: int, unit: str) -> None:
-        self.first, self.total, self.unit = done, total, unit
-        self._began, self._done = time.monotonic(), done
-        self._drawn_at = -math.inf
-        self._undrawn: tuple[int, float, int, float] | None = None
+    def __init__(self, done: int, total: int, draw: Draw | None, interval: float) -> None:
+        self.first, self._done, self._total = done, done, total
+        self._draw, self._interval = draw, interval
+        self._began, self._drawn_at, self._undrawn = time.monotonic(), -math.inf, ""
 
     def show(self, done: int, recent_return: float, steps: int) -> None:
         """`steps` counts the environment steps since this display opened."""
-        if done == self._done:
+        if done == self._done or not self._draw:
             return
         now, self._done = time.monotonic(), done
-        self._undrawn = done, recent_return, steps, max(now - self._began, 1e-6)
-        if now - self._drawn_at >= self.interval:
+        seconds = max(now - self._began, 1e-6)
+        left = duration(seconds * (self._total - done) / (done - self.first))
+        speed = f"{steps / seconds:,.0f} steps/s"
+        self._undrawn = f"return {score(recent_return)}  {speed}  {left} left"
+        if now - self._drawn_at >= self._interval:
             self._drawn_at = now
-            self._flush()
+            self.flush()
 
-    def draw(self, done: int, text: str) -> None:
-        pass
-
-    def close(self) -> None:
-        self._flush()
-
-    def _flush(self) -> None:
-        if self._undrawn:
-            (done, recent_return, steps, seconds), self._undrawn = self._undrawn, None
-            left = duration(seconds * (self.total - done) / (done - self.first))
-            text = f"return {score(recent_return)}  {steps / seconds:,.0f} steps/s  {left} left"
+    def flush(self) -> None:
+        text, self._undrawn = self._undrawn, ""
+        if text and self._draw:
             with contextlib.suppress(OSError):
-                self.draw(done, text)
-
-
-class Lines(Progress):
-    interval = 5.0
-
-    def draw(self, done: int, text: str) -> None:
-        say(f"{done / self.total:4.0%}  {self.unit} {done:,}  {text}")
-
-
-class Bar(Progress):
-    interval = 0.1
-
-    def __init__(self, done: int, total: int, unit: str) -> None:
-        from rich import progress
-
-        super().__init__(done, total, unit)
-        columns = progress.BarColumn(28), progress.TaskProgressColumn(), "{task.description}"
-        self._bar = progress.Progress(*columns, auto_refresh=False)
-        self._task = self._bar.add_task("", total=total, completed=done)
-        self._bar.start()
-        self._bar.console.show_cursor()  # a run that is killed couldn't bring it back
-
-    def draw(self, done: int, text: str) -> None:
-        self._bar.update(self._task, completed=done, description=text, refresh=True)
-
-    def close(self) -> None:
-        super().close()
-        with contextlib.suppress(OSError):
-            self._bar.stop()
-
-
-class NotebookBar(Progress):
-    interval = 0.25
-
-    def __init__(self, done: int, total: int, unit: str) -> None:
-        super().__init__(done, total, unit)
-        display = sys.modules["IPython"].display.display
-        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
-
-    def draw(self, done: int, text: str) -> None:
-        text = f"{done / self.total:.0%}  {text}"
-        bar = f'<progress value="{done}" max="{self.total}"></progress> {html.escape(text)}'
-        self._handle.update({"text/html": bar, "text/plain": text}, raw=True)
+                self._draw(self._done, text)
 
 
 @contextlib.contextmanager
 def open_progress(done: int, total: int, unit: str, quiet: bool) -> Iterator[Progress]:
-    kind = NotebookBar if in_notebook() else Bar if sys.stdout and sys.stdout.isatty() else Lines
-    with contextlib.closing((Progress if quiet else kind)(done, total, unit)) as progress:
+    def print_line(done: int, text: str) -> None:
+        say(f"{done / total:4.0%}  {unit} {done:,}  {text}")
+
+    with contextlib.ExitStack() as stack:
+        if quiet:
+            progress = Progress(done, total, None, interval=math.inf)
+        elif in_notebook():
+            progress = Progress(done, total, _notebook_bar(total), interval=0.25)
+        elif sys.stdout and sys.stdout.isatty():
+            progress = Progress(done, total, stack.enter_context(_bar(done, total)), interval=0.1)
+        else:
+            progress = Progress(done, total, print_line, interval=5)
+        stack.callback(progress.flush)
         yield progress
+
+
+@contextlib.contextmanager
+def _bar(done: int, total: int) -> Iterator[Draw]:
+    from rich import progress
+
+    columns = progress.BarColumn(28), progress.TaskProgressColumn(), "{task.description}"
+    bar = progress.Progress(*columns, auto_refresh=False)
+    task = bar.add_task("", total=total, completed=done)
+    bar.start()
+    try:
+        bar.console.show_cursor()  # a run that is killed couldn't bring it back
+        yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
+    finally:
+        with contextlib.suppress(OSError):
+            bar.stop()
+
+
+def _notebook_bar(total: int) -> Draw:
+    handle = sys.modules["IPython"].display.display({"text/plain": ""}, raw=True, display_id=True)
+
+    def draw(done: int, text: str) -> None:
+        text = f"{done / total:.0%}  {text}"
+        bar = f'<progress value="{done}" max="{total}"></progress> {html.escape(text)}'
+        handle.update({"text/html": bar, "text/plain": text}, raw=True)
+
+    return draw

@@ -1,20 +1,19 @@
 """Summaries of a few seeds that one lucky or ruined run can't sway (Agarwal et al., 2021)."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 RESAMPLES, CONFIDENCE = 2000, 0.95
 
 
-def interquartile_mean(values: Any) -> Any:
+def interquartile_mean(values: ArrayLike) -> np.ndarray:
     """The mean over the last axis, less the lowest and highest quarter, rounded down."""
     ordered = np.sort(values, axis=-1)
     cut = ordered.shape[-1] // 4
     return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
 
 
-def bootstrap_interval(values: Any) -> tuple[Any, Any]:
+def bootstrap_interval(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The percentile interval of the interquartile mean. The same values give the same one."""
     values = np.asarray(values, float)
     count = values.shape[-1]

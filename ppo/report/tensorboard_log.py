@@ -36,7 +36,7 @@ class TensorBoardLog:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         path, self._path = self._path, None  # if this write fails, the next must start over
-        events: list[Any] = []
+        events: list[dict[str, Any]] = []
         if path is None:
             for old in self.folder.glob(f"{PREFIX}*{SUFFIX}"):
                 old.unlink()
@@ -52,7 +52,7 @@ class TensorBoardLog:
         self._path, self._rows = path, len(self.metrics)
 
 
-def _event(row: dict[str, float], began: float) -> dict[str, Any]:
+def _event(row: dict[str, float], began: float) -> dict[str, object]:
     values = [
         {"tag": _tag(name), "simple_value": value}
         for name, value in row.items()
