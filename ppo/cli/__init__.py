@@ -1,1 +1,1 @@
-"""The command line: one module a command."""
+"""The command line: one module a command, whose docstring opens its --help."""

@@ -1,8 +1,9 @@
-"""Score a saved policy, watch it, or record a video."""
+"""Score a saved policy in the environment it was trained in. With no arguments, show the newest run
+in a window, if there is a display.
+"""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, add_playing_flags
@@ -11,16 +12,14 @@ from ppo.report.progress import say, score
 from ppo.runs.commands import command
 from ppo.storage.locations import RUNS, find_checkpoint, newest_run
 
+if TYPE_CHECKING:
+    from ppo.inference.evaluation import Evaluation
+
 SAMPLE_POLICY = Path(__file__).parents[2] / RUNS / "cartpole.safetensors"
 
 
 def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Score a saved policy in the environment it was trained in. With no arguments, show the "
-        "newest run in a window, if there is a display.",
-        "[RUN_OR_FILE] [options]",
-    )
+    parser = Parser(prog, __doc__, "[RUN_OR_FILE] [options]")
     add = parser.add_argument
     add("run", nargs="?", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint [the newest]")
     add("--episodes", metavar="N", help="episodes to play [10; 3 in a window; 1 in a video]")
@@ -30,9 +29,9 @@ def make_parser(prog: str) -> Parser:
     return parser
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given: dict[str, Any] = make_parser(prog).read(words)
-    print_result = reserve_stdout() if given.pop("json", False) else None
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
+    print_result = reserve_stdout(given)
     source = given.pop("run", None) or _default_source()
     path = find_checkpoint(source, given.pop("best", False))
 
@@ -40,7 +39,6 @@ def main(prog: str, words: Sequence[str]) -> None:
     from ppo.inference.screen import NothingToShowError, has_display
 
     say(f"Evaluating {path}")
-    given["deterministic"] = not given.pop("stochastic", False)
     given.setdefault("episodes", 1 if "video" in given else 3 if "render" in given else 10)
     result = None
     if not words and has_display():
@@ -70,7 +68,7 @@ def _default_source() -> Path:
     raise InputError(f"there is no run under {RUNS}/. Name one, or train one: {example}")
 
 
-def _report(result: Any) -> str:
+def _report(result: "Evaluation") -> str:
     count = len(result.returns)
     if not count:
         return "The window was closed before an episode ended."

@@ -1,29 +1,22 @@
-"""Write a policy as an ONNX model."""
+"""Write a policy as one ONNX file that takes raw observations and gives valid actions."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from ppo.cli.parser import Parser
+from ppo.cli.parser import BEST_HELP, Parser
 from ppo.report.progress import say
 from ppo.storage.locations import find_checkpoint
 
 
 def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Write a policy as one ONNX file that takes raw observations and gives valid actions.",
-        "RUN_OR_FILE [options]",
-    )
+    parser = Parser(prog, __doc__, "RUN_OR_FILE [options]")
     add = parser.add_argument
     add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
     add("--out", metavar="FILE", default="policy.onnx", help="the file to write [policy.onnx]")
-    add("--best", action="store_true", help="the run's best checkpoint, and not its last")
+    add("--best", action="store_true", help=BEST_HELP)
     add("--trust", action="store_true", help="import the encoder that the checkpoint names")
     return parser
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given: dict[str, Any] = make_parser(prog).read(words)
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
     path = find_checkpoint(given["run"], given.get("best", False))
 
     from ppo.interop.onnx_export import describe_model, export

@@ -5,7 +5,6 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from ppo import __version__
@@ -43,7 +42,7 @@ def main(command: str | None = None) -> int:
     return 0
 
 
-def _dispatch(command: str | None, words: Sequence[str]) -> None:
+def _dispatch(command: str | None, words: list[str]) -> None:
     prog = Path(sys.argv[0]).name
     if command is None:
         if not words or words[0] in ("-h", "--help", "help"):
@@ -55,9 +54,8 @@ def _dispatch(command: str | None, words: Sequence[str]) -> None:
         command, *words = words
         prog = f"ppo {command}"
         if command not in COMMANDS:
-            raise InputError(
-                f"there is no command {command!r}.{suggest(command, COMMANDS)}\n{USAGE}"
-            )
+            nearest = suggest(command, COMMANDS)
+            raise InputError(f"there is no command {command!r}.{nearest}\n{USAGE}")
     importlib.import_module(f"ppo.cli.{command}").main(prog, words)
 
 

@@ -2,11 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Sequence
 from typing import NoReturn
 
 from ppo.config.settings import OTHER_NAMES, flag
 from ppo.errors import InputError, suggest
+from ppo.interfaces import Settings
+
+BEST_HELP = "the run's best checkpoint, and not its last"
+JSON_HELP = "print the result as JSON, and the rest to stderr"
+QUIET_HELP = "print only notes, warnings and errors"
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,17 +28,16 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
-    def read(self, words: Sequence[str]) -> dict[str, object]:
-        """The flags that were given, and no others."""
+    def read(self, words: list[str]) -> Settings:
+        """The flags that were given, and no others, as keywords for the command's function."""
         given, unknown = self.parse_known_args(_tidy(words))
         for word in unknown:
             if word.startswith("-"):
                 word = word.partition("=")[0]
                 name = word.lstrip("-").replace("-", "_")
                 nearest = suggest(flag(OTHER_NAMES.get(name, name)), self._option_string_actions)
-                raise InputError(
-                    f"there is no flag {word}.{nearest or f' See {self.prog} --help.'}"
-                )
+                hint = nearest or f" See {self.prog} --help."
+                raise InputError(f"there is no flag {word}.{hint}")
         if unknown:
             self.error(f"didn't expect {unknown[0]!r}")
         return vars(given)
@@ -43,17 +46,18 @@ class Parser(argparse.ArgumentParser):
 def add_playing_flags(parser: Parser) -> None:
     """The flags of every command that plays a saved policy."""
     add = parser.add_argument
-    add("--best", action="store_true", help="the run's best checkpoint, and not its last")
+    add("--best", action="store_true", help=BEST_HELP)
     add("--seed", metavar="N", help="episode k starts from seed N + k")
-    add("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
+    sampling = "sample actions, and don't take the likeliest"
+    add("--stochastic", action="store_false", dest="deterministic", help=sampling)
     add("--env", metavar="NAME", help="another environment, or the same one named again")
     add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
     add("--trust", action="store_true", help="import the code that the checkpoint names")
-    add("--json", action="store_true", help="print the result as JSON, and the rest to stderr")
+    add("--json", action="store_true", help=JSON_HELP)
 
 
-def _tidy(words: Sequence[str]) -> list[str]:
+def _tidy(words: list[str]) -> list[str]:
     """Take --num_envs for --num-envs, and -1e3 for a value, which argparse would read as a flag."""
     tidied: list[str] = []
     for word in words:

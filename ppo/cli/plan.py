@@ -1,10 +1,7 @@
-"""Learn a model of the environment, and plan in it."""
+"""Collect some steps, fit an ensemble to all so far, and plan in it to collect the next."""
 
-from collections.abc import Sequence
-
-from ppo.cli.parser import Parser
-from ppo.cli.settings import read_settings_flags
-from ppo.cli.train import add_run_flags, run_and_report
+from ppo.cli.settings import SettingsParser
+from ppo.cli.train import run_and_report, with_run_flags
 from ppo.config.files import method_defaults, read_settings
 from ppo.config.settings import LEARNING, NETWORK, SETTINGS
 
@@ -17,18 +14,13 @@ NAMES = [
 ]
 
 
-def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Collect some steps, fit an ensemble to all so far, and plan in it to collect the next.",
-        "--env NAME [options]",
-    )
-    add_run_flags(parser, NAMES, method_defaults("plan") | {"planner": "cem"})
-    return parser
+def make_parser(prog: str) -> SettingsParser:
+    defaults = method_defaults("plan") | {"planner": "cem"}
+    return with_run_flags(SettingsParser(prog, __doc__, NAMES, **defaults))
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given = read_settings_flags(make_parser(prog), words)
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
     in_file = read_settings(given["config"]) if "config" in given else {}
     if "resume" not in given and not in_file.get("planner"):
         given.setdefault("planner", "cem")

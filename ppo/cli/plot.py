@@ -1,7 +1,6 @@
-"""Compare runs in a picture."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Draw a line for each run. A set of seeds, or any folder of runs, gives their interquartile mean
+with a 95% bootstrap band.
+"""
 
 from ppo.cli.parser import Parser
 from ppo.errors import InputError
@@ -10,12 +9,7 @@ from ppo.storage.locations import RUNS, newest_run, with_its_set
 
 
 def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Draw a line for each run. A set of seeds, or any folder of runs, gives their "
-        "interquartile mean with a 95% bootstrap band.",
-        "[RUN ...] [options]",
-    )
+    parser = Parser(prog, __doc__, "[RUN ...] [options]")
     add = parser.add_argument
     add("runs", nargs="*", metavar="RUN", help="folders of runs or sets [the newest]")
     add("--metric", nargs="+", metavar="NAME", help="columns of metrics.csv [episode_return]")
@@ -23,12 +17,12 @@ def make_parser(prog: str) -> Parser:
     add("--labels", nargs="+", metavar="TEXT", help="one for each RUN [their names]")
     add("--title", metavar="TEXT", help="[the environment's name]")
     add("--smooth", metavar="N", help="average over this many updates [1]")
-    add("--out", metavar="FILE", help="a .png, .svg or .pdf [plot.png]")
+    add("--out", metavar="FILE", default="plot.png", help="a .png, .svg or .pdf [plot.png]")
     return parser
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given: dict[str, Any] = {"out": "plot.png"} | make_parser(prog).read(words)
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
     if not (runs := given.pop("runs", None)):
         if not (newest := newest_run()):
             raise InputError(f"there is no run under {RUNS}/. Name one.")

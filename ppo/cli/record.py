@@ -1,14 +1,12 @@
-"""Store a policy's episodes in a file."""
+"""Play a saved policy in the environment it was trained in, and store the episodes."""
 
 import os
 import signal
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags
+from ppo.cli.parser import QUIET_HELP, Parser, add_playing_flags
 from ppo.errors import InputError, RunError, notice
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
@@ -18,24 +16,20 @@ from ppo.utils.files import check_writable
 
 
 def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Play a saved policy in the environment it was trained in, and store the episodes.",
-        "RUN_OR_FILE --out FILE [options]",
-    )
+    parser = Parser(prog, __doc__, "RUN_OR_FILE --out FILE [options]")
     add = parser.add_argument
     add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
     add("--out", metavar="FILE", required=True, help="a new file, such as demos.safetensors")
     add("--episodes", metavar="N", help="episodes to record [10]")
     add("--workers", metavar="N", help="processes; one a core if not given, 0 for none")
-    add("--quiet", action="store_true", help="print only notes, warnings and errors")
+    add("--quiet", action="store_true", help=QUIET_HELP)
     add_playing_flags(parser)
     return parser
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given: dict[str, Any] = make_parser(prog).read(words)
-    print_result = reserve_stdout() if given.pop("json", False) else None
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
+    print_result = reserve_stdout(given)
     path = find_checkpoint(given.pop("run"), given.pop("best", False))
     out, quiet = Path(given.pop("out")).expanduser(), given.pop("quiet", False)
     if os.path.lexists(out):
@@ -45,7 +39,6 @@ def main(prog: str, words: Sequence[str]) -> None:
     from ppo.episodes import Episodes, record, save_episodes
 
     episodes, began = Episodes(), time.perf_counter()
-    given["deterministic"] = not given.pop("stochastic", False)
     with SignalGuard() as guard:
         try:
             with guard.interruptible():

@@ -1,55 +1,50 @@
-"""Train a policy."""
+"""Train a policy with PPO. Settings come from the defaults, then the environment's preset, then
+--config, then flags.
+"""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser
-from ppo.cli.settings import add_settings, read_settings_flags
+from ppo.cli.settings import SettingsParser
 from ppo.config.settings import PLANNER, SETTINGS
 from ppo.errors import RunError
+from ppo.interfaces import Settings
 from ppo.runs.ranks import is_follower
+
+if TYPE_CHECKING:
+    from ppo import Run, RunSet
 
 NAMES = [name for name, about in SETTINGS.items() if about["group"] != PLANNER]
 
 
-def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Train a policy with PPO. Settings come from the defaults, then the environment's preset, "
-        "then --config, then flags.",
-        "--env NAME [options]",
-    )
-    add_run_flags(parser, NAMES)
+def make_parser(prog: str) -> SettingsParser:
+    return with_run_flags(SettingsParser(prog, __doc__, NAMES))
+
+
+def with_run_flags(parser: SettingsParser) -> SettingsParser:
+    add = parser.add_run_flag
+    add("--pause-at", metavar="STEPS", help="pause here, leaving the schedule as it is")
+    add("--seeds", metavar="N", help="run so many seeds side by side, from --seed or 0")
     return parser
 
 
-def add_run_flags(
-    parser: Parser, names: Collection[str], defaults: Mapping[str, Any] | None = None
-) -> None:
-    add = add_settings(parser, names, defaults).add_argument
-    add("--pause-at", metavar="STEPS", help="pause here, leaving the schedule as it is")
-    add("--seeds", metavar="N", help="run so many seeds side by side, from --seed or 0")
+def main(prog: str, words: list[str]) -> None:
+    run_and_report(make_parser(prog).read(words))
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    run_and_report(read_settings_flags(make_parser(prog), words))
+def run_and_report(given: Settings) -> None:
+    print_result = reserve_stdout(given)
 
-
-def run_and_report(given: dict[str, Any]) -> None:
-    print_result = reserve_stdout() if given.pop("json", False) else None
-
-    from ppo.training import train
+    from ppo import RunSet, train
 
     result = train(**given)
-    is_set = hasattr(result, "runs")
     if print_result and not is_follower():
-        print_result(_set_as_json(result) if is_set else _run_as_json(result))
-    if is_set and (failed := [str(run.seed) for run in result.runs if run.error]):
+        print_result(_set_as_json(result) if isinstance(result, RunSet) else _run_as_json(result))
+    if isinstance(result, RunSet) and (failed := [str(r.seed) for r in result.runs if r.error]):
         raise RunError(f"{len(failed)} of {len(result.runs)} seeds failed: {', '.join(failed)}.")
 
 
-def _run_as_json(run: Any) -> dict[str, Any]:
+def _run_as_json(run: "Run") -> dict[str, object]:
     return {
         "run_dir": str(run.dir),
         "steps": run.steps,
@@ -61,7 +56,7 @@ def _run_as_json(run: Any) -> dict[str, Any]:
     }
 
 
-def _set_as_json(results: Any) -> dict[str, Any]:
+def _set_as_json(results: "RunSet") -> dict[str, object]:
     names = "seed", "status", "steps", "seconds", "eval_return", "error"
     runs = [
         {"run_dir": str(run.dir), **{name: getattr(run, name) for name in names}}

@@ -1,32 +1,25 @@
-"""Search for good settings."""
-
-from collections.abc import Sequence
+"""Search PPO's settings with Optuna, check the best on fresh seeds, and write a file for --config.
+A setting that you give stays fixed. --steps is for each trial.
+"""
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser
-from ppo.cli.settings import add_settings, read_settings_flags
+from ppo.cli.settings import SettingsParser
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS
 
 LEFT_OUT = {*WORLD_SETTINGS, "tensorboard", "stop_at_return"}
 
 
-def make_parser(prog: str) -> Parser:
-    parser = Parser(
-        prog,
-        "Search PPO's settings with Optuna, check the best on fresh seeds, and write a file for "
-        "--config. A setting that you give stays fixed. --steps is for each trial.",
-        "--env NAME [options]",
-    )
+def make_parser(prog: str) -> SettingsParser:
+    parser = SettingsParser(prog, __doc__, [name for name in SETTINGS if name not in LEFT_OUT])
     add = parser.add_argument
     add("--trials", metavar="N", help="trials in all, counting those before a --resume [20]")
     add("--check-seeds", metavar="N", help="fresh seeds for the best and the untuned settings [3]")
-    add_settings(parser, [name for name in SETTINGS if name not in LEFT_OUT])
     return parser
 
 
-def main(prog: str, words: Sequence[str]) -> None:
-    given = read_settings_flags(make_parser(prog), words)
-    print_result = reserve_stdout() if given.pop("json", False) else None
+def main(prog: str, words: list[str]) -> None:
+    given = make_parser(prog).read(words)
+    print_result = reserve_stdout(given)
 
     from ppo.studies.tuning import tune
 

@@ -5,10 +5,12 @@ import os
 import pty
 import sys
 
+import numpy as np
 import pytest
 import toys
 from conftest import ROOT, finish, start
 
+import ppo
 from ppo.cli.main import main
 
 
@@ -28,34 +30,28 @@ def ppo_command(monkeypatch, capsys):
     return run
 
 
-def test_json_is_alone_on_standard_output_whatever_the_env_prints():
-    flags = [
-        "--steps",
-        "64",
-        "--num-envs",
-        "2",
-        "--rollout-length",
-        "8",
-        "--workers",
-        "0",
-        "--json",
-        "--out",
-        "run",
-    ]
-    status, output, errors = finish(start(ROOT / "train.py", "--env", toys.named("Untidy"), *flags))
+@pytest.mark.slow
+def test_json_is_alone_on_standard_output_whatever_the_env_prints(no_curve):
+    flags = "--steps 64 --num-envs 2 --rollout-length 8 --workers 0 --seed 0 --json --out run"
+    status, output, errors = finish(
+        start(ROOT / "train.py", "--env", toys.named("Untidy"), *flags.split())
+    )
     result = json.loads(output)
     assert status == 0 and "stepped" in errors and "evaluate.py run --trust" in errors
     assert result.pop("steps_per_second") == pytest.approx(64 / result.pop("seconds"))
-    assert 0 <= result.pop("eval_return") <= 5
+    same = ppo.train(config="run/config.toml", quiet=True)
+    assert result.pop("eval_return") == same.eval_return > 0
     assert result == {"run_dir": "run", "steps": 64, "engine": "compiled", "workers": 0}
-    status, output, _ = finish(
-        start(ROOT / "evaluate.py", "run", "--trust", "--json", "--episodes", 3)
-    )
+    flags = "run --trust --json --episodes 8 --seed 1"
+    status, output, _ = finish(start(ROOT / "evaluate.py", *flags.split()))
     result = json.loads(output)
-    assert result["lengths"] == [5] * 3 and result["env"] == toys.named("Untidy")
-    assert result["mean"] == pytest.approx(sum(result["returns"]) / 3) and result["std"] >= 0
+    assert result["lengths"] == [5] * 8 and result["env"] == toys.named("Untidy")
+    returns = ppo.evaluate("run", episodes=8, seed=1, trust=True).returns
+    assert status == 0 and result["returns"] == returns and len(set(returns)) > 1
+    assert [result["mean"], result["std"]] == pytest.approx([np.mean(returns), np.std(returns)])
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
     words = "-m", "ppo", "train", "CartPole-v1", "--steps", "4096", "--eval-episodes", 0
@@ -80,6 +76,7 @@ def test_a_terminal_gets_a_live_bar():
         ("train --env CartPole-v1 --lr -1e-3", "lr must be at least 0"),
         ("train --env CartPole-v1 --steps", "expected one argument"),
         ("train --env CartPole-v1 --config none.toml", "can't read none.toml"),
+        ("train Taxi-v4 --env CartPole-v1", "didn't expect 'Taxi-v4'"),
         ("train --resume nowhere", "there is no run"),
         ("evaluate --episode 3", "Did you mean --episodes?"),
         ("evaluate --episodes 0", "at least 1"),
