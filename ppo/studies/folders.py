@@ -4,20 +4,35 @@ import contextlib
 import shutil
 import signal
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from gymnasium.vector import VectorEnv
 
+from ppo.config.files import record, write_settings
+from ppo.config.settings import Config
 from ppo.errors import InputError, RunError, notice
+from ppo.interfaces import Settings
 from ppo.runs.folder import RunFolder
+from ppo.runs.opening import Request, writing_in
 from ppo.runs.ranks import is_launched
 from ppo.runs.signals import SignalGuard
-from ppo.storage.locations import LAST, seed_folders
+from ppo.storage.locations import CONFIG, LAST, seed_folders
 from ppo.vector.parallel import parallelEnv
 
 
-def refuse_live_envs(given: dict[str, Any]) -> None:
+def create_folder(request: Request, config: Config, stack: contextlib.ExitStack) -> RunFolder:
+    folder = RunFolder.create(request.out, config.subject)
+    stack.callback(folder.close)
+    stack.enter_context(_discarding_if_refused(folder))
+    write_config(folder, CONFIG, record(config))
+    return folder
+
+
+def write_config(folder: RunFolder, name: str, settings: Settings) -> None:
+    with writing_in(folder.name):
+        write_settings(folder.path / name, settings)
+
+
+def refuse_live_envs(given: Settings) -> None:
     if is_launched():
         raise InputError("seeds and trials share one machine's cores: start without torchrun.")
     if isinstance(given.get("env"), parallelEnv | VectorEnv):
@@ -40,15 +55,15 @@ def stopping_on_signals(resume_command: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def discarding_if_refused(folder: RunFolder, is_new: bool) -> Iterator[None]:
+def _discarding_if_refused(folder: RunFolder) -> Iterator[None]:
     """Wrong input that showed before anything was learned leaves no folder behind."""
     try:
         yield
     except (InputError, RunError):
-        runs: list[Path] = seed_folders(folder.path)
-        if is_new and folder.created and not any((run / LAST).exists() for run in runs):
+        runs = seed_folders(folder.path)
+        if folder.created and not any((run / LAST).exists() for run in runs):
             folder.close()
             shutil.rmtree(folder.path, ignore_errors=True)
-        elif is_new and not runs:
+        elif not runs:
             folder.discard()
         raise

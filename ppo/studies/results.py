@@ -3,11 +3,15 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ppo.report.progress import duration, score
+from ppo.report.progress import duration, in_notebook, score
 from ppo.report.statistics import bootstrap_interval, interquartile_mean
+from ppo.runs.commands import command, resume_command
 from ppo.studies.jobs import SeedResult
+
+if TYPE_CHECKING:
+    from ppo.report.chart import Chart
 
 
 @dataclass
@@ -35,14 +39,14 @@ class RunSet:
         low, high = bootstrap_interval(self.returns)
         return float(low), float(high)
 
-    def plot(self, *others: Any, **options: Any) -> Any:
+    def plot(self, *others: object, **options: Any) -> "Chart":
         """`ppo.plot` of this set, and of any others."""
         from ppo.report.plotting import plot
 
         return plot(self, *others, **options)
 
 
-def seed_lines(results: RunSet) -> list[str]:
+def summary(results: RunSet) -> str:
     lines = []
     for run in results.runs:
         earned = "" if run.eval_return is None else f"return {score(run.eval_return)}, "
@@ -55,4 +59,8 @@ def seed_lines(results: RunSet) -> list[str]:
             f"Interquartile mean of {len(results.returns)} seeds: {score(results.iqm)} "
             f"(95% bootstrap interval {low} to {high})"
         )
-    return lines
+    lines.append(f"Saved in {results.dir}")
+    if any(run.status in ("failed", "paused", "stopped") for run in results.runs):
+        lines.append(f"Resume:  {resume_command(results.dir)}")
+    plot = f"ppo.plot({str(results.dir)!r})" if in_notebook() else command("plot", results.dir)
+    return "\n".join([*lines, f"Plot:    {plot}"])

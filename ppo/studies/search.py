@@ -1,10 +1,11 @@
 """The settings that tuning tries."""
 
-from typing import Any
+from optuna import Trial
 
 from ppo.config.settings import Config
+from ppo.interfaces import Numbers
 
-CHOICES: dict[str, Any] = {
+CHOICES: dict[str, tuple[float, ...]] = {
     "rollout_length": (64, 128, 256, 512, 1024),
     "minibatch_size": (64, 128, 256, 512),
     "epochs": (4, 10, 20),
@@ -17,7 +18,7 @@ SEARCHED = {label.removeprefix("1 - ") for label in (*CHOICES, *LOG_RANGES)}
 LEAST_UPDATES = 8  # or a trial would show nothing
 
 
-def propose(trial: Any, base: Config, fixed: set[str]) -> dict[str, Any]:
+def propose(trial: Trial, base: Config, fixed: set[str]) -> Numbers:
     """Values for the searched settings, but for those that the user has fixed."""
     values = {
         name: trial.suggest_categorical(name, options)

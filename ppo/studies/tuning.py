@@ -1,32 +1,31 @@
 """Search for good settings with Optuna, and check the winner on fresh seeds."""
 
 import contextlib
+import importlib.util
 import math
-import os
-import threading
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ppo.config.files import read_settings, record, write_settings
+from ppo.config.files import read_settings, record
 from ppo.config.parsing import count
-from ppo.config.settings import parse_settings, parse_value
-from ppo.errors import InputError, RunError, notice
+from ppo.config.settings import flag, parse_settings, parse_value
+from ppo.errors import InputError, RunError, missing_package, notice
+from ppo.interfaces import EnvSource, Numbers, PathLike
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
 from ppo.runs.commands import command
-from ppo.runs.opening import Request, writing_in
+from ppo.runs.opening import Request
 from ppo.storage.locations import TUNED
-from ppo.studies.folders import discarding_if_refused, refuse_live_envs, stopping_on_signals
+from ppo.studies.folders import refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import score_settings
-from ppo.studies.search import propose
-from ppo.studies.study import Study, open_study
 from ppo.utils.importing import name_of
 from ppo.utils.seeds import derive_seed
 
-PathLike = str | os.PathLike[str]
-DEFAULT_TRIALS = 20
+if TYPE_CHECKING:
+    from ppo.studies.study import Study
 
 
 @dataclass
@@ -35,14 +34,14 @@ class Tuning:
 
     dir: Path
     config: Path  # the file for --config
-    settings: dict[str, Any]  # the winner's, where they were searched
+    settings: Numbers  # the winner's, where they were searched
     trials: int
     returns: list[float]
     baseline_returns: list[float]
 
 
 def tune(
-    env: Any = None,
+    env: EnvSource = None,
     *,
     trials: int | str | None = None,
     check_seeds: int | str = 3,
@@ -51,7 +50,7 @@ def tune(
     resume: PathLike | bool = False,
     no_preset: bool = False,
     quiet: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Tuning:
     """Try `trials` settings in all. Any setting that is given stays fixed.
 
@@ -63,10 +62,13 @@ def tune(
     refuse_live_envs(given)
     wanted = None if trials is None else parse_value("trials", trials, count(1, 10**6))
     checks = parse_value("check_seeds", check_seeds, count(1, 1000))
+    if importlib.util.find_spec("optuna") is None:
+        raise missing_package("tuning", "optuna")
+    from ppo.studies.study import open_study
+
     with contextlib.ExitStack() as stack:
         study = open_study(Request(given, out, resume, not no_preset), stack)
-        folder, total = study.folder, study.total_trials(wanted, DEFAULT_TRIALS)
-        stack.enter_context(discarding_if_refused(folder, not resume))
+        folder, total = study.folder, study.total_trials(wanted)
         stack.enter_context(stopping_on_signals(command("tune", "--resume", folder.name)))
         pool = stack.enter_context(JobPool(max(total, 2 * checks)))
         if not quiet:
@@ -78,27 +80,22 @@ def tune(
         winner = study.winner()
         returns, baseline = _check(study, pool, winner, checks)
         kept = winner if mean(returns) >= mean(baseline) else {}
-        with writing_in(folder.name):
-            write_settings(folder.path / TUNED, record(study.base) | kept | {"seed": None})
+        write_config(folder, TUNED, record(study.base) | kept | {"seed": None})
         result = Tuning(folder.name, folder.name / TUNED, winner, study.done(), returns, baseline)
     if not quiet:
         say(_summary(result))
     return result
 
 
-def _search(study: Study, pool: JobPool, total: int, quiet: bool) -> None:
-    asking = threading.Lock()
-
+def _search(study: "Study", pool: JobPool, total: int, quiet: bool) -> None:
     def run_trial(_: int) -> str:
-        with asking:
-            trial, is_baseline = study.ask()
-            values = {} if is_baseline else propose(trial, study.base, study.fixed)
+        trial, values = study.ask()
         seed = derive_seed(study.base.seed, "trial", trial.number)
         try:
-            earned = score_settings(pool, study.base, values, seed, study.pruner(trial))
+            earned = score_settings(pool, study.base, values, seed, partial(study.is_behind, trial))
         except (InputError, RunError) as error:
             # The baseline's failure is the environment's or the user's, and would be every trial's.
-            if is_baseline:
+            if not values:
                 raise
             study.tell(trial, values, math.nan)
             notice(f"warning: trial {trial.number} failed: {error}")
@@ -112,21 +109,21 @@ def _search(study: Study, pool: JobPool, total: int, quiet: bool) -> None:
             say(line)
 
 
-def _check(study: Study, pool: JobPool, winner: dict[str, Any], seeds: int) -> list[list[float]]:
+def _check(study: "Study", pool: JobPool, winner: Numbers, repeats: int) -> list[list[float]]:
     """The returns of the winner and of the baseline, on the same fresh seeds."""
+    seeds = [derive_seed(study.base.seed, "check", k) for k in range(repeats)]
+    key = "check of {} on seed {}".format  # under which the study stores a score
+    jobs = {
+        key(_flags(values), seed): partial(score_settings, pool, study.base, values, seed)
+        for seed in seeds
+        for values in ({}, winner)
+    }
+    scores = dict(pool.each(lambda name: study.remembered(name, jobs[name]), jobs))
+    return [[scores[key(_flags(values), seed)] for seed in seeds] for values in (winner, {})]
 
-    def earned(job: tuple[bool, int]) -> float:
-        values, seed = winner if job[0] else {}, derive_seed(study.base.seed, "check", job[1])
-        key = f"check of {_flags(values)} on seed {seed}"
-        return study.remembered(key, lambda: score_settings(pool, study.base, values, seed))
 
-    jobs = [(tuned, k) for k in range(seeds) for tuned in {False, bool(winner)}]
-    scores = dict(pool.each(earned, jobs))
-    return [[scores[tuned, k] for k in range(seeds)] for tuned in (bool(winner), False)]
-
-
-def _flags(values: dict[str, Any]) -> str:
-    words = (f"--{name.replace('_', '-')} {value:g}" for name, value in sorted(values.items()))
+def _flags(values: Numbers) -> str:
+    words = (f"{flag(name)} {value:g}" for name, value in sorted(values.items()))
     return " ".join(words) or "(the untuned settings)"
 
 

@@ -19,7 +19,7 @@ import ppo
 from ppo import InputError
 from ppo.report.statistics import bootstrap_interval, interquartile_mean
 from ppo.runs.opening import Request
-from ppo.studies.search import propose
+from ppo.studies.jobs import Report
 from ppo.studies.study import open_study
 
 UNSEEDED = {name: value for name, value in SMALL.items() if name != "seed"}
@@ -40,6 +40,7 @@ def test_the_interval_is_scipys():
     assert bootstrap_interval(values) == pytest.approx(theirs.confidence_interval, abs=0.06)
 
 
+@pytest.mark.slow
 def test_a_set_outlives_failed_seeds_and_resumes_to_the_runs_of_each_seed_alone(capsys, no_curve):
     def sabotage(run):
         if run.config.seed == 5 and run.steps == 128:
@@ -65,6 +66,7 @@ def test_a_set_outlives_failed_seeds_and_resumes_to_the_runs_of_each_seed_alone(
     assert "Seed 8: return" in printed and "Interquartile mean of 4 seeds" in printed
 
 
+@pytest.mark.slow
 def test_a_signal_saves_every_seed_and_leaves_no_process():
     flags = "--env toys:Slow --seeds 2 --num-envs 1 --rollout-length 8 --out set --eval-episodes 1"
     process = start(ROOT / "train.py", *flags.split())
@@ -77,15 +79,20 @@ def test_a_signal_saves_every_seed_and_leaves_no_process():
     assert family and all(is_gone(child.pid) for child in family)
 
 
+@pytest.mark.slow
 def test_the_stored_set_of_format_1_resumes_from_the_command_line():
     shutil.copytree(ROOT / "tests/fixtures/set-v1", "set")
     status, output, errors = finish(start(ROOT / "train.py", "--resume", "set", "--json"))
     assert status == 0, errors
     result = json.loads(output)
     assert [(run["seed"], run["steps"]) for run in result["runs"]] == [(0, 128), (1, 128)]
-    assert result["interval"][0] <= result["iqm"] <= result["interval"][1]
+    # Of two seeds, a quarter of the resamples hold only the lower, and a quarter the higher.
+    returns = sorted(run["eval_return"] for run in result["runs"])
+    assert result["interval"] == pytest.approx(returns)
+    assert result["iqm"] == pytest.approx(np.mean(returns))
 
 
+@pytest.mark.slow
 def test_a_finished_set_takes_more_seeds_though_its_steps_were_rounded(capfd):
     ppo.train(Match, steps=100, seeds=1, out="set", **SMALL)
     runs = ppo.train(Match, resume="set", seeds=2, quiet=True).runs
@@ -93,6 +100,7 @@ def test_a_finished_set_takes_more_seeds_though_its_steps_were_rounded(capfd):
     assert not capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_wrong_name_is_refused_once_and_leaves_no_folder():
     with pytest.raises(InputError, match="Did you mean CartPole-v1"):
         ppo.train("CartPol-v1", seeds=4, out="set", quiet=True)
@@ -104,9 +112,8 @@ def test_a_trial_is_pruned_once_it_is_behind_the_median():
         study = open_study(Request({"env": "CartPole-v1"}, "study", False, True), stack)
 
         def verdicts(earned):
-            trial, _ = study.ask()
-            settings = propose(trial, study.base, study.fixed)
-            found = [study.pruner(trial)((steps, 100, earned)) for steps in (30, 40, 100)]
+            trial, settings = study.ask()
+            found = [study.is_behind(trial, Report(steps, 100, earned)) for steps in (30, 40, 100)]
             study.tell(trial, settings, None if any(found) else earned)
             return found
 
@@ -116,6 +123,7 @@ def test_a_trial_is_pruned_once_it_is_behind_the_median():
         assert study.done() == 6
 
 
+@pytest.mark.slow
 def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_curve):
     import optuna
 
