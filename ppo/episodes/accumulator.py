@@ -1,15 +1,15 @@
 """Gather the steps of many interleaved episodes."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.rollout import Rollout, Source
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError, suggest
 from ppo.networks.batches import to_numpy
-from ppo.utils.nested import map_leaves, rows
+from ppo.utils.nested import Nested, map_leaves, rows
 from ppo.vector.buffer import own_info
 
 FIELDS = "obs", "acts", "rews", "infos"
@@ -19,10 +19,10 @@ class TrajectoryAccumulator:
     """Holds one unfinished episode for each key, such as an environment's index."""
 
     def __init__(self) -> None:
-        self._partial: dict[Hashable, dict[str, list[Any]]] = {}
+        self._partial: dict[Hashable, dict[str, list[Nested]]] = {}
         self._next_tick: int | None = None
 
-    def add_step(self, step: Mapping[str, Any], key: Hashable = None) -> None:
+    def add_step(self, step: Mapping[str, Nested], key: Hashable = None) -> None:
         """Add `obs` after a reset, and `acts`, `rews`, `obs` and maybe `infos` after a step.
 
         The values are copied, so an environment may reuse its arrays.
@@ -53,12 +53,13 @@ class TrajectoryAccumulator:
         Pass successive rollouts to get episodes that span them. Actions are those that the
         environment got. Of the infos, a rollout keeps only the numbers in each episode's last.
         """
-        buffer, env_info, lengths, first_tick = rollout.source
-        observations, actions = env_info[:2]
-        endings = {ending[:2]: ending for ending in buffer.events.endings}
+        source = source_of(rollout)
+        buffer, first_tick = source.buffer, source.ticks_before
+        observations, actions = source.env_info.observations, source.env_info.actions
+        endings = {(ending.t, ending.env): ending for ending in buffer.events.endings}
         acts = [actions.to_batch(actions.bound(step)) for step in buffer.actions]
         for i in range(buffer.num_envs):  # what is held is stale after a reset or a skipped rollout
-            if first_tick != self._next_tick or not lengths[i]:
+            if first_tick != self._next_tick or not source.lengths_before[i]:
                 self._partial.pop(i, None)
         self._next_tick = first_tick + buffer.length
         finished = []
@@ -74,9 +75,15 @@ class TrajectoryAccumulator:
             step |= {"rews": buffer.rewards[t, i], "infos": ending.numbers if ending else {}}
             self.add_step(step, i)
             if ending:
-                finished.append(self.finish_trajectory(i, buffer.terminated[t, i]))
+                finished.append(self.finish_trajectory(i, bool(buffer.terminated[t, i])))
         return finished
 
 
-def _own(value: Any) -> np.ndarray:
+def source_of(rollout: Rollout) -> Source:
+    if rollout.source is None:
+        raise InputError("only a rollout from collect_trajectories can be cut into steps.")
+    return rollout.source
+
+
+def _own(value: ArrayLike) -> np.ndarray:
     return to_numpy(value).copy()

@@ -1,14 +1,17 @@
 """Experience, the model fitted to it, and the planner that uses the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from ppo.algorithm.rollout import Rollout
 from ppo.config.settings import DEFAULTS, parse_argument
+from ppo.interfaces import Action, Numbers, Observation, State
+from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
@@ -31,36 +34,33 @@ class ModelTrainer:
         self.model, self.buffer, self._plans = model, ReplayBuffer(capacity), plans
         self._seed = derive_seed(seed, "knowledge")  # the word is part of every seeded result
 
-    def fit(self, new_rows: int) -> dict[str, float]:
+    def fit(self, new_rows: int) -> Numbers:
         steps = min(max(STEPS_PER_ROW * new_rows, LEAST_STEPS), MOST_STEPS)
+        seed = self.seed("fit")
         return train_predict_model(
-            self.buffer,
-            self.model,
-            max_steps=steps,
-            for_planning=self._plans,
-            seed=self.seed("fit"),
+            self.buffer, self.model, max_steps=steps, for_planning=self._plans, seed=seed
         )
 
     def seed(self, purpose: str, *numbers: int) -> int:
         return derive_seed(self._seed, purpose, int(self.model.fits), *numbers)
 
     @contextlib.contextmanager
-    def learning(self, rollout: Rollout) -> Iterator[dict[str, float]]:
+    def learning(self, rollout: Rollout) -> Iterator[Numbers]:
         """Take in a rollout and fit. An error, here or in the block, takes both back."""
-        before = self.state()
+        before = self.state_dict()
         try:
             self.buffer.push_rollout(rollout)
             yield self.fit(rollout.rewards.size)
         except BaseException:
-            self.restore(before)
+            self.load_state_dict(before)
             raise
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"buffer": self.buffer.state_dict(), **self.model.checkpoint_content()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.buffer.load_state_dict(state["buffer"])
-        self.model._load(state["ensemble"])
+        self.model.load_state_dict(map_leaves(torch.tensor, state["ensemble"]["weights"]))
 
 
 class MBAgent:
@@ -74,7 +74,7 @@ class MBAgent:
         action_space: spaces.Space,
         *,
         members: int = DEFAULTS.members,
-        model_hidden: Any = DEFAULTS.model_hidden,
+        model_hidden: Sequence[int] = DEFAULTS.model_hidden,
         seed: int | None = None,
         **planning: Any,
     ) -> None:
@@ -86,7 +86,7 @@ class MBAgent:
         self.buffer = self._trainer.buffer
         self.policy = MPCPolicy(self.model, seed=seed, **planning)
 
-    def update(self, rollout: Rollout | None = None, progress: float = 0.0) -> dict[str, float]:
+    def update(self, rollout: Rollout | None = None, progress: float = 0.0) -> Numbers:
         """Add a rollout to the buffer and fit the model. With none, fit what the buffer holds."""
         if rollout is None:
             return self._trainer.fit(len(self.buffer))
@@ -94,19 +94,19 @@ class MBAgent:
             self._reseed()
             return metrics
 
-    def predict(self, obs: Any, deterministic: bool = True) -> Any:
+    def predict(self, obs: Observation, deterministic: bool = True) -> Action:
         return self.policy.predict(obs)
 
     def reset(self) -> None:
         self.policy.reset()
 
     def _reseed(self) -> None:
-        self.policy._rng = np.random.default_rng(self._trainer.seed("planning"))
+        self.policy.rng = np.random.default_rng(self._trainer.seed("planning"))
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._trainer.state()
+    def state_dict(self) -> State:
+        return self._trainer.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._trainer.restore(state)
+    def load_state_dict(self, state: State) -> None:
+        self._trainer.load_state_dict(state)
         if self.model.fits:
             self._reseed()

@@ -1,17 +1,20 @@
 """Transitions in arrays."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike as Batch
 
 from ppo.algorithm.rollout import Rollout
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
+from ppo.episodes.accumulator import source_of
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError
+from ppo.interfaces import Action, Observation, State
 from ppo.networks.batches import to_numpy
-from ppo.world.spaces import finite
+from ppo.world.spaces import NO_MASKS, finite
 
 
 class Transitions(NamedTuple):
@@ -34,16 +37,18 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._pushed, self.capacity)
 
-    def push(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminal: Any) -> None:
+    def push(
+        self, obs: Observation, action: Action, reward: float, next_obs: Observation, terminal: bool
+    ) -> None:
         """Add one transition."""
         self.push_batch(*(to_numpy(x)[None] for x in (obs, action, reward, next_obs, terminal)))
 
     def push_batch(
-        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, terminals: Any
+        self, obs: Batch, actions: Batch, rewards: Batch, next_obs: Batch, terminals: Batch
     ) -> None:
         """Add transitions, one a row. If anything is wrong with them, none is added."""
         batch = self._checked([obs, actions, rewards, next_obs, terminals])
-        rows = len(batch[0])
+        rows = len(batch.obs)
         self._make_room(batch, min(self._pushed + rows, self.capacity))
         places = (self._pushed + np.arange(rows)[-self.capacity :]) % self.capacity
         for array, values in zip(self._arrays, batch, strict=True):
@@ -52,17 +57,16 @@ class ReplayBuffer:
 
     def push_rollout(self, rollout: Rollout) -> None:
         """Add a rollout's steps, with the actions as the environments got them."""
-        buffer, env_info = rollout.source[:2]
         if rollout.masks is not None:
-            raise InputError("a learned model can't follow action masks. Use plain PPO.")
-        after, valid = buffer.obs[0][1:].copy(), rollout.valid
-        for ending in buffer.events.endings:
+            raise InputError(NO_MASKS)
+        source = source_of(rollout)
+        steps, layout, valid = source.buffer, source.env_info.actions, rollout.valid
+        before, after = steps.obs[0][:-1], steps.obs[0][1:].copy()
+        for ending in steps.events.endings:
             after[ending.t, ending.env] = ending.obs[0]
-        actions = env_info.actions.to_batch(env_info.actions.bound(buffer.actions[valid]))
-        self.push_batch(
-            buffer.obs[0][:-1][valid], actions, buffer.rewards[valid], after[valid],
-            buffer.terminated[valid],
-        )  # fmt: skip
+        actions = layout.to_batch(layout.bound(steps.actions[valid]))
+        rewards, terminals = steps.rewards[valid], steps.terminated[valid]
+        self.push_batch(before[valid], actions, rewards, after[valid], terminals)
 
     def push_episodes(self, episodes: Iterable[Trajectory]) -> None:
         for index, episode in enumerate(episodes):
@@ -84,24 +88,24 @@ class ReplayBuffer:
             raise InputError("the replay buffer is empty.")
         return Transitions(*(array[: len(self)] for array in self._arrays))
 
-    def _checked(self, given: list[Any]) -> list[np.ndarray]:
-        names = Transitions._fields
-        batch = [finite(values, name) for name, values in zip(names, given, strict=True)]
-        if to_numpy(given[1]).dtype.kind in "iu":
-            batch[1] = to_numpy(given[1]).astype(np.int64)
-        for k in (2, 4):  # a column is as good as a vector
-            batch[k] = batch[k][:, 0] if batch[k].shape[1:] == (1,) else batch[k]
-        batch[4] = batch[4] != 0
-        obs, actions = (array.shape[1:] for array in (self._arrays or batch)[:2])
-        rows = batch[0].shape[:1] or (1,)
-        for name, array, shape in zip(names, batch, (obs, actions, (), obs, ()), strict=True):
+    def _checked(self, given: list[Batch]) -> Transitions:
+        names, raw = Transitions._fields, Transitions(*map(to_numpy, given))
+        obs, actions, rewards, next_obs, terminals = map(finite, raw, names)
+        if raw.actions.dtype.kind in "iu":
+            actions = raw.actions.astype(np.int64)
+        # A column is as good as a vector.
+        rewards, terminals = (x[:, 0] if x.shape[1:] == (1,) else x for x in (rewards, terminals))
+        batch = Transitions(obs, actions, rewards, next_obs, terminals != 0)
+        like, rows = Transitions(*self._arrays or batch), obs.shape[:1] or (1,)
+        shapes = like.obs.shape[1:], like.actions.shape[1:], (), like.obs.shape[1:], ()
+        for name, array, shape in zip(names, batch, shapes, strict=True):
             if array.shape != rows + shape:
                 raise InputError(f"got {name} of shape {array.shape}, where {rows + shape} is due.")
         return batch
 
-    def _make_room(self, batch: list[np.ndarray], rows: int) -> None:
+    def _make_room(self, batch: Transitions, rows: int) -> None:
         self._arrays = self._arrays or [values[:0] for values in batch]
-        if batch[1].dtype.kind == "f":  # the first actions may have been whole by chance
+        if batch.actions.dtype.kind == "f":  # the first actions may have been whole by chance
             self._arrays[1] = self._arrays[1].astype(np.float32, copy=False)
         if rows > (room := len(self._arrays[0])):
             extra = min(max(rows, 2 * room), self.capacity) - room
@@ -110,8 +114,8 @@ class ReplayBuffer:
                 for array in self._arrays
             ]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"arrays": [array[: len(self)] for array in self._arrays], "pushed": self._pushed}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._arrays, self._pushed = list(state["arrays"]), state["pushed"]

@@ -2,23 +2,26 @@
 
 import itertools
 import math
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ppo.config.parsing import count
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.errors import InputError
+from ppo.interfaces import PathLike, State
+from ppo.networks.batches import to_numpy
 from ppo.networks.normalizers import Normalizer
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive
 from ppo.storage.checkpoint import describe_weights, save
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
+from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
 from ppo.world.spaces import WorldSpaces
 from ppo.world.terminal_value import TerminalValue
@@ -58,7 +61,7 @@ class Ensemble(nn.Module):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self._spaces = world = WorldSpaces(observation_space, action_space)
+        self.spaces = world = WorldSpaces(observation_space, action_space)
         self.observation_space, self.action_space = world.observations, world.actions
         self.members = parse_argument("members", members)
         elites = math.ceil(0.6 * self.members) if elites is None else elites
@@ -67,21 +70,17 @@ class Ensemble(nn.Module):
         # A target is the change in state and then the reward.
         self.inputs = Normalizer(world.obs_size + world.action_size)
         self.targets = Normalizer(world.obs_size + 1)
-        sizes = [world.obs_size + world.action_size, *self.hidden, 2 * (world.obs_size + 1) + 1]
         rng = torch.Generator().manual_seed(derive_seed(parse_argument("seed", seed), "ensemble"))
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in itertools.pairwise(sizes):
-            self.weights.append(
-                torch.randn(self.members, inputs, outputs, generator=rng) / math.sqrt(inputs)
-            )
+        for inputs, outputs in _layer_shapes(world, self.hidden):
+            normal = torch.randn(self.members, inputs, outputs, generator=rng)
+            self.weights.append(normal / math.sqrt(inputs))
             self.biases.append(torch.zeros(self.members, 1, outputs))
+        # The name is a key in stored files.
         self.outlook = TerminalValue(world.obs_size, derive_seed(rng.initial_seed(), "outlook"))
         self.register_buffer("elites", torch.arange(elites))
         self.register_buffer("fits", torch.zeros((), dtype=torch.int64))
-        for name, bound in [
-            ("lowest", world.observations.low),
-            ("highest", world.observations.high),
-        ]:
+        for name, bound in ("lowest", world.observations.low), ("highest", world.observations.high):
             self.register_buffer(name, torch.tensor(bound.ravel()).float(), persistent=False)
 
     def forward(self, features: Tensor, layers: Layers | None = None) -> Tensor:
@@ -92,27 +91,26 @@ class Ensemble(nn.Module):
         return torch.baddbmm(bias, features, weight)
 
     @torch.no_grad()
-    def predict(self, obs: Any, actions: Any) -> Prediction:
+    def predict(self, obs: ArrayLike, actions: ArrayLike) -> Prediction:
         """Each elite's mean prediction for a batch."""
-        states, outputs = self._ask(obs, actions)
-        change = self._targets(outputs)
-        next_obs = self._advance(states, change)
-        return Prediction(
-            next_obs.reshape(*next_obs.shape[:2], *self.observation_space.shape).cpu().numpy(),
-            change[..., -1].cpu().numpy(),
-            outputs[..., -1].sigmoid().cpu().numpy(),
-        )
+        elites = Elites(self)
+        states, outputs = elites.ask(obs, actions)
+        targets = elites.targets(outputs)
+        next_obs = to_numpy(elites.advance(states, targets))
+        next_obs = next_obs.reshape(*next_obs.shape[:2], *self.observation_space.shape)
+        return Prediction(next_obs, *map(to_numpy, (targets[..., -1], outputs[..., -1].sigmoid())))
 
     @torch.no_grad()
-    def uncertainty(self, obs: Any, actions: Any) -> np.ndarray:
+    def uncertainty(self, obs: ArrayLike, actions: ArrayLike) -> np.ndarray:
         """How far the elites disagree on each row, in standard deviations of the reward."""
-        return self._disagreement(self._ask(obs, actions)[1]).cpu().numpy()
+        elites = Elites(self)
+        return elites.disagreement(elites.ask(obs, actions)[1])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         save(self, path)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Ensemble":
+    def load(path: PathLike) -> "Ensemble":
         """The model in a file, or that of a run which learned one."""
         path = find_checkpoint(path)
         content = read_archive(path, CHECKPOINT)
@@ -121,78 +119,77 @@ class Ensemble(nn.Module):
             raise InputError(f"{path} holds no learned model.")
         return build_ensemble(found)
 
-    def _ask(self, obs: Any, actions: Any) -> tuple[Tensor, Tensor]:
-        """Flat states, and the elites' outputs for them."""
-        flat = self._spaces.read_obs(obs)
-        states = self._here(flat)
-        codes = self._encode(self._spaces.read_actions(actions, len(flat)))
-        features = self.inputs(torch.cat([states, codes], dim=1))
-        return states, self(features.expand(len(self.elites), -1, -1), self._elite_layers())
-
-    def _standardized(self, states: Tensor) -> Tensor:
-        size = self._spaces.obs_size
-        return (states - self.inputs.shift[:size]) / self.inputs.scale[:size]
-
-    def _elite_layers(self) -> Layers:
-        pairs = zip(self.weights, self.biases, strict=True)
-        return [(weight[self.elites], bias[self.elites]) for weight, bias in pairs]
-
-    def _encode(self, flat: np.ndarray) -> Tensor:
-        """(..., width) actions as the networks take them: one-hot, or the numbers themselves."""
-        if self._spaces.is_discrete:
-            choices = self.action_space.start + np.arange(self.action_space.n)
-            flat = flat == choices
-        return self._here(flat)
-
-    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Standardized means and log stds, and the logits."""
-        means, raw = outputs[..., :-1].chunk(2, dim=-1)
-        return means, raw.clamp(LEAST_LOG_STD, MOST_LOG_STD), outputs[..., -1]
-
-    def _targets(self, outputs: Tensor) -> Tensor:
-        """Targets in their own units. One that has never varied is predicted exactly."""
-        means = outputs[..., : len(self.targets.shift)]
-        return torch.addcmul(self.targets.shift, means, self._spread())
-
-    def _spread(self) -> Tensor:
-        return self.targets.var.sqrt().float()
-
-    def _advance(self, states: Tensor, targets: Tensor) -> Tensor:
-        return (states + targets[..., :-1]).clamp(self.lowest, self.highest)
-
-    def _disagreement(self, outputs: Tensor) -> Tensor:
-        """From (elites, ..., outputs): the root mean square over targets of the elites' spread."""
-        means = self._split(outputs)[0]
-        spread = (means - means.mean(0)).square().mean((0, -1)).sqrt()
-        return spread * self.targets.scale[-1]
-
-    def _here(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.lowest.device)
-
-    def checkpoint_content(self) -> dict[str, Any]:
-        return {
-            "ensemble": {
-                "observation_space": encode_space(self.observation_space),
-                "action_space": encode_space(self.action_space),
-                "members": self.members,
-                "hidden": list(self.hidden),
-                "weights": describe_weights(self.state_dict()),
-            }
+    def checkpoint_content(self) -> State:
+        description = {
+            "observation_space": encode_space(self.observation_space),
+            "action_space": encode_space(self.action_space),
+            "members": self.members,
+            "hidden": list(self.hidden),
+            "weights": describe_weights(self.state_dict()),
         }
-
-    def _load(self, description: dict[str, Any]) -> None:
-        self.load_state_dict({k: torch.tensor(v) for k, v in description["weights"].items()})
+        return {"ensemble": description}
 
 
-def build_ensemble(description: dict[str, Any]) -> Ensemble:
-    weights, hidden = description["weights"], list(description["hidden"])
+class Elites:
+    """The arithmetic of a prediction, by an ensemble's elites as they are now."""
+
+    def __init__(self, model: Ensemble) -> None:
+        pairs = zip(model.weights, model.biases, strict=True)
+        self._model, self._layers = model, [(w[model.elites], b[model.elites]) for w, b in pairs]
+
+    def ask(self, obs: ArrayLike, actions: ArrayLike) -> tuple[Tensor, Tensor]:
+        """A batch's flat states, and the outputs for it."""
+        model, world = self._model, self._model.spaces
+        states = tensor_for(model, world.read_obs(obs))
+        codes = tensor_for(model, world.encode(world.read_actions(actions, len(states))))
+        return states, self.outputs(states, codes)
+
+    def outputs(self, states: Tensor, codes: Tensor) -> Tensor:
+        """(elites, rows, outputs), from rows that they share or from each elite's own."""
+        features = self._model.inputs(torch.cat([states, codes], dim=-1))
+        return self._model(features.expand(len(self._model.elites), -1, -1), self._layers)
+
+    def targets(self, outputs: Tensor) -> Tensor:
+        """Targets in their own units. One that has never varied is predicted exactly."""
+        shift, variance = self._model.targets.shift, self._model.targets.var
+        return torch.addcmul(shift, outputs[..., : len(shift)], variance.sqrt().float())
+
+    def advance(self, states: Tensor, targets: Tensor) -> Tensor:
+        return (states + targets[..., :-1]).clamp(self._model.lowest, self._model.highest)
+
+    def disagreement(self, outputs: Tensor) -> np.ndarray:
+        """From (elites, ..., outputs): the root mean square over targets of the elites' spread."""
+        means, _, _ = split_outputs(outputs)
+        spread = (means - means.mean(0)).square().mean((0, -1)).sqrt()
+        return to_numpy(spread * self._model.targets.scale[-1])
+
+
+def split_outputs(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Standardized means and log stds, and the logits."""
+    means, raw = outputs[..., :-1].chunk(2, dim=-1)
+    return means, raw.clamp(LEAST_LOG_STD, MOST_LOG_STD), outputs[..., -1]
+
+
+def standardized(model: Ensemble, states: Tensor) -> Tensor:
+    size = model.spaces.obs_size
+    return (states - model.inputs.shift[:size]) / model.inputs.scale[:size]
+
+
+def tensor_for(model: Ensemble, values: np.ndarray) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=model.lowest.device)
+
+
+def _layer_shapes(world: WorldSpaces, hidden: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([world.obs_size + world.action_size, *hidden, 2 * world.obs_size + 3])
+
+
+def build_ensemble(description: State) -> Ensemble:
+    weights, hidden, members = (description[name] for name in ("weights", "hidden", "members"))
     pair = [decode_space(description[name]) for name in ("observation_space", "action_space")]
     # Sizes that the file's own weights don't bear out are refused before anything is allocated.
-    world, members = WorldSpaces(*pair), description["members"]
-    sizes = [world.obs_size + world.action_size, *hidden, 2 * world.obs_size + 3]
-    for k, shape in enumerate(itertools.pairwise(sizes)):
+    for k, shape in enumerate(_layer_shapes(WorldSpaces(*pair), hidden)):
         if np.shape(weights.get(f"weights.{k}")) != (members, *shape):
             raise InputError("the saved model is corrupt: its sizes are not those of its weights.")
     model = Ensemble(*pair, members=members, elites=len(weights["elites"]), hidden=hidden, seed=0)
-    model._load(description)
+    model.load_state_dict(map_leaves(torch.tensor, weights))
     return model

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from ppo.config.parsing import count, real
 from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError
+from ppo.interfaces import Numbers
 from ppo.networks.normalizers import Moments
 from ppo.utils.seeds import derive_seed
 from ppo.world.buffer import ReplayBuffer, Transitions
-from ppo.world.ensemble import Ensemble
+from ppo.world.ensemble import Ensemble, split_outputs, standardized, tensor_for
+from ppo.world.spaces import WorldSpaces
 
 STEPS_BETWEEN_CHECKS = 50
 LEAST_GAIN = 0.01  # by which a held-out loss must fall to count as progress
@@ -41,7 +43,7 @@ def train_predict_model(
     lr: float = 3e-3,
     for_planning: bool = True,
     seed: int | None = None,
-) -> dict[str, float]:
+) -> Numbers:
     """Go on fitting `model` to all of `env_pool`, and choose its elites.
 
     The held-out loss is checked every 50 steps. A check with no gain halves the learning rate,
@@ -52,11 +54,14 @@ def train_predict_model(
     size = parse_value("batch_size", batch_size, count(1))
     patience = parse_value("patience", patience, count(1))
     max_steps = parse_value("max_steps", max_steps, count(1))
-    training, held_out = _split(len(env_pool), parse_value("holdout", holdout, real(0, 0.9)))
+    training, held_out = _hold_out(len(env_pool), parse_value("holdout", holdout, real(0, 0.9)))
     rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "fitting"))
-    optimizer = torch.optim.Adam(_members(model), parse_argument("lr", lr), fused=True)
-    rows = _standardize(env_pool, model)
-    best = _Best(model, rows.take(np.tile(held_out, (model.members, 1))))
+    parameters = [*model.weights, *model.biases]  # those whose first axis is the members
+    optimizer = torch.optim.Adam(parameters, parse_argument("lr", lr), fused=True)
+    data = _flattened(env_pool.all(), model.spaces)
+    rows = _standardize(data, model)
+    unseen = rows.take(np.tile(held_out, (model.members, 1)))
+    best = _Best(parameters, _errors(model, unseen))
     steps = stale = 0
     try:
         while steps < max_steps and stale < patience:
@@ -64,30 +69,21 @@ def train_predict_model(
                 # Each member draws its own rows, which keeps them apart where data is thin.
                 _step(model, optimizer, rows.take(rng.choice(training, (model.members, size))))
                 steps += 1
-            stale = 0 if best.check() else stale + 1
+            stale = 0 if best.update(_errors(model, unseen)) else stale + 1
             optimizer.param_groups[0]["lr"] *= 0.5 if stale else 1
     finally:
         best.restore()
-    _calibrate_noise(model, best.held_out)
+    _calibrate_noise(model, unseen)
     model.elites.copy_(best.losses.argsort(stable=True)[: len(model.elites)])
     if for_planning:
-        _fit_outlook(env_pool.all(), model, int(rng.integers(2**62)))
+        flat = (tensor_for(model, obs) for obs in (data.obs, data.next_obs))
+        states, after = (standardized(model, tensor) for tensor in flat)
+        model.outlook.fit(data, states, after, int(rng.integers(2**62)))
     model.fits += 1
     return {"model_loss": best.losses[model.elites].mean().item(), "model_steps": steps}
 
 
-def _members(model: Ensemble) -> list[nn.Parameter]:
-    """The parameters whose first axis is the members."""
-    return [*model.weights, *model.biases]
-
-
-def _fit_outlook(data: Transitions, model: Ensemble, seed: int) -> None:
-    flat = (model._here(model._spaces.read_obs(obs)) for obs in (data.obs, data.next_obs))
-    states, following = map(model._standardized, flat)
-    model.outlook.fit(data, states, following, seed)
-
-
-def _split(rows: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+def _hold_out(rows: int, share: float) -> tuple[np.ndarray, np.ndarray]:
     """Evenly spread, and by a row's place, so that a later fit holds the same rows out."""
     everything = np.arange(rows)
     is_held = (everything + 1) * GOLDEN_RATIO % 1 < share
@@ -97,22 +93,26 @@ def _split(rows: int, share: float) -> tuple[np.ndarray, np.ndarray]:
     return everything[~is_held], held[:: 1 + len(held) // MOST_HELD_OUT]
 
 
-def _standardize(pool: ReplayBuffer, model: Ensemble) -> Rows:
-    """Set the model's normalizers from the pool, and pass its rows through them."""
-    data, world = pool.all(), model._spaces
+def _flattened(data: Transitions, world: WorldSpaces) -> Transitions:
+    """With observations and actions as the networks take them."""
     try:
         obs, after = world.read_obs(data.obs), world.read_obs(data.next_obs)
-        codes = model._encode(world.read_actions(data.actions, len(obs)))
+        codes = world.encode(world.read_actions(data.actions, len(obs)))
     except InputError as error:
         raise InputError(f"the buffer doesn't fit the model's spaces: {error}") from None
-    features = torch.cat([model._here(obs), codes], dim=1)
-    targets = model._here(np.column_stack([after - obs, data.rewards]))
+    return data._replace(obs=obs, actions=codes, next_obs=after)
+
+
+def _standardize(data: Transitions, model: Ensemble) -> Rows:
+    """Set the model's normalizers from the data, and pass its rows through them."""
+    features = tensor_for(model, np.column_stack([data.obs, data.actions]))
+    targets = tensor_for(model, np.column_stack([data.next_obs - data.obs, data.rewards]))
     for normalizer, values in [(model.inputs, features), (model.targets, targets)]:
         normalizer.count.zero_()
         normalizer.update(Moments.of(values.cpu().numpy()))
     # Not clipped as the features are: a rare large reward must keep its size.
     targets = (targets - model.targets.shift) / model.targets.scale
-    return Rows(model.inputs(features), targets, model._here(data.terminals))
+    return Rows(model.inputs(features), targets, tensor_for(model, data.terminals))
 
 
 def _losses(model: Ensemble, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -120,7 +120,7 @@ def _losses(model: Ensemble, rows: Rows) -> tuple[Tensor, Tensor]:
 
     One likelihood for both would let a member excuse a hard region as noisy, and never learn it.
     """
-    means, log_stds, logits = model._split(model(rows.features))
+    means, log_stds, logits = split_outputs(model(rows.features))
     squares = (means - rows.targets).square()
     ends = nn.functional.binary_cross_entropy_with_logits(logits, rows.terminals, reduction="none")
     noise = log_stds + 0.5 * squares.detach() * (-2 * log_stds).exp()
@@ -128,43 +128,43 @@ def _losses(model: Ensemble, rows: Rows) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
+def _errors(model: Ensemble, rows: Rows) -> Tensor:
+    return _losses(model, rows)[0]
+
+
+@torch.no_grad()
 def _calibrate_noise(model: Ensemble, held_out: Rows) -> None:
     """Give each member's noise the size of its errors on rows that it has not seen."""
-    means, log_stds, _ = model._split(model(held_out.features))
+    means, log_stds, _ = split_outputs(model(held_out.features))
     misfit = ((means - held_out.targets) / log_stds.exp()).square().mean(1, keepdim=True)
     _, bias = model.biases[-1][..., :-1].chunk(2, dim=-1)
     bias += 0.5 * misfit.clamp(min=1e-8).log()
 
 
+@torch.enable_grad()
 def _step(model: Ensemble, optimizer: torch.optim.Optimizer, rows: Rows) -> None:
-    with torch.enable_grad():
-        errors, noise = _losses(model, rows)
-        optimizer.zero_grad()
-        (errors + NOISE_WEIGHT * errors.detach() * noise).sum().backward()
+    errors, noise = _losses(model, rows)
+    optimizer.zero_grad()
+    (errors + NOISE_WEIGHT * errors.detach() * noise).sum().backward()
     optimizer.step()
 
 
 class _Best:
     """Each member's best weights so far."""
 
-    def __init__(self, model: Ensemble, held_out: Rows) -> None:
-        self.model, self.held_out = model, held_out
-        self.weights = [parameter.detach().clone() for parameter in _members(model)]
-        with torch.no_grad():
-            self.losses = _losses(model, held_out)[0]
+    def __init__(self, parameters: list[nn.Parameter], losses: Tensor) -> None:
+        self.losses, self._pairs = losses, [(p.detach().clone(), p) for p in parameters]
 
-    @torch.no_grad()
-    def check(self) -> bool:
+    def update(self, losses: Tensor) -> bool:
         """Whether any member has clearly improved."""
-        losses = _losses(self.model, self.held_out)[0]
         better, gained = losses < self.losses, losses < (1 - LEAST_GAIN) * self.losses
-        for kept, parameter in zip(self.weights, _members(self.model), strict=True):
-            kept[better] = parameter[better]
+        for kept, parameter in self._pairs:
+            kept[better] = parameter.detach()[better]
         self.losses = torch.where(better, losses, self.losses)
         return bool(gained.any())
 
     @torch.no_grad()
     def restore(self) -> None:
-        for kept, parameter in zip(self.weights, _members(self.model), strict=True):
+        for kept, parameter in self._pairs:
             parameter.copy_(kept)
             parameter.grad = None

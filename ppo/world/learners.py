@@ -1,11 +1,11 @@
 """PPO whose rollouts come from a learned model."""
 
 import copy
-from typing import Any
 
 from ppo.algorithm.ppo import PPO
 from ppo.algorithm.rollout import Rollout, collect_trajectories
 from ppo.config.settings import Config
+from ppo.interfaces import Numbers, State
 from ppo.vector.parallel import parallelEnv
 from ppo.world.agent import ModelTrainer
 
@@ -20,23 +20,23 @@ class ModelLearner:
         self.model, self.buffer = trainer.model, trainer.buffer
         self._trainer, self._imagined, self._config = trainer, imagined, config
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.ppo.state_dict() | self._trainer.state()
+    def state_dict(self) -> State:
+        return self.ppo.state_dict() | self._trainer.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.ppo.load_state_dict(state)
-        self._trainer.restore(state)
+        self._trainer.load_state_dict(state)
 
 
 class OfflineLearner(ModelLearner):
     """The run's own environments are the model."""
 
-    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+    def update(self, rollout: Rollout, progress: float) -> Numbers:
         metrics = self.ppo.update(rollout, progress)
         self._start_new_branches()
         return metrics
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         if self.policy.trained_steps:
             self._start_new_branches()
@@ -48,22 +48,21 @@ class OfflineLearner(ModelLearner):
 class BranchingLearner(ModelLearner):
     """Real rollouts teach the model, and branches from their states teach the policy."""
 
-    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
-        before = copy.deepcopy((self.policy.state_dict(), self.ppo.state_dict()))
+    def update(self, rollout: Rollout, progress: float) -> Numbers:
+        weights, optimizer = copy.deepcopy((self.policy.state_dict(), self.ppo.state_dict()))
         steps_before = self.policy.trained_steps
         try:
             with self._trainer.learning(rollout) as fit:
                 each = [self._improve(k, progress) for k in range(self._config.model_updates)]
         except BaseException:  # as with plain PPO, an update counts whole or not at all
-            self.policy.load_state_dict(before[0])
+            self.policy.load_state_dict(weights)
             self.policy.trained_steps = steps_before
-            self.ppo.load_state_dict(before[1])
+            self.ppo.load_state_dict(optimizer)
             raise
         return {name: sum(metrics[name] for metrics in each) / len(each) for name in each[0]} | fit
 
-    def _improve(self, turn: int, progress: float) -> dict[str, float]:
+    def _improve(self, turn: int, progress: float) -> Numbers:
         self._imagined.tracker.reseed(self._trainer.seed("branches", turn))
-        imagined = collect_trajectories(
-            self._imagined, self.policy, self._config.horizon, engine=self.engine
-        )
+        horizon = self._config.horizon
+        imagined = collect_trajectories(self._imagined, self.policy, horizon, engine=self.engine)
         return self.ppo.update(imagined, progress)

@@ -5,13 +5,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from gymnasium import Space
 
 from ppo.config.files import record
 from ppo.config.settings import Config, flag
 from ppo.episodes.storage import load_episodes
 from ppo.errors import InputError
 from ppo.inference.evaluation import evaluate
+from ppo.interfaces import Settings, UserCode
 from ppo.networks.fit import check_spaces
 from ppo.runs.method import Method
 from ppo.runs.run import Run
@@ -27,8 +29,10 @@ from ppo.world.learners import BranchingLearner, OfflineLearner
 from ppo.world.model_env import ModelEnv
 from ppo.world.planner import OPTIONS
 from ppo.world.rewards import FROM_ENV
+from ppo.world.spaces import NO_MASKS
 
 BRANCHES = 128
+WHOLE_FILE = 2**40  # the capacity of a buffer that must drop no recorded step
 
 
 class Planning(Method):
@@ -50,9 +54,8 @@ class ModelBased(Method):
     ) -> BranchingLearner:
         config = spec.config
         _check(config, envs, "recurrent", "pretrain")
-        trainer = ModelTrainer(
-            _new_model(config, envs.observation_space, envs.action_space), config.seed
-        )
+        model = _new_model(config, envs.observation_space, envs.action_space)
+        trainer = ModelTrainer(model, config.seed)
         reward = envs if config.reward == FROM_ENV else config.reward
         imagined = _imagined(trainer, config, BRANCHES, reward, None)
         return BranchingLearner(make_learner(spec, envs, ranks), trainer, imagined, config)
@@ -66,15 +69,13 @@ class Offline(Method):
             raise InputError("an offline run asks no environment: use --reward file.py:function.")
         if spec.resumed:  # which holds the episodes, so their file may be gone
             model = build_ensemble(spec.resumed["training"]["learner"]["ensemble"])
-            self._trainer = ModelTrainer(model, spec.config.seed, capacity=2**40)
+            self._trainer = ModelTrainer(model, spec.config.seed, WHOLE_FILE)
         else:
             self._trainer = _read_episodes(spec)
         config = spec.config = replace(spec.config, rollout_length=spec.config.horizon)
         move(model := self._trainer.model, config.device)
         if config.env is not None:  # for the closing evaluation, which must not fail at the end
-            with open_envs(replace(config, num_envs=1, workers=None), ranks) as real:
-                ours = model.observation_space, model.action_space
-                check_spaces(ours, (real.observation_space, real.action_space))
+            check_spaces((model.observation_space, model.action_space), _real_spaces(config, ranks))
         seed = env_seed(config, ranks)
         yield _imagined(self._trainer, config, config.num_envs, config.reward, seed)
 
@@ -90,38 +91,41 @@ class Offline(Method):
         config = run.config
         if config.env is None:
             return None
-        making: dict[str, Any] = {"env_kwargs": config.env_kwargs, "wrapper": config.wrapper}
+        making: Settings = {"env_kwargs": config.env_kwargs, "wrapper": config.wrapper}
         return evaluate(run.policy, config.env, episodes, seed=seed, **making).mean
 
 
 def _read_episodes(spec: RunSpec) -> ModelTrainer:
-    """Also names the plan's environment after the file's, if that needs no code imported."""
+    """Also names the run's environment after the file's, if that needs no code imported."""
     config = spec.config
     episodes = load_episodes(Path(str(config.offline)))
     if config.env is None and episodes.env and not named_code({"env": episodes.env}):
         config = spec.config = replace(config, env=episodes.env)
-    pair = episodes.observation_space, episodes.action_space
-    if None in pair:
+    observations, actions = episodes.observation_space, episodes.action_space
+    if observations is None or actions is None:
         if config.env is None:
             raise InputError(f"{config.offline} doesn't record its spaces: name its --env.")
-        with open_envs(replace(config, num_envs=1, workers=None), ProcessGroup()) as real:
-            pair = real.observation_space, real.action_space
-    trainer = ModelTrainer(_new_model(config, *pair), config.seed, capacity=2**40)
+        observations, actions = _real_spaces(config, ProcessGroup())
+    trainer = ModelTrainer(_new_model(config, observations, actions), config.seed, WHOLE_FILE)
     trainer.buffer.push_episodes(episodes)
     if not len(trainer.buffer):
         raise InputError(f"{config.offline} holds no steps.")
     return trainer
 
 
-def _new_model(config: Config, *spaces: Any) -> Ensemble:
-    shape = {"members": config.members, "hidden": config.model_hidden}
-    model = Ensemble(*spaces, **shape, seed=config.seed)  # type: ignore[arg-type]
+def _real_spaces(config: Config, ranks: ProcessGroup) -> tuple[Space, Space]:
+    with open_envs(replace(config, num_envs=1, workers=None), ranks) as real:
+        return real.observation_space, real.action_space
+
+
+def _new_model(config: Config, *spaces: Space) -> Ensemble:
+    model = Ensemble(*spaces, members=config.members, hidden=config.model_hidden, seed=config.seed)
     move(model, config.device)
     return model
 
 
 def _imagined(
-    trainer: ModelTrainer, config: Config, branches: int, reward: Any, seed: int | None
+    trainer: ModelTrainer, config: Config, branches: int, reward: UserCode, seed: int | None
 ) -> parallelEnv:
     options = {"horizon": config.horizon, "penalty": config.penalty, "reward": reward, "seed": seed}
     envs = ModelEnv(trainer.model, trainer.buffer, branches, **options).as_parallel_env
@@ -141,4 +145,4 @@ def _check(config: Config, envs: parallelEnv | None, *refused: str) -> None:
         has_masks = envs.action_masks() is not None
         envs.tracker.reseed(seed)
         if has_masks:
-            raise InputError("a learned model can't follow action masks. Use plain PPO.")
+            raise InputError(NO_MASKS)

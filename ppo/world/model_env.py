@@ -1,7 +1,6 @@
 """A learned model as a vector environment."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -9,6 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ppo.config.settings import DEFAULTS, parse_argument
+from ppo.interfaces import Action, Info, Observation, UserCode
+from ppo.networks.batches import to_numpy
 from ppo.vector.parallel import parallelEnv
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
@@ -30,18 +31,16 @@ class ModelEnv(VectorEnv):
         *,
         horizon: int = DEFAULTS.horizon,
         penalty: float = 0.0,
-        reward: Any = None,
+        reward: UserCode = None,
         seed: int | None = None,
     ) -> None:
         self._stepper, self._pool = ModelStepper(model, penalty, reward), env_pool
         self.num_envs = parse_argument("num_envs", n)
         self.horizon = parse_argument("horizon", horizon)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        real = model.observation_space
+        shape = model.observation_space.shape
+        low, high = (to_numpy(bound).reshape(shape) for bound in (model.lowest, model.highest))
         # A prediction falls between whole numbers.
-        low, high = (
-            bound.reshape(real.shape).cpu().numpy() for bound in (model.lowest, model.highest)
-        )
         self.single_observation_space = spaces.Box(low, high, dtype=np.float32)
         self.single_action_space = model.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -54,18 +53,18 @@ class ModelEnv(VectorEnv):
         """What `collect_trajectories` steps when it is given this environment as it is."""
         return parallelEnv(self, seed=self._seed)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, Info]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self._obs = self._pool.sample(self.num_envs, self._rng).obs
         self._ages = np.zeros(self.num_envs, int)
         return self._obs.copy(), {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
         self._obs, rewards, terminated = self._stepper.step(self._obs, actions, self._rng)
         self._ages += 1
         truncated = (self._ages >= self.horizon) & ~terminated
-        infos: dict[str, Any] = {}
+        infos: Info = {}
         if (done := terminated | truncated).any():
             infos = {"final_obs": self._obs.copy(), "_final_obs": done}
             self._obs[done] = self._pool.sample(int(done.sum()), self._rng).obs

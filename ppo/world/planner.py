@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import nn
 
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
+from ppo.interfaces import Action, Observation, State, UserCode
 from ppo.networks.batches import actions_tensor, to_numpy
 from ppo.networks.fit import check_spaces
 from ppo.networks.provenance import Provenance
@@ -18,9 +20,9 @@ from ppo.vector.limits import check_memory
 from ppo.vector.parallel import parallelEnv
 from ppo.world.ensemble import Ensemble
 from ppo.world.imagining import checked_penalty
-from ppo.world.proposals import proposal
+from ppo.world.proposals import Categoricals, Gaussians
 from ppo.world.rewards import FROM_ENV, reward_function
-from ppo.world.scoring import calculate_sum_of_rewards
+from ppo.world.scoring import KnownDynamics, calculate_sum_of_rewards
 from ppo.world.spaces import WorldSpaces
 
 OPTIONS = (
@@ -39,7 +41,7 @@ class MPCPolicy(nn.Module):
 
     def __init__(
         self,
-        model: Any,
+        model: Ensemble | KnownDynamics,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
         *,
@@ -51,7 +53,7 @@ class MPCPolicy(nn.Module):
         smoothing: float = DEFAULTS.smoothing,
         warm_start: bool = DEFAULTS.warm_start,
         penalty: float = 0.0,
-        reward: Any = None,
+        reward: UserCode = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -70,8 +72,7 @@ class MPCPolicy(nn.Module):
         self.warm_start = parse_argument("warm_start", warm_start)
         self.penalty, self.reward = checked_penalty(penalty, model), reward
         self._check_sizes()
-        is_the_envs = isinstance(reward, str) and reward == FROM_ENV
-        self._reward = reward if is_the_envs else reward_function(reward)
+        self._reward = reward if reward == FROM_ENV else reward_function(reward)
         # The last plan is the policy's memory: it is cleared and saved as an LSTM's would be.
         self.memory_size = self.horizon * self._spaces.action_size
         self._seed = derive_seed(parse_argument("seed", seed), "planning")
@@ -81,25 +82,23 @@ class MPCPolicy(nn.Module):
     def reset(self) -> None:
         """Forget the last plan. An episode played from here is the same each time."""
         self._plans: np.ndarray | None = None
-        self._rng = np.random.default_rng(self._seed)
+        self.rng = np.random.default_rng(self._seed)
 
-    def predict(self, obs: Any, deterministic: bool = True) -> Any:
+    def predict(self, obs: Observation, deterministic: bool = True) -> Action:
         """An action for one observation, or a batch of them for a batch."""
         is_batch = np.ndim(obs) > len(self.observation_space.shape)
         states = self._spaces.read_obs(obs if is_batch else to_numpy(obs)[None])
-        if self._plans is None or len(self._plans) != len(states):
-            self._plans = np.zeros((len(states), self.memory_size))
-        flat, self._plans = self._plan_each(states, self._plans)
+        is_continued = self._plans is not None and len(self._plans) == len(states)
+        flat, self._plans = self._plan_each(states, self._plans if is_continued else None)
         layout = self._spaces.layout
         return layout.to_batch(flat) if is_batch else layout.to_list(flat)[0]
 
     get_action = predict
 
-    def act(self, states: Any, *, memory: Any = None) -> dict[str, Any]:
+    def act(self, states: ArrayLike, *, memory: ArrayLike | None = None) -> dict[str, Any]:
         """For `collect_trajectories`. A planner has no log-probs or values, so those are zero."""
         states = self._spaces.read_obs(states)
-        plans = np.zeros((len(states), self.memory_size)) if memory is None else to_numpy(memory)
-        flat, plans = self._plan_each(states, plans)
+        flat, plans = self._plan_each(states, memory)
         actions = actions_tensor(self._spaces.layout, torch.from_numpy(flat).float())
         zeros = torch.zeros(len(states))
         return {"a": actions, "log_pi_a": zeros, "ent": zeros, "v": zeros, "memory": plans}
@@ -113,22 +112,24 @@ class MPCPolicy(nn.Module):
             reward=self._reward, penalty=self.penalty, beyond=beyond,
         )  # fmt: skip
 
-    def _plan_each(self, states: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _plan_each(self, states: np.ndarray, last: ArrayLike | None) -> tuple[np.ndarray, ...]:
+        plans = np.zeros((len(states), self.memory_size)) if last is None else to_numpy(last)
         pairs = zip(self._spaces.shape_obs(states), plans, strict=True)
         actions, later = zip(*(self._plan(obs, plan) for obs, plan in pairs), strict=True)
         return np.array(actions), np.array(later)
 
     def _plan(self, obs: np.ndarray, last_plan: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The flat action to take, and the plan for the steps after it."""
-        search = proposal(self._spaces, last_plan.reshape(self.horizon, -1))
+        proposal = Categoricals if self._spaces.is_discrete else Gaussians
+        search = proposal(self._spaces.layout, last_plan.reshape(self.horizon, -1))
         no_plan = np.zeros(self.memory_size)
         if not getattr(self.model, "fits", True):
-            return search.draw_evenly(self._rng, 1)[0, 0], no_plan
+            return search.draw_evenly(self.rng, 1)[0, 0], no_plan
         if self.planner == "random":
-            return self._ranked(obs, search.draw_evenly(self._rng, self.candidates))[0, 0], no_plan
+            return self._ranked(obs, search.draw_evenly(self.rng, self.candidates))[0, 0], no_plan
         ranked = None
         for _ in range(self.iterations):
-            sequences = search.draw(self._rng, self.candidates)
+            sequences = search.draw(self.rng, self.candidates)
             if ranked is not None:
                 sequences[-1] = ranked[0]  # so that no round does worse than the one before
             ranked = self._ranked(obs, sequences)
@@ -137,7 +138,7 @@ class MPCPolicy(nn.Module):
         return ranked[0, 0], rest.ravel() if self.warm_start else no_plan  # type: ignore[index]
 
     def _ranked(self, obs: np.ndarray, sequences: np.ndarray) -> np.ndarray:
-        shaped = sequences.reshape(*sequences.shape[:2], *self.action_space.shape)
+        shaped = sequences.reshape(*sequences.shape[:2], *self.action_space.shape or ())
         returns = self.calculate_sum_of_rewards(obs, shaped, beyond=True)
         return sequences[np.argsort(-returns, kind="stable")]
 
@@ -152,17 +153,14 @@ class MPCPolicy(nn.Module):
         """Called before it plays in these environments."""
         ours = self.observation_space, self.action_space
         check_spaces(ours, (envs.observation_space, envs.action_space))
-        if isinstance(self.reward, str) and self.reward == FROM_ENV:
+        if self.reward == FROM_ENV:
             self._reward = reward_function(envs)
 
-    def checkpoint_content(self) -> dict[str, Any]:
+    def checkpoint_content(self) -> State:
         if not isinstance(self.model, Ensemble):
             raise InputError("a planner can be saved only with an Ensemble as its model.")
         is_env = not (self.reward is None or isinstance(self.reward, str) or callable(self.reward))
         reward = FROM_ENV if is_env else self.reward and name_of(self.reward)
         options = {name: getattr(self, name) for name in OPTIONS} | {"reward": reward}
-        return {
-            "config": self.provenance.run_settings,
-            "planner": options,
-            **self.model.checkpoint_content(),
-        }
+        config = self.provenance.run_settings
+        return {"config": config, "planner": options, **self.model.checkpoint_content()}

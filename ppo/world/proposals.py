@@ -1,10 +1,8 @@
 """Distributions over sequences of actions, which the cross-entropy method narrows."""
 
-from typing import Any
-
 import numpy as np
 
-from ppo.world.spaces import WorldSpaces
+from ppo.spaces.actions import ActionLayout
 
 FIRST_STD = 1.0  # in half-ranges: the best actions are often at a bound
 # Neighboring steps are alike in a good plan, and independent draws would cancel out.
@@ -14,9 +12,8 @@ CORRELATION = 0.7
 class Gaussians:
     """Over Box actions. A plan is (H, size) means, with -1 and 1 for the bounds."""
 
-    def __init__(self, world: WorldSpaces, plan: np.ndarray) -> None:
-        self.layout, self.plan, self.std = world.layout, plan, np.full(plan.shape, FIRST_STD)
-        layout = world.layout
+    def __init__(self, layout: ActionLayout, plan: np.ndarray) -> None:
+        self.layout, self.plan, self.std = layout, plan, np.full(plan.shape, FIRST_STD)
         # An integer box is planned as numbers, and rounded.
         self.center = np.where(layout.choices, (layout.low + layout.high) / 2, layout.offset)
         self.scale = np.where(layout.choices, layout.choices / 2, layout.scale)
@@ -45,9 +42,9 @@ class Gaussians:
 class Categoricals:
     """Over Discrete actions. A plan is (H, choices): probabilities less those of an even choice."""
 
-    def __init__(self, world: WorldSpaces, plan: np.ndarray) -> None:
+    def __init__(self, layout: ActionLayout, plan: np.ndarray) -> None:
         # Halved, so that a plan that was sure a step ago can still change.
-        self.plan, self.start, self.even = plan / 2, world.actions.start, 1 / plan.shape[1]
+        self.plan, self.start, self.even = plan / 2, int(layout.low[0]), 1 / plan.shape[1]
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         thresholds = (self.plan + self.even).cumsum(axis=1)[:, :-1]
@@ -61,7 +58,3 @@ class Categoricals:
     def refit(self, elites: np.ndarray, smoothing: float) -> None:
         shares = (elites - self.start == np.arange(self.plan.shape[1])).mean(axis=0)
         self.plan = smoothing * self.plan + (1 - smoothing) * (shares - self.even)
-
-
-def proposal(world: WorldSpaces, plan: np.ndarray) -> Any:
-    return (Categoricals if world.is_discrete else Gaussians)(world, plan)

@@ -1,9 +1,8 @@
 """The spaces that a learned model covers, and batches in them."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from ppo.errors import InputError
 from ppo.networks.batches import to_numpy
@@ -11,47 +10,51 @@ from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import is_image
 
+NO_MASKS = "a learned model can't follow action masks. Use plain PPO."
+
 
 class WorldSpaces:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.observations: Any = tree.plain_space(observation_space, "observation")
+        observations = tree.plain_space(observation_space, "observation")
         self.layout = layout = ActionLayout(action_space)
-        self.actions: Any = layout.space
-        if not isinstance(self.observations, spaces.Box) or is_image(self.observations):
+        if not isinstance(observations, spaces.Box) or is_image(observations):
             raise InputError(
                 f"a learned model needs Box observations that aren't images, not "
                 f"{observation_space}.\nUse plain PPO, or for nested numbers "
                 "--wrapper FlattenObservation."
             )
-        if not isinstance(self.actions, spaces.Box | spaces.Discrete):
+        if not isinstance(layout.space, spaces.Box | spaces.Discrete):
             raise InputError(
                 f"a learned model needs Box or Discrete actions, not {action_space}.\n"
                 "Use plain PPO."
             )
+        self.observations: spaces.Box = observations
+        self.actions: spaces.Space = layout.space
         self.is_discrete = isinstance(self.actions, spaces.Discrete)
         self.obs_size = int(np.prod(self.observations.shape))
         # The numbers that stand for an action in a network or a plan.
         self.action_size = layout.mask_size if self.is_discrete else layout.width
 
-    def read_obs(self, obs: Any, name: str = "obs") -> np.ndarray:
+    def read_obs(self, obs: ArrayLike) -> np.ndarray:
         """A checked batch, as (rows, obs_size) float32."""
-        array = to_numpy(obs)
-        if array.shape[1:] != self.observations.shape or not array.ndim:
-            raise InputError(
-                f"got {name} of shape {array.shape}, where a batch of "
-                f"{self.observations.shape} is due."
-            )
-        return finite(array, name).reshape(len(array), self.obs_size)
+        array, shape = to_numpy(obs), self.observations.shape
+        if array.shape[1:] != shape or not array.ndim:
+            raise InputError(f"got obs of shape {array.shape}, where a batch of {shape} is due.")
+        return finite(array, "obs").reshape(len(array), self.obs_size)
 
-    def read_actions(self, actions: Any, rows: int) -> np.ndarray:
+    def read_actions(self, actions: ArrayLike, rows: int) -> np.ndarray:
         """A checked batch, as the environment would get it: (rows, width) float32."""
         return self.layout.bound(self.layout.flatten(to_numpy(actions), rows)).astype(np.float32)
+
+    def encode(self, flat: np.ndarray) -> np.ndarray:
+        """(..., width) actions as the networks take them: one-hot, or the numbers themselves."""
+        return flat == self.layout.low + np.arange(self.action_size) if self.is_discrete else flat
 
     def shape_obs(self, flat: np.ndarray) -> np.ndarray:
         return flat.reshape(len(flat), *self.observations.shape)
 
 
-def finite(values: Any, name: str) -> np.ndarray:
+def finite(values: ArrayLike, name: str) -> np.ndarray:
     array = to_numpy(values)
     if array.dtype.kind not in "biuf" or not tree.is_finite(array).all():
         raise InputError(f"{name} must hold finite numbers only.")

@@ -229,6 +229,8 @@ def test_a_known_reward_takes_the_place_of_the_learned_one(model):
         expected = 1.0 if isinstance(reward, str) else (1 - 0.1**2) + (1 - 0.2**2)
         found = calculate_sum_of_rewards([0.0], sequences, model, reward=reward)
         assert found == pytest.approx([expected], abs=0.01)
+        exact = calculate_sum_of_rewards([0.0], sequences, Slide.dynamics, reward=reward)
+        assert exact == pytest.approx([expected])
     with pytest.raises(InputError, match="gave shape"):
         calculate_sum_of_rewards([0.0], sequences, model, reward=lambda obs, actions: 1.0)
     with pytest.raises(InputError, match="get_reward"):
@@ -263,7 +265,7 @@ def test_a_warm_start_begins_from_the_rest_of_the_last_plan():
         assert rest == pytest.approx([-1, -1, 0] if warm else [0, 0, 0], abs=0.1)
 
 
-def test_the_outlooks_targets_equal_a_plain_recursion_whatever_the_order_of_rows():
+def test_the_terminal_values_targets_equal_a_plain_recursion_whatever_the_order_of_rows():
     rng, pool = np.random.default_rng(0), ReplayBuffer()
     guesses, terminals, order = rng.random(60), rng.random(60) < 0.1, rng.permutation(60)
     expected = np.where(terminals, 1, GAMMA * guesses)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from conftest import ROOT, finish, same_weights, start
+from gymnasium.envs.classic_control import CartPoleEnv
 from toys import Slide, named
 
 import ppo
@@ -42,6 +43,7 @@ def test_it_learns_and_resumes_exactly(kind, aimless, tmp_path):
     assert resumed.metrics["episode_return"] == whole.metrics["episode_return"]
 
 
+@pytest.mark.slow
 def test_the_plan_command_has_trains_keys_and_its_run_can_be_watched():
     flags = "--steps 40 --rollout-length 20 --horizon 2 --candidates 12 --model-hidden 8 --json"
     limits = "--max-episode-steps 5 --eval-episodes 1 --workers 0 --out run"
@@ -71,11 +73,13 @@ def test_offline_takes_no_real_step_and_imports_nothing_that_its_file_names(aiml
         ppo.train("Pendulum-v1", **TINY | KINDS["offline"])
 
 
-def test_offline_finds_a_registered_environment_in_its_file():
+def test_offline_finds_a_registered_environment_in_its_file(monkeypatch):
     episodes = record(ROOT / "checkpoints/cartpole.safetensors", None, 2, max_episode_steps=9)
     save_episodes(episodes, "episodes")
+    real_steps, step = [], CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda env, a: real_steps.append(a) or step(env, a))
     run = ppo.train(**TINY | KINDS["offline"] | {"steps": 1, "eval_episodes": 1})
-    assert run.config.env == "CartPole-v1" and run.eval_return > 0
+    assert run.config.env == "CartPole-v1" and run.eval_return == len(real_steps)
 
 
 def test_a_failed_model_based_update_counts_for_nothing():
