@@ -1,11 +1,9 @@
 """Episodes from other tools' files of arrays."""
 
-import os
 import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +11,13 @@ from ppo.config.parsing import count, optional
 from ppo.config.settings import parse_value
 from ppo.episodes.trajectory import Episodes, Trajectory, as_arrays, in_episode
 from ppo.errors import InputError, describe
-from ppo.utils.nested import rows, walk
+from ppo.interfaces import Action, Observation, PathLike
+from ppo.utils.nested import Nested, rows, walk
 
 NAMES = "observations", "actions", "rewards"
 
 
-def convert_trajs(
-    filename: str | os.PathLike[str], traj_len: int | None, *, trust: bool = False
-) -> Episodes:
+def convert_trajs(filename: PathLike, traj_len: int | None, *, trust: bool = False) -> Episodes:
     """Trajectories of at most `traj_len` steps, from `observations`, `actions` and `rewards`.
 
     Each has one row an episode, and missing rewards are zero. Where an episode has only as many
@@ -29,26 +26,26 @@ def convert_trajs(
     """
     limit = parse_value("traj_len", traj_len, optional(count(1)))
     data = _read(Path(filename).expanduser(), trust)
-    for name in NAMES:
-        if name not in data and name != "rewards":
+    for name in ("observations", "actions"):
+        if name not in data:
             raise InputError(f"{filename} has no {name!r}, only {list(data)}.")
-        if name in data and _count(data[name]) != _count(data["observations"]):
-            shorter = min(_count(data[name]), _count(data["observations"]))
+    given = {name: data[name] for name in NAMES if name in data}
+    total = _count(data["observations"])
+    for name, values in given.items():
+        if (found := _count(values)) != total:
             raise InputError(
-                f"episode {shorter} is in only one of {name} and observations, which have "
-                f"{_count(data[name])} and {_count(data['observations'])} rows."
+                f"episode {min(found, total)} is in only one of {name} and observations, "
+                f"which have {found} and {total} rows."
             )
     episodes = Episodes()
-    for index in range(_count(data["observations"])):
+    for index in range(total):
         with in_episode(index):
-            fields = {
-                name: as_arrays(rows(data[name], index), name) for name in NAMES if name in data
-            }
+            fields = {name: as_arrays(rows(values, index), name) for name, values in given.items()}
             episodes.append(_trajectory(**fields)[:limit])
     return episodes
 
 
-def _trajectory(observations: Any, actions: Any, rewards: Any = None) -> Trajectory:
+def _trajectory(observations: Observation, actions: Action, rewards: Nested = None) -> Trajectory:
     steps, seen = _count(actions), _count(observations)
     rewards = np.zeros(steps) if rewards is None else rewards
     if seen not in (steps, steps + 1):
@@ -58,12 +55,12 @@ def _trajectory(observations: Any, actions: Any, rewards: Any = None) -> Traject
     return Trajectory(observations, rows(actions, slice(seen - 1)), rewards[: seen - 1])
 
 
-def _count(values: Any) -> int:
+def _count(values: Nested) -> int:
     leaf = next(walk(values))[1]
     return len(leaf) if isinstance(leaf, list) or np.ndim(leaf) else 0
 
 
-def _read(path: Path, trust: bool) -> Mapping[str, Any]:
+def _read(path: Path, trust: bool) -> Mapping[str, Nested]:
     refusal = InputError(
         f"{path} is not an .npz file of plain arrays. If it is a pickle or holds one, loading it "
         "can run any code: pass trust=True to convert_trajs only if you trust it."

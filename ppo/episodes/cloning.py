@@ -3,7 +3,6 @@
 import itertools
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from ppo.episodes.arrays import convert_trajs
 from ppo.episodes.storage import load_episodes
 from ppo.episodes.trajectory import lay_out
 from ppo.errors import InputError
+from ppo.interfaces import Action, Observation
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.runs.method import Method
@@ -61,16 +61,14 @@ def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:
     return f"Cloned {len(episodes):,} episodes ({len(flat):,} steps): mean log-prob {-loss:.3g}."
 
 
-def _fit(policy: ActorCritic, states: Any, actions: Any, lengths: list[int], seed: Any) -> float:
+def _fit(
+    policy: ActorCritic, states: Observation, actions: Action, lengths: list[int], seed: int | None
+) -> float:
     total = sum(lengths)
-    sequences = np.split(np.arange(total), np.cumsum(lengths)[:-1])
-    starts = torch.zeros(total, dtype=torch.bool)
-    starts[[int(sequence[0]) for sequence in sequences]] = True
-    rows = sequences if policy.memory_size else total
+    starts = torch.cat([torch.arange(length) == 0 for length in lengths])
+    rows = np.split(np.arange(total), np.cumsum(lengths)[:-1]) if policy.memory_size else total
     rng = np.random.default_rng(derive_seed(seed, "cloning"))
-    batches = itertools.chain.from_iterable(
-        random_sample(rows, MINIBATCH, rng) for _ in itertools.count()
-    )
+    batches = (batch for _ in itertools.count() for batch in random_sample(rows, MINIBATCH, rng))
     steps = min(max(LEAST_STEPS, EPOCHS * total // MINIBATCH), MOST_STEPS)
     policy.head.log_std.data.fill_(math.log(CLONED_STD))
     weights = [p for p in policy.parameters() if p.requires_grad and p is not policy.head.log_std]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ import numpy as np
 from ppo.episodes.storage import checked
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
 from ppo.errors import InputError, missing_package, suggest
+from ppo.interfaces import Info
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
-from ppo.utils import nested
-from ppo.utils.nested import map_leaves, rows
+from ppo.utils.nested import Nested, map_leaves, nest, rows
 from ppo.vector.buffer import NUMBER
 
 
-def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: Any) -> Any:
+def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: object) -> Any:
     """Create a dataset such as "cartpole/expert-v0", losslessly, and return it.
 
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author` and so on.
@@ -54,8 +55,8 @@ def from_minari(dataset: Any) -> Episodes:
     for index, (data, about) in enumerate(zip(dataset.iterate_episodes(), metadata, strict=True)):
         with in_episode(index):
             episode = Trajectory(
-                nested.nest(observations.space, observations.split(data.observations)),
-                nested.nest(actions.space, actions.split(data.actions)),
+                nest(observations.space, observations.split(data.observations)),
+                nest(actions.space, actions.split(data.actions)),
                 data.rewards,
                 _step_infos(data.infos, len(data.rewards)),
                 data.terminations[-1],
@@ -65,7 +66,7 @@ def from_minari(dataset: Any) -> Episodes:
     return episodes
 
 
-def _minari() -> Any:
+def _minari() -> ModuleType:
     try:
         import h5py  # noqa: F401
         import minari
@@ -75,7 +76,7 @@ def _minari() -> Any:
     return minari
 
 
-def _buffer(minari: Any, index: int, episode: Trajectory) -> Any:
+def _buffer(minari: ModuleType, index: int, episode: Trajectory) -> object:
     is_last = np.arange(len(episode)) == len(episode) - 1
     return minari.data_collector.EpisodeBuffer(
         id=index,
@@ -89,18 +90,18 @@ def _buffer(minari: Any, index: int, episode: Trajectory) -> Any:
     )
 
 
-def _info_arrays(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
+def _info_arrays(infos: list[Info]) -> dict[str, np.ndarray]:
     """The numbers that every step has. Minari's first row is the reset's, which here is zeros."""
     arrays = {}
     for key, first in infos[0].items():
-        values: list[Any] = [info.get(key) for info in infos]
+        values: list[Nested] = [info.get(key) for info in infos]
         numeric = (isinstance(v, (*NUMBER, np.ndarray)) for v in values)
         if isinstance(key, str) and all(numeric) and len(set(map(np.shape, values))) == 1:
             arrays[key] = np.array([np.zeros_like(first), *values])
     return arrays
 
 
-def _step_infos(infos: Any, steps: int) -> list[dict[Any, Any]] | None:
+def _step_infos(infos: Nested, steps: int) -> list[Info] | None:
     if not infos:
         return None
     if isinstance(infos, list):

@@ -1,7 +1,6 @@
 """Two classic ways to sample: whole episodes side by side, and one transition at a time."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,18 +8,17 @@ from torch.distributions import Distribution
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
-from ppo.episodes.recording import all_episodes
+from ppo.episodes.recording import add_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
-from ppo.inference.players import NetworkPlayer, Player, as_batch, predict
-from ppo.inference.playing import Rules
+from ppo.inference.players import NetworkPlayer, Player, StateFilter, Turn, as_batch, predict
+from ppo.inference.playing import Rules, first_seed
+from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import device_of, to_numpy
 from ppo.utils.nested import map_leaves, rows
 from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
-
-StateFilter = Callable[[Any], Any]
 
 
 class SinglePathSimulator:
@@ -33,34 +31,33 @@ class SinglePathSimulator:
 
     def __init__(
         self,
-        env_name: Any,
-        policy: Any,
+        env_name: EnvSource,
+        policy: UserCode,
         n_trajectories: int,
         trajectory_len: int,
         state_filter: StateFilter | None = None,
         *,
         seed: int | None = None,
         workers: int | None = 0,
-        **env_args: Any,
+        **env_args: object,
     ) -> None:
         self.policy, self.state_filter = policy, state_filter
         self.n_trajectories = parse_value("n_trajectories", n_trajectories, count(1))
         self.trajectory_len = parse_value("trajectory_len", trajectory_len, count(1))
-        seed = parse_argument("seed", seed)
-        self._seed = derive_seed(None, "simulator") if seed is None else seed
+        self._seed = first_seed(seed)
         self._envs = parallelEnv(
             env_name, self.n_trajectories, self._seed, workers=workers, env_kwargs=env_args
         )
 
     def sample_trajectories(self) -> Episodes:
         """New episodes at each call, with actions sampled from the policy as it is now."""
-        kind = _FilteredNetwork if isinstance(self.policy, ActorCritic) else _DistributionPlayer
-        player = kind(self.policy, self._envs, self.state_filter)
-        rules = Rules(self.n_trajectories, self._seed, self.trajectory_len, False, infos=True)
+        kind = NetworkPlayer if isinstance(self.policy, ActorCritic) else _DistributionPlayer
+        player = kind(self.policy, self._envs, deterministic=False, state_filter=self.state_filter)
+        rules = Rules(self.n_trajectories, self._seed, self.trajectory_len)
         self._seed += self.n_trajectories
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(rules.seed, "distributions"))
-            return all_episodes(self._envs, player, rules)
+            return add_episodes(Episodes(), player, rules)
 
     def close(self) -> None:
         self._envs.close()
@@ -72,33 +69,15 @@ class SinglePathSimulator:
         self.close()
 
 
-class _Filtering(Player):
-    def __init__(self, policy: Any, envs: parallelEnv, state_filter: StateFilter | None) -> None:
-        super().__init__(policy, envs)
-        self.state_filter = state_filter
-
-    def states(self, leaves: list[np.ndarray]) -> Any:
-        states = super().states(leaves)
-        if self.state_filter is None:
-            return states
-        each = [self.state_filter(rows(states, i)) for i in range(len(leaves[0]))]
-        stacked = map_leaves(lambda *parts: torch.stack([torch.as_tensor(p) for p in parts]), *each)
-        return map_leaves(lambda x: x.float() if x.is_floating_point() else x, stacked)
-
-
-class _FilteredNetwork(_Filtering, NetworkPlayer):
-    pass
-
-
-class _DistributionPlayer(_Filtering):
+class _DistributionPlayer(Player):
     @torch.no_grad()
-    def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
+    def choose(self, turn: Turn) -> np.ndarray:
         device = device_of(self.policy)
-        distributions = self.policy(map_leaves(lambda x: x.to(device), self.states(leaves)))
-        return self.actions.flatten(map_leaves(_sample, distributions), len(rows))
+        distributions = self.policy(map_leaves(lambda x: x.to(device), self.states(turn.leaves)))
+        return self.actions.flatten(map_leaves(_sample, distributions), len(turn.envs))
 
 
-def _sample(distribution: Any) -> np.ndarray:
+def _sample(distribution: object) -> np.ndarray:
     if not isinstance(distribution, Distribution):
         kind = type(distribution).__name__
         raise InputError(f"the policy must return a torch.distributions object, not a {kind}.")
@@ -111,19 +90,21 @@ class EnvSampler:
     `path_rewards` holds the returns of the finished episodes.
     """
 
-    def __init__(self, env: Any, max_path_length: int = 1000, *, seed: int | None = None) -> None:
+    def __init__(
+        self, env: EnvSource, max_path_length: int = 1000, *, seed: int | None = None
+    ) -> None:
         self.env = env
         self.max_path_length = parse_value("max_path_length", max_path_length, count(1))
         is_made = hasattr(env, "step") and not isinstance(env, type)
         self._envs = parallelEnv((lambda: env) if is_made else env, 1, seed, workers=0)
         self._envs.action_space.seed(derive_seed(parse_argument("seed", seed), "exploring"))
-        self.current_state: Any = None
+        self.current_state: Observation = None
         self.path_length, self.sum_reward = 0, 0.0
         self.path_rewards: list[float] = []
 
     def sample(
-        self, agent: Any, eval_t: bool = False, random_explore: bool = False
-    ) -> tuple[Any, Any, Any, float, bool, dict[Any, Any]]:
+        self, agent: UserCode, eval_t: bool = False, random_explore: bool = False
+    ) -> tuple[Observation, Action, Observation, float, bool, Info]:
         """(state, action, next_state, reward, terminal, info). A time limit is not a terminal.
 
         `agent` has `select_action(state, eval_t)` or `predict`, which is deterministic if `eval_t`.
@@ -152,24 +133,23 @@ class EnvSampler:
     def close(self) -> None:
         self._envs.close()
 
-    def _choose(self, agent: Any, eval_t: bool, random_explore: bool) -> Any:
-        masks = self._envs.action_masks()
+    def _choose(self, agent: UserCode, eval_t: bool, random_explore: bool) -> Action:
+        mask = rows(self._envs.action_masks(), 0)
         if random_explore:
-            return self._random_action(None if masks is None else masks[0])
+            return self._random_action(mask)
         if hasattr(agent, "select_action"):
             return agent.select_action(self.current_state, eval_t)
         if not hasattr(agent, "predict"):
             raise InputError("the agent needs a select_action() or a predict() method.")
-        return predict(agent, self.current_state, eval_t, None if masks is None else masks[0])
+        return predict(agent, self.current_state, eval_t, mask)
 
-    def _random_action(self, mask: np.ndarray | None) -> Any:
+    def _random_action(self, mask: np.ndarray | None) -> Action:
         space, layout = self._envs.action_space, self._envs.stepper.env_info.actions
         if mask is None:
             return space.sample()
         flat = layout.flatten(as_batch(space.sample()), 1)
         parts = np.split(mask, layout.choices.cumsum()[:-1])
         for column in np.flatnonzero(layout.choices):
-            flat[0, column] = layout.low[column] + space.np_random.choice(
-                parts[column].nonzero()[0]
-            )
+            allowed = np.flatnonzero(parts[column])
+            flat[0, column] = layout.low[column] + space.np_random.choice(allowed)
         return layout.to_list(flat)[0]

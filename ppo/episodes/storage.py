@@ -1,7 +1,6 @@
 """Episodes in one safetensors file. `docs/files.md` describes the format."""
 
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ import numpy as np
 
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode, lay_out
 from ppo.errors import InputError, RunError
+from ppo.interfaces import Info, PathLike, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive, write_archive
 from ppo.storage.locations import no_such_run
-from ppo.utils.nested import label, map_leaves, rows, walk
+from ppo.utils.nested import Nested, label, map_leaves, rows, walk
 from ppo.utils.plain import can_pack
 from ppo.vector.buffer import NUMBER
 
@@ -23,10 +23,10 @@ KIND = "set of episodes"
 SPACES = "observation_space", "action_space"
 
 
-def save_episodes(episodes: Iterable[Trajectory], path: str | os.PathLike[str]) -> None:
+def save_episodes(episodes: Iterable[Trajectory], path: PathLike) -> None:
     """Write trajectories atomically. An info's value that isn't plain data is kept as its repr."""
     episodes = checked(episodes)
-    content: dict[str, Any] = {
+    content: State = {
         "env": episodes.env,
         "lengths": np.array([len(episode) for episode in episodes]),
         "terminals": np.array([episode.terminal for episode in episodes]),
@@ -35,9 +35,8 @@ def save_episodes(episodes: Iterable[Trajectory], path: str | os.PathLike[str]) 
         "infos": _by_key([info for e in episodes for info in e.infos or [{}] * len(e)]),
     }
     for name in ("obs", "acts", "rews"):
-        content[name] = map_leaves(
-            lambda *parts: np.concatenate(parts), *(getattr(episode, name) for episode in episodes)
-        )
+        each = (getattr(episode, name) for episode in episodes)
+        content[name] = map_leaves(lambda *parts: np.concatenate(parts), *each)
     for name in SPACES:
         space = getattr(episodes, name)
         content[name] = None if space is None else encode_space(space)
@@ -49,7 +48,7 @@ def save_episodes(episodes: Iterable[Trajectory], path: str | os.PathLike[str]) 
         raise RunError(f"can't write {path}: {error.strerror}.") from error
 
 
-def load_episodes(path: str | os.PathLike[str]) -> Episodes:
+def load_episodes(path: PathLike) -> Episodes:
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"{path} is a folder, not a file.") if path.exists() else no_such_run(path)
@@ -82,14 +81,12 @@ def checked(trajectories: Iterable[Trajectory]) -> Episodes:
     return episodes
 
 
-def _shapes(name: str, values: Any) -> dict[str, tuple[int, ...]]:
+def _shapes(name: str, values: Nested) -> dict[str, tuple[int, ...]]:
     return {label(name, path): array.shape[1:] for path, array in walk(values)}
 
 
-def _split(content: dict[str, Any]) -> Episodes:
-    spaces: dict[str, Any] = {
-        name: content[name] and decode_space(content[name]) for name in SPACES
-    }
+def _split(content: State) -> Episodes:
+    spaces: State = {name: content[name] and decode_space(content[name]) for name in SPACES}
     episodes = Episodes(env=content["env"], **spaces)
     ends = list(itertools.accumulate(content["lengths"].tolist()))
     if ends[-1] != len(content["rews"]):
@@ -109,7 +106,7 @@ def _split(content: dict[str, Any]) -> Episodes:
     return episodes
 
 
-def _by_key(infos: Sequence[dict[Any, Any]]) -> list[dict[str, Any]]:
+def _by_key(infos: Sequence[Info]) -> list[State]:
     """Infos as columns: for each key, the steps that have it and their values."""
     return [
         {"key": key if can_pack(key) else repr(key), "steps": np.array(steps), **_column(values)}
@@ -117,11 +114,11 @@ def _by_key(infos: Sequence[dict[Any, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _gathered(infos: Sequence[dict[Any, Any]]) -> dict[Any, tuple[Any, list[Any]]]:
+def _gathered(infos: Sequence[Info]) -> dict[object, tuple[Any, list[Nested]]]:
     keys = dict.fromkeys(itertools.chain.from_iterable(infos))
     if sum(map(len, infos)) == len(keys) * len(infos):  # as usual, every step has every key
         return {key: (np.arange(len(infos)), [info[key] for info in infos]) for key in keys}
-    columns: dict[Any, tuple[Any, list[Any]]] = {key: ([], []) for key in keys}
+    columns: dict[object, tuple[Any, list[Nested]]] = {key: ([], []) for key in keys}
     for step, info in enumerate(infos):
         for key, value in info.items():
             columns[key][0].append(step)
@@ -129,7 +126,7 @@ def _gathered(infos: Sequence[dict[Any, Any]]) -> dict[Any, tuple[Any, list[Any]
     return columns
 
 
-def _column(values: list[Any]) -> dict[str, Any]:
+def _column(values: list[Nested]) -> State:
     """One array where the values are alike, since a list in the metadata is slow and limited."""
     kinds = set(map(type, values))
     if kinds == {dict}:
@@ -141,8 +138,8 @@ def _column(values: list[Any]) -> dict[str, Any]:
     return {"list": [value if can_pack(value) else repr(value) for value in values]}
 
 
-def _by_step(columns: list[dict[str, Any]], steps: int) -> list[dict[Any, Any]]:
-    infos: list[dict[Any, Any]] = [{} for _ in range(steps)]
+def _by_step(columns: list[State], steps: int) -> list[Info]:
+    infos: list[Info] = [{} for _ in range(steps)]
     for column in columns:
         if "columns" in column:
             values = _by_step(column["columns"], len(column["steps"]))

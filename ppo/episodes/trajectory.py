@@ -9,11 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
+from ppo.interfaces import Action, Observation
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
 from ppo.spaces.tree import first_offender
-from ppo.utils.nested import label, map_leaves, rows, walk
+from ppo.utils.nested import Nested, label, map_leaves, rows, walk
 
 
 @dataclass(eq=False, repr=False)
@@ -25,8 +26,8 @@ class Trajectory:
     the one that its `reset` got.
     """
 
-    obs: Any
-    acts: Any
+    obs: Observation
+    acts: Action
     rews: Any
     infos: Any = None
     terminal: bool = False
@@ -35,14 +36,10 @@ class Trajectory:
 
     def __post_init__(self) -> None:
         self.obs, self.acts = as_arrays(self.obs, "obs"), as_arrays(self.acts, "acts")
-        self.rews = as_arrays(
-            list(self.rews) if isinstance(self.rews, tuple) else self.rews, "rews"
-        )
-        if np.shape(self.rews)[1:] not in ((), (1,)) or not isinstance(self.rews, np.ndarray):
-            raise InputError(
-                f"rews has shape {np.shape(self.rews)}, where one number a step is due."
-            )
-        self.rews = self.rews.reshape(-1).astype(np.float64, copy=False)
+        rews = as_arrays(list(self.rews) if isinstance(self.rews, tuple) else self.rews, "rews")
+        if np.shape(rews)[1:] not in ((), (1,)) or not isinstance(rews, np.ndarray):
+            raise InputError(f"rews has shape {np.shape(rews)}, where one number a step is due.")
+        self.rews = rews.reshape(-1).astype(np.float64, copy=False)
         self.infos = None if self.infos is None else list(self.infos)
         self.terminal = bool(self.terminal)
         self.seed = None if self.seed is None else int(self.seed)
@@ -88,9 +85,8 @@ class Trajectory:
         )
 
     def __repr__(self) -> str:
-        return (
-            f"Trajectory({len(self)} steps, return {self.rews.sum():g}, terminal={self.terminal})"
-        )
+        earned = self.rews.sum()
+        return f"Trajectory({len(self)} steps, return {earned:g}, terminal={self.terminal})"
 
 
 class Episodes(list[Trajectory]):
@@ -124,7 +120,7 @@ def lay_out(
     """Each episode's observation leaves and flat actions, checked against the spaces."""
     sides = ("obs", "observation", observations.space), ("acts", "action", actions.space)
     for field, name, ours in sides:
-        theirs: Any = getattr(episodes, f"{name}_space", None)
+        theirs = getattr(episodes, f"{name}_space", None)
         if theirs is not None and outline(theirs, bounds=False) != outline(ours, bounds=False):
             raise InputError(
                 f"episode 0, {field}: the episodes' {name} space is {theirs}, not {ours}."
@@ -140,7 +136,7 @@ def lay_out(
     return laid_out
 
 
-def as_arrays(values: Any, name: str) -> Any:
+def as_arrays(values: Nested, name: str) -> Nested:
     """Arrays of numbers, from arrays already or from a list with one entry a step."""
     try:
         if isinstance(values, list) and values and isinstance(values[0], Mapping | tuple):
@@ -154,7 +150,7 @@ def as_arrays(values: Any, name: str) -> Any:
     return tree
 
 
-def equal(first: Any, second: Any) -> bool:
+def equal(first: Nested, second: Nested) -> bool:
     """Deep equality that also takes arrays, and counts NaN as equal to itself."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(equal(first[k], second[k]) for k in first)

@@ -2,10 +2,9 @@
 
 import contextlib
 import math
-import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,13 +14,12 @@ from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.inference.players import player_for
-from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, play
-from ppo.inference.saved_env import copies_for, env_settings
-from ppo.inference.screen import Screen, WindowClosedError, open_renderable
+from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
+from ppo.inference.saved_env import copies_for, env_settings, loaded
+from ppo.inference.screen import Screen, WindowClosedError, renderable
+from ppo.interfaces import EnvSource, Numbers, PathLike, UserCode
 from ppo.report.metrics import mean, mean_by_key
-from ppo.storage.checkpoint import load
 from ppo.utils.importing import name_of
-from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
 
 
@@ -31,7 +29,7 @@ class Evaluation:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     capped: int = 0  # episodes that were cut because they didn't end
-    infos: dict[str, float] = field(default_factory=dict)  # means of the last infos' numbers
+    infos: Numbers = field(default_factory=dict)  # means of the last infos' numbers
 
     @property
     def mean(self) -> float:
@@ -43,17 +41,17 @@ class Evaluation:
 
 
 def evaluate(
-    policy: Any,
-    env: Any = None,
+    policy: UserCode,
+    env: EnvSource = None,
     episodes: int = 10,
     *,
     seed: int | None = None,
     deterministic: bool = True,
-    env_kwargs: Mapping[str, Any] | None = None,
-    wrapper: Sequence[Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrapper: Sequence[UserCode] | None = None,
     max_episode_steps: int | None = None,
     render: bool = False,
-    video: str | os.PathLike[str] | None = None,
+    video: PathLike | None = None,
     trust: bool = False,
 ) -> Evaluation:
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
@@ -62,22 +60,22 @@ def evaluate(
     trained in, whose arguments, wrappers and time limit apply unless others are given. It may also
     be an environment that is already made, which is left open.
     """
-    episodes, seed = parse_value("episodes", episodes, count(1)), parse_argument("seed", seed)
-    seed = derive_seed(None, "evaluation") if seed is None else seed
-    if isinstance(policy, str | os.PathLike):
-        policy = load(policy, trust=trust)
-    given = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
-    given["max_episode_steps"] = limit = parse_argument("max_episode_steps", max_episode_steps)
+    episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
+    policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
     screen = Screen(render, video) if render or video else None
-    with _open_envs(policy, given, episodes, seed, screen, trust) as (envs, name):
-        cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
-        result, player = Evaluation(name), player_for(policy, envs, deterministic)
-        rules = Rules(episodes, seed, cap, deterministic)
-        if screen is None:
-            _score(result, play(envs, player, rules))
+    with contextlib.ExitStack() as stack:
+        if isinstance(env, parallelEnv | VectorEnv | gym.Env):
+            envs = _borrow(env, is_altered=bool(env_kwargs or wrapper))
         else:
-            with screen.showing(envs), contextlib.suppress(WindowClosedError):
-                _score(result, play(envs, player, rules, watch=screen.capture))
+            making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
+            settings = env_settings(policy, trust, **making, max_episode_steps=limit)
+            settings = renderable(settings, screen) if screen else settings
+            copies = 1 if screen else copies_for(policy, episodes)
+            env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
+        cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
+        player = player_for(policy, envs, deterministic)
+        watch = stack.enter_context(screen.showing(envs)) if screen else None
+        result = _score(name_of(env), play(player, Rules(episodes, seed, cap), watch))
     if result.capped and not limit:
         notice(
             f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
@@ -88,44 +86,22 @@ def evaluate(
     return result
 
 
-def _score(result: Evaluation, stretches: Iterator[Stretch]) -> None:
-    running: dict[int, tuple[float, int]] = {}
-    finished: dict[int, tuple[float, int, dict[str, float]]] = {}
-    try:
-        for episode, buffer, i, steps, is_last in stretches:
-            earned, length = running.pop(episode, (0.0, 0))
-            earned, length = sum(buffer.rewards[:steps, i].tolist(), earned), length + steps
-            if is_last:
-                numbers = next((e.numbers for e in buffer.events.endings if e.env == i), {})
-                finished[episode] = earned, length, numbers
-                result.capped += not buffer.dones[steps - 1, i]
-            else:
-                running[episode] = earned, length
-    finally:  # a closed window keeps the episodes that were watched to their end
-        ordered = [finished[k] for k in sorted(finished)]
-        result.returns, result.lengths = [e[0] for e in ordered], [e[1] for e in ordered]
-        result.infos = mean_by_key([e[2] for e in ordered])
-
-
-@contextlib.contextmanager
-def _open_envs(
-    policy: Any, given: dict[str, Any], episodes: int, seed: int, screen: Screen | None, trust: bool
-) -> Iterator[tuple[parallelEnv, str]]:
-    env = given["env"]
-    if isinstance(env, parallelEnv | VectorEnv | gym.Env):
-        if given["env_kwargs"] or given["wrapper"]:
-            raise InputError(
-                "env_kwargs and wrapper can't be applied to environments already made."
-            )
-        yield _borrow(env), name_of(env)
-        return
-    settings = env_settings(policy, given, trust)
-    if screen:
-        envs = open_renderable(seed, settings, screen)
-    else:
-        envs = parallelEnv(n=copies_for(policy, episodes), seed=seed, workers=0, **settings)
-    with envs:
-        yield envs, name_of(settings["env_name"])
+def _score(env: str, stretches: Iterator[Stretch]) -> Evaluation:
+    returns, lengths, capped = defaultdict[int, float](float), defaultdict[int, int](int), 0
+    last_numbers: dict[int, Numbers] = {}
+    # A closed window keeps the episodes that were watched to their end.
+    with contextlib.suppress(WindowClosedError):
+        for stretch in stretches:
+            k, buffer = stretch.episode, stretch.buffer
+            returns[k] = sum(stretch.of(buffer.rewards).tolist(), returns[k])
+            lengths[k] += stretch.steps
+            if stretch.is_last:
+                endings = (e.numbers for e in buffer.events.endings if e.env == stretch.column)
+                last_numbers[k] = next(endings, {})
+                capped += not stretch.of(buffer.dones)[-1]
+    ended = sorted(last_numbers)
+    infos = mean_by_key([last_numbers[k] for k in ended])
+    return Evaluation(env, [returns[k] for k in ended], [lengths[k] for k in ended], capped, infos)
 
 
 class _LeftOpen(gym.Wrapper):
@@ -135,8 +111,10 @@ class _LeftOpen(gym.Wrapper):
         pass
 
 
-def _borrow(env: Any) -> parallelEnv:
+def _borrow(env: parallelEnv | VectorEnv | gym.Env, is_altered: bool) -> parallelEnv:
     """What the caller made is the caller's to close."""
+    if is_altered:
+        raise InputError("env_kwargs and wrapper can't be applied to environments already made.")
     if isinstance(env, gym.Env):
         return parallelEnv(lambda: _LeftOpen(env), 1, workers=0)
     return env if isinstance(env, parallelEnv) else parallelEnv(env)

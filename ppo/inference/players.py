@@ -2,56 +2,84 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ppo.engines.select import make_actor
 from ppo.errors import InputError
+from ppo.interfaces import Action, Actor, Observation, UserCode
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import states_tensor, to_numpy
+from ppo.networks.batches import device_of, on_device, states_tensor, to_numpy
 from ppo.networks.fit import check_fit
 from ppo.utils.importing import accepts
-from ppo.utils.nested import map_leaves
+from ppo.utils.nested import map_leaves, rows
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.parallel import parallelEnv
 
+StateFilter = Callable[[Observation], Observation]
 
+
+class Turn(NamedTuple):
+    """What the environments that are still playing show at one step."""
+
+    envs: np.ndarray  # which they are
+    leaves: list[np.ndarray]
+    mask: np.ndarray | None
+    noise: np.ndarray
+
+
+@dataclass(eq=False)
 class Player(ABC):
     """Acts in this process, for the environments that are still playing."""
 
+    policy: UserCode
+    envs: parallelEnv
+    deterministic: bool
+    state_filter: StateFilter | None = None  # from one state to what a network sees of it
     portable = False
     takes_batches = True
 
-    def __init__(self, policy: Any, envs: parallelEnv) -> None:
-        check_fit(policy, envs.observation_space, envs.action_space)
-        self.policy, self.envs = policy, envs
-        self.observations, self.actions = envs.stepper.env_info[:2]
+    def __post_init__(self) -> None:
+        check_fit(self.policy, self.envs.observation_space, self.envs.action_space)
+        env_info = self.envs.stepper.env_info
+        self.observations, self.actions = env_info.observations, env_info.actions
 
-    def begin(self) -> Any:
+    def begin(self) -> Actor[StepBuffer]:
         """The actor for a new round of episodes."""
         return self
 
-    def states(self, leaves: list[np.ndarray]) -> Any:
-        return states_tensor(self.observations, leaves)
+    def states(self, leaves: list[np.ndarray]) -> Observation:
+        states = states_tensor(self.observations, leaves)
+        if self.state_filter is None:
+            return states
+        each = [self.state_filter(rows(states, i)) for i in range(len(leaves[0]))]
+        stacked = map_leaves(lambda *parts: torch.stack([torch.as_tensor(p) for p in parts]), *each)
+        return map_leaves(lambda x: x.float() if x.is_floating_point() else x, stacked)
 
     @abstractmethod
-    def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
-        """Flat actions for these observations, which come from the environments `rows`."""
+    def choose(self, turn: Turn) -> np.ndarray:
+        """Flat actions, one for each environment."""
+
+    def noise(self, rngs: list[np.random.Generator], steps: int) -> np.ndarray:
+        if self.deterministic:
+            return self.actions.no_noise((steps, self.envs.num_envs))
+        return np.stack([self.actions.draw_noise(rng, (steps,)) for rng in rngs], axis=1)
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         buffer.actions[:] = self.actions.offset  # for any that must step though they aren't playing
         everyone = self.takes_batches and not self.envs.stepper.can_pause
 
         def act(t: int) -> bool:
-            rows = np.arange(buffer.num_envs) if everyone else np.flatnonzero(buffer.playing)  # type: ignore[arg-type]
-            leaves = [array[t, rows] for array in buffer.obs]
-            mask = buffer.masks[t, rows] if buffer.events.masked else None
+            envs = np.arange(buffer.num_envs) if everyone else np.flatnonzero(buffer.playing)  # type: ignore[arg-type]
+            leaves = [array[t, envs] for array in buffer.obs]
+            mask = buffer.masks[t, envs] if buffer.events.masked else None
             if not is_usable(self.observations, self.actions, leaves, mask):
                 return False
-            buffer.actions[t, rows] = self.choose(leaves, mask, noise[t, rows], rows)
+            buffer.actions[t, envs] = self.choose(Turn(envs, leaves, mask, noise[t, envs]))
             return bool(np.isfinite(buffer.actions[t]).all())
 
         return act
@@ -60,25 +88,25 @@ class Player(ABC):
 class NetworkPlayer(Player):
     """An `ActorCritic`, with a memory of its own: that of `predict` is left alone."""
 
-    def begin(self) -> Self:
-        device = self.policy.actor.weight.device
+    def begin(self) -> Actor[StepBuffer]:
+        device = device_of(self.policy)
         self._memory = torch.zeros(self.envs.num_envs, self.policy.memory_size, device=device)
         return self
 
     @torch.no_grad()
-    def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
-        policy = self.policy
-        outputs, _, memory = policy(self.states(leaves), self._memory[rows])
+    def choose(self, turn: Turn) -> np.ndarray:
+        outputs, _, memory = self.policy(self.states(turn.leaves), self._memory[turn.envs])
         if memory is not None:
-            self._memory[rows] = memory
-        flat = policy.head.choose(outputs, policy._here(mask), policy._here(noise))
-        return to_numpy(flat) if outputs.isfinite().all() else np.nan
+            self._memory[turn.envs] = memory
+        mask, noise = on_device(turn.mask, outputs.device), on_device(turn.noise, outputs.device)
+        flat = to_numpy(self.policy.head.choose(outputs, mask, noise))
+        return flat if outputs.isfinite().all() else np.full(flat.shape, np.nan)
 
 
 class CompiledPlayer(NetworkPlayer):
     """The same on the compiled engine, where workers play whole episodes by themselves."""
 
-    def begin(self) -> Any:
+    def begin(self) -> Actor[StepBuffer]:
         return make_actor(self.policy, "compiled", self.envs.stepper.env_info, None)
 
 
@@ -87,29 +115,28 @@ class PredictPlayer(Player):
 
     takes_batches = False
 
-    def __init__(self, policy: Any, envs: parallelEnv, deterministic: bool) -> None:
-        if not hasattr(policy, "predict"):
+    def __post_init__(self) -> None:
+        if not hasattr(self.policy, "predict"):
             raise InputError(
-                f"the policy needs a predict() method, and {type(policy).__name__} has none.\n"
+                f"the policy needs a predict() method, and {type(self.policy).__name__} has none.\n"
                 "Add predict(self, obs), which returns the action for one observation."
             )
-        super().__init__(policy, envs)
-        self.deterministic = deterministic
-        if hasattr(policy, "bind_envs"):  # a planner, which may ask the environment for rewards
-            policy.bind_envs(envs)
+        super().__post_init__()
+        if hasattr(self.policy, "bind_envs"):  # a planner, which may ask them for rewards
+            self.policy.bind_envs(self.envs)
 
-    def begin(self) -> Self:
+    def begin(self) -> Actor[StepBuffer]:
         if hasattr(self.policy, "reset"):
             self.policy.reset()
         return self
 
-    def choose(self, leaves: list[np.ndarray], mask: Any, noise: np.ndarray, rows: Any) -> Any:
-        obs = self.observations.nest([leaf[0, ...] for leaf in leaves])
-        action = predict(self.policy, obs, self.deterministic, None if mask is None else mask[0])
+    def choose(self, turn: Turn) -> np.ndarray:
+        obs = self.observations.nest([leaf[0, ...] for leaf in turn.leaves])
+        action = predict(self.policy, obs, self.deterministic, rows(turn.mask, 0))
         return self.actions.flatten(as_batch(action), 1)
 
 
-def predict(policy: Any, obs: Any, deterministic: bool, mask: Any) -> Any:
+def predict(policy: UserCode, obs: Observation, deterministic: bool, mask: object) -> Action:
     """Call `predict` with the keywords that it takes."""
     offered = {"deterministic": deterministic, "mask": mask}
     keywords = {k: v for k, v in offered.items() if v is not None and accepts(policy.predict, k)}
@@ -118,15 +145,13 @@ def predict(policy: Any, obs: Any, deterministic: bool, mask: Any) -> Any:
     return action[0] if has_state else action  # Stable-Baselines3 returns (action, None)
 
 
-def as_batch(action: Any) -> Any:
+def as_batch(action: Action) -> Action:
     return map_leaves(lambda part: to_numpy(part)[None], action)
 
 
-def takes_batches(policy: Any) -> bool:
+def takes_batches(policy: object) -> bool:
     return getattr(getattr(policy, "predict", None), "__func__", None) is ActorCritic.predict
 
 
-def player_for(policy: Any, envs: parallelEnv, deterministic: bool) -> Player:
-    if takes_batches(policy):
-        return NetworkPlayer(policy, envs)
-    return PredictPlayer(policy, envs, deterministic)
+def player_for(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
+    return (NetworkPlayer if takes_batches(policy) else PredictPlayer)(policy, envs, deterministic)

@@ -1,51 +1,72 @@
-"""Rebuild the environment that a policy was trained in."""
+"""Load a policy, and rebuild the environment that it was trained in."""
 
-from typing import Any
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ppo.config.settings import parse_settings
 from ppo.errors import InputError
 from ppo.inference.players import takes_batches
+from ppo.interfaces import EnvSource, Settings, UserCode
 from ppo.networks.provenance import provenance_of
+from ppo.storage.checkpoint import load
 from ppo.storage.trust import named_code, require_trust
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
+from ppo.vector.parallel import parallelEnv
 
-MAKING = "env", "env_kwargs", "wrapper", "backend", "max_episode_steps"
 COPIES = 16
 
 
-def env_settings(policy: Any, given: dict[str, Any], trust: bool) -> dict[str, Any]:
-    """Keywords for `parallelEnv`: the settings given, over those of the policy's run.
+class EnvSettings(NamedTuple):
+    """The settings of a run that say how its environment is made."""
+
+    env: EnvSource
+    env_kwargs: Settings
+    wrapper: Sequence[UserCode] = ()
+    backend: str = "subprocess"
+    max_episode_steps: int | None = None
+
+    def open(self, n: int, seed: int, workers: int | None = 0) -> parallelEnv:
+        return parallelEnv(
+            self.env, n, seed, workers=workers, env_kwargs=self.env_kwargs, wrappers=self.wrapper,
+            backend=self.backend, max_episode_steps=self.max_episode_steps,
+        )  # fmt: skip
+
+
+def loaded(policy: UserCode, trust: bool) -> UserCode:
+    return load(policy, trust=trust) if isinstance(policy, str | os.PathLike) else policy
+
+
+def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
+    """The settings given, over those of the policy's run.
 
     The run's count only for the same environment: its arguments would mean nothing to another.
     """
-    given = parse_settings({name: value for name, value in given.items() if value is not None})
+    asked = parse_settings({name: value for name, value in given.items() if value is not None})
     run = provenance_of(policy).run_settings or {}
-    trained = parse_settings({name: run[name] for name in MAKING if name in run})
-    if "env" not in given and not trained.get("env"):
+    trained = parse_settings({name: run[name] for name in EnvSettings._fields if name in run})
+    if "env" not in asked and not trained.get("env"):
         raise InputError(
             "this policy was not saved by train(), so name its environment with --env."
         )
-    if "env" in given and _bare(given["env"]) != _bare(trained.get("env")):
+    if "env" in asked and _bare(asked["env"]) != _bare(trained.get("env")):
         trained = {}
     # A policy that never came from a file has only the names that this program gave it.
     trust = trust or not provenance_of(policy).from_file
     for name, code in named_code(trained).items():
-        if name not in given:
+        if name not in asked:
             require_trust(name, code, trust)
-    kwargs = trained.get("env_kwargs", {}) | given.get("env_kwargs", {})
-    defaults = {"wrapper": (), "backend": "subprocess", "max_episode_steps": None}
-    settings = defaults | trained | given | {"env_kwargs": kwargs}
-    settings["env_name"], settings["wrappers"] = settings.pop("env"), settings.pop("wrapper")
-    return settings
+    kwargs = trained.get("env_kwargs", {}) | asked.get("env_kwargs", {})
+    return EnvSettings(**trained | asked | {"env_kwargs": kwargs})
 
 
-def copies_for(policy: Any, episodes: int) -> int:
+def copies_for(policy: object, episodes: int) -> int:
     """No more than the policy was trained with: a simulator may allow only so many."""
     if not takes_batches(policy):
         return 1
     return min(episodes, (provenance_of(policy).run_settings or {}).get("num_envs", COPIES))
 
 
-def _bare(env: Any) -> str:
+def _bare(env: EnvSource) -> str:
     """A class is the same one whether it is given by its file, its module or itself."""
     return split_name(name_of(env))[1].removeprefix(PLACEHOLDER).removesuffix(">")

@@ -3,17 +3,20 @@
 import base64
 import contextlib
 import ctypes.util
+import functools
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ppo.errors import InputError, describe
+from ppo.inference.playing import Watch
+from ppo.inference.saved_env import EnvSettings
 from ppo.inference.video import AddFrame, check_video_path, open_video
+from ppo.interfaces import PathLike
 from ppo.report.progress import in_notebook
 from ppo.vector.build.factory import EnvFactory
 from ppo.vector.parallel import parallelEnv
@@ -21,6 +24,7 @@ from ppo.vector.parallel import parallelEnv
 DEFAULT_FPS = 30
 SMALLEST_WINDOW = 400
 UNSEEN = "offscreen"  # the SDL driver for videos, which keeps SDL from looking for a display
+USE_VIDEO = "Use --video policy.gif instead."
 
 
 class WindowClosedError(Exception):
@@ -38,45 +42,46 @@ def has_display() -> bool:
 
 
 class Screen:
-    def __init__(self, window: bool, video: Any) -> None:
-        self.inline, window = window and in_notebook(), window and not in_notebook()
-        if window and not has_display() and os.environ.get("SDL_VIDEODRIVER", UNSEEN) == UNSEEN:
-            raise InputError("there is no display for --render. Use --video policy.gif instead.")
-        self.window, self.video = window, video and check_video_path(video)
+    def __init__(self, window: bool, video: PathLike | None) -> None:
+        self._viewer = (_inline_gif if in_notebook() else _window) if window else None
+        can_show = has_display() or os.environ.get("SDL_VIDEODRIVER", UNSEEN) != UNSEEN
+        if self._viewer is _window and not can_show:
+            raise InputError(f"there is no display for --render. {USE_VIDEO}")
+        self.video = check_video_path(video) if video else None
         self.failure: str | None = None
-        self._sinks: list[AddFrame] = []
         self._size: tuple[int, ...] | None = None
 
     @contextlib.contextmanager
-    def showing(self, envs: parallelEnv) -> Iterator[None]:
-        self._envs, env_info = envs, envs.stepper.env_info
+    def showing(self, envs: parallelEnv) -> Iterator[Watch]:
+        """Yields the function that captures a frame."""
+        env_info = envs.stepper.env_info
         fps = env_info.metadata.get("render_fps") or DEFAULT_FPS
         with contextlib.ExitStack() as windows, contextlib.ExitStack() as videos:
-            if self.video:
-                self._sinks.append(self._guarded(videos.enter_context(open_video(self.video, fps))))
-            if self.inline and env_info.render_mode != "human":
-                self._sinks.append(windows.enter_context(_inline_gif(fps)))
-            if self.window and env_info.render_mode != "human":
-                self._sinks.append(windows.enter_context(_window(fps)))
-            yield
+            film = videos.enter_context(open_video(self.video, fps)) if self.video else None
+            show = None
+            if self._viewer and env_info.render_mode != "human":
+                show = windows.enter_context(self._viewer(fps))
+            yield functools.partial(self._capture, envs, film, show)
             with self._noting_failure():
                 videos.close()
 
-    def capture(self) -> None:
-        if not self._sinks:
+    def _capture(self, envs: parallelEnv, film: AddFrame | None, show: AddFrame | None) -> None:
+        if not (film or show):
             return
-        frame = np.asarray(self._envs.call("render")[0])
+        frame = self._as_rgb(np.asarray(envs.call("render")[0]))
+        if film and not self.failure:
+            with self._noting_failure():
+                film(frame)
+        if show:
+            show(frame)
+
+    def _as_rgb(self, frame: np.ndarray) -> np.ndarray:
+        """uint8 (H, W, 3), of the first frame's size."""
         if frame.dtype.kind not in "iuf" or frame.ndim not in (2, 3):
             raise NothingToShowError(
                 "the environment draws nothing to show: its render() must return an RGB array "
                 'when it is made with render_mode="rgb_array".'
             )
-        frame = self._as_rgb(frame)
-        for add_frame in self._sinks:
-            add_frame(frame)
-
-    def _as_rgb(self, frame: np.ndarray) -> np.ndarray:
-        """uint8 (H, W, 3), of the first frame's size."""
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = frame * 255
         frame = np.atleast_3d(frame).astype(np.uint8, copy=False)
@@ -88,14 +93,6 @@ class Screen:
             frame = np.asarray(Image.fromarray(frame).resize((self._size[0], self._size[1])))
         return np.ascontiguousarray(frame)
 
-    def _guarded(self, add_frame: AddFrame) -> AddFrame:
-        def guarded(frame: np.ndarray) -> None:
-            if not self.failure:
-                with self._noting_failure():
-                    add_frame(frame)
-
-        return guarded
-
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
         """The episodes are still played and scored when the video can't be written."""
@@ -105,21 +102,20 @@ class Screen:
             self.failure = self.failure or f"{self.video} could not be written: {describe(error)}"
 
 
-def open_renderable(seed: int, settings: dict[str, Any], screen: Screen) -> parallelEnv:
-    """One copy in this process, made to draw frames, or else to open its own window."""
+def renderable(settings: EnvSettings, screen: Screen) -> EnvSettings:
+    """Have the environment draw frames, or else open its own window."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not has_display() and sys.platform == "linux":
         os.environ.setdefault("SDL_VIDEODRIVER", UNSEEN)
         # MuJoCo draws through a window unless it is told of a library that needs none.
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
-    kwargs = dict(settings["env_kwargs"])
-    modes = EnvFactory(settings["env_name"]).render_modes()
+    kwargs = dict(settings.env_kwargs)
+    modes = EnvFactory(settings.env).render_modes()
     if modes is not None:
         own_window = "human" in modes and "rgb_array" not in modes and not screen.video
         kwargs["render_mode"] = "human" if own_window else "rgb_array"
-    settings = settings | {"env_kwargs": kwargs, "backend": "subprocess"}
-    return parallelEnv(n=1, seed=seed, workers=0, **settings)
+    return settings._replace(env_kwargs=kwargs, backend="subprocess")
 
 
 @contextlib.contextmanager
@@ -142,9 +138,7 @@ def _window(fps: float) -> Iterator[AddFrame]:
     try:
         pygame.display.init()
     except pygame.error as error:
-        raise NothingToShowError(
-            f"can't open a window: {error}. Use --video policy.gif instead."
-        ) from None
+        raise NothingToShowError(f"can't open a window: {error}. {USE_VIDEO}") from None
     clock, window = pygame.time.Clock(), None
 
     def show(frame: np.ndarray) -> None:

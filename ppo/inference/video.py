@@ -2,23 +2,22 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ppo.errors import InputError, notice
+from ppo.interfaces import PathLike
 from ppo.utils.files import check_writable, replacing
 
 # Browsers slow a quicker GIF down, and its frames are held in memory until the end.
 GIF_FPS, GIF_FRAMES = 25, 1500
 
-AddFrame = Callable[[np.ndarray], Any]
+AddFrame = Callable[[np.ndarray], None]
 
 
-def check_video_path(video: str | os.PathLike[str]) -> Path:
+def check_video_path(video: PathLike) -> Path:
     path = Path(video).expanduser()
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"--video needs a name that ends in .gif or .mp4, not {str(video)!r}.")
@@ -49,8 +48,8 @@ def _gif(path: Path, fps: float) -> Iterator[AddFrame]:
     yield add_frame
     if seen > every * GIF_FRAMES:
         notice(f"note: the GIF holds the first {every * GIF_FRAMES:,} steps. An MP4 has no limit.")
-    timing: dict[str, Any] = {"duration": 1000 * every / fps, "loop": 0}
-    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], **timing)
+    duration = 1000 * every / fps
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
 
 
 @contextlib.contextmanager

@@ -297,6 +297,7 @@ def test_minari_reads_our_episodes_and_gives_them_back(make, monkeypatch, tmp_pa
         from_minari("toy/randon-v0")
 
 
+@pytest.mark.slow
 def test_the_record_command_and_then_cloning_solve_cartpole():
     words = "-m", "ppo", "record", SAMPLE, "--episodes", 20, "--seed", 0, "--out", "demos", "--json"
     status, output, errors = finish(start(*words))
@@ -310,6 +311,7 @@ def test_the_record_command_and_then_cloning_solve_cartpole():
         ppo.train("Acrobot-v1", **settings)
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_is_cloned_and_resumes_exactly(monkeypatch):
     class Expert:
         def predict(self, obs):
