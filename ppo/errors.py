@@ -36,6 +36,11 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
+def blame(error: BaseException, who_and_when: str) -> str:
+    """The user's traceback, followed by a line that says whose error it is."""
+    return f"{user_traceback(error)}\n{who_and_when} {describe(error)}"
+
+
 @contextlib.contextmanager
 def user_code(what: str) -> Iterator[None]:
     """Report an exception as the user's traceback, followed by a line that names `what`."""
@@ -44,7 +49,7 @@ def user_code(what: str) -> Iterator[None]:
     except (InputError, RunError):
         raise
     except Exception as error:
-        raise RunError(f"{user_traceback(error)}\n{what} raised {describe(error)}") from error
+        raise RunError(blame(error, f"{what} raised")) from error
 
 
 def missing_package(purpose: str, *requirements: str) -> InputError:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
+from ppo.interfaces import Action
 from ppo.spaces import tree
 from ppo.utils import nested
 
@@ -79,12 +80,12 @@ class ActionLayout:
             for leaf, columns in zip(self.leaves, self.slices, strict=True)
         ]
 
-    def to_batch(self, flat: np.ndarray) -> Any:
+    def to_batch(self, flat: np.ndarray) -> Action:
         if not self.is_nested:
             return flat.astype(self.space.dtype).reshape(len(flat), *self.leaves[0].shape)
         return nested.nest(self.space, self.to_leaves(flat))
 
-    def to_list(self, flat: np.ndarray) -> Any:
+    def to_list(self, flat: np.ndarray) -> Action:
         """One action for each row, of the type that `space.sample()` gives."""
         space: Any = self.space
         if type(space) is spaces.Discrete:  # the usual cases skip the general machinery
@@ -97,10 +98,10 @@ class ActionLayout:
         ]
         return [nested.nest(space, row) for row in zip(*batches, strict=True)]
 
-    def split(self, actions: Any) -> list[Any]:
+    def split(self, actions: Action) -> list[Action]:
         return [nested.pick(actions, "action", path) for path in self.paths]
 
-    def flatten(self, actions: Any, rows: int) -> np.ndarray:
+    def flatten(self, actions: Action, rows: int) -> np.ndarray:
         """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
         flat = np.empty((rows, self.width))
         try:
@@ -116,7 +117,7 @@ class ActionLayout:
             raise InputError(f"got {error}.") from None
         return flat
 
-    def _batch_of(self, actions: Any, path: nested.KeyPath) -> Any:
+    def _batch_of(self, actions: Action, path: nested.KeyPath) -> Action:
         if self.is_nested and isinstance(actions, list):  # one action an environment
             return [nested.pick(action, "action", path) for action in actions]
         return nested.pick(actions, "actions", path)
@@ -127,7 +128,7 @@ class ActionLayout:
         nearest = np.minimum(np.maximum(np.rint(values), self.low[columns]), self.high[columns])
         return nearest == values
 
-    def convert_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def convert_mask(self, mask: nested.Nested, batch: tuple[int, ...] = ()) -> np.ndarray:
         """A mask as booleans of shape (*batch, mask_size).
 
         It comes flat, or in the parts that `space.sample(mask)` takes, where None allows all.
@@ -141,7 +142,7 @@ class ActionLayout:
                 raise InputError("an action mask whose parts aren't those of its space") from None
         return tree.as_numbers(mask, (*batch, self.mask_size), "an action mask") != 0
 
-    def _mask_parts(self, mask: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
+    def _mask_parts(self, mask: nested.Nested, batch: tuple[int, ...]) -> list[np.ndarray]:
         parts = []
         for path, columns in zip(self.paths, self.slices, strict=True):
             part = mask
@@ -152,13 +153,13 @@ class ActionLayout:
             parts += [np.ones((*batch, size))] if part is None else []
         return parts
 
-    def has_choice(self, masks: np.ndarray) -> Any:
+    def has_choice(self, masks: np.ndarray) -> np.ndarray:
         """Whether each mask leaves every categorical column at least one action."""
         counts = self.choices[self.choices > 0]
-        return np.logical_or.reduceat(masks, counts.cumsum() - counts, axis=-1).all(axis=-1)
+        return np.asarray(np.logical_or.reduceat(masks, counts.cumsum() - counts, axis=-1).all(-1))
 
 
-def _has_parts(mask: Any, space: spaces.Space) -> bool:
+def _has_parts(mask: object, space: spaces.Space) -> bool:
     if isinstance(mask, Mapping):
         return True
     if isinstance(space, spaces.Discrete) or not isinstance(mask, tuple):
@@ -166,7 +167,7 @@ def _has_parts(mask: Any, space: spaces.Space) -> bool:
     return not all(np.isscalar(part) for part in mask)
 
 
-def _arrays_in(part: Any, batch: tuple[int, ...]) -> list[np.ndarray]:
+def _arrays_in(part: nested.Nested, batch: tuple[int, ...]) -> list[np.ndarray]:
     if isinstance(part, tuple) and not np.isscalar(part[0]):
         return [array for inner in part for array in _arrays_in(inner, batch)]
     return [np.asarray(part).reshape(*batch, -1)]

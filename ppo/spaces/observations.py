@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
+from ppo.interfaces import Observation
 from ppo.spaces import tree
 from ppo.utils import nested
 
@@ -38,6 +39,7 @@ class Leaf:
         self.name = nested.label("observation", path)
         self.shape: tuple[int, ...] = space.shape
         self.dtype: np.dtype = space.dtype
+        self.size = math.prod(self.shape)
         self.is_image = is_image(space)
         self.is_categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         if self.is_categorical:
@@ -46,11 +48,7 @@ class Leaf:
             self.start = np.asarray(space.start, np.int64)
         self.width = sum(self.counts.ravel().tolist()) if self.is_categorical else self.size
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    def convert(self, value: object, batch: tuple[int, ...] = ()) -> np.ndarray:
         """`value` as an array that this leaf's dtype can hold."""
         array = tree.as_numbers(value, batch + self.shape, self.name)
         if self.dtype.kind != "f" and array.dtype != self.dtype:
@@ -97,17 +95,17 @@ class ObservationLayout:
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
         self.num_features = sum(leaf.width for leaf in self.leaves if not leaf.is_image)
 
-    def split(self, observation: Any) -> list[Any]:
+    def split(self, observation: Observation) -> list[Observation]:
         return [nested.pick(observation, "observation", leaf.path) for leaf in self.leaves]
 
-    def convert(self, observation: Any, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
+    def convert(self, observation: Observation, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """The checked leaves of one observation, or of a batch."""
         if not self.is_nested:
             return [self.leaves[0].convert(observation, batch)]
         parts = zip(self.leaves, self.split(observation), strict=True)
         return [leaf.convert(value, batch) for leaf, value in parts]
 
-    def nest(self, arrays: Sequence[np.ndarray]) -> Any:
+    def nest(self, arrays: Sequence[np.ndarray]) -> Observation:
         # Indexing with () gives a scalar for a Discrete leaf, as environments do.
         if not self.is_nested:
             return arrays[0][()] if self.leaves[0].is_categorical else arrays[0]

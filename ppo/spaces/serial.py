@@ -1,15 +1,14 @@
 """Spaces as plain data, for files."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
+from ppo.interfaces import State
 from ppo.spaces import tree
 from ppo.utils import nested
 
 
-def encode_space(space: spaces.Space) -> dict[str, Any]:
+def encode_space(space: spaces.Space) -> State:
     """Dicts, lists and arrays that describe `space`, key order and infinite bounds included."""
     match space:
         case spaces.Box():
@@ -29,7 +28,7 @@ def encode_space(space: spaces.Space) -> dict[str, Any]:
     raise TypeError(f"can't store {space}")
 
 
-def decode_space(data: dict[str, Any]) -> spaces.Space:
+def decode_space(data: State) -> spaces.Space:
     match data["kind"]:
         case "Box":
             return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
@@ -49,12 +48,12 @@ def decode_space(data: dict[str, Any]) -> spaces.Space:
     raise ValueError(f"unknown kind of space {data['kind']!r}")
 
 
-def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[Any, ...]]:
+def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[object, ...]]:
     """What must be equal for one policy to fit two spaces."""
     return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in nested.walk(space)]
 
 
-def _extent(leaf: spaces.Space, bounds: bool) -> list[Any]:
+def _extent(leaf: spaces.Space, bounds: bool) -> list[object]:
     if isinstance(leaf, spaces.Box) and not bounds:
         return ["Box"]
     return [np.asarray(value).tolist() for value in encode_space(leaf).values()]

@@ -1,4 +1,4 @@
-"""Nested spaces as flat lists of leaves, and back."""
+"""Rebuild a space from Gymnasium's own classes, and check the numbers that go in one."""
 
 from typing import Any
 
@@ -43,12 +43,14 @@ def plain_space(
     )
 
 
-def dtype_keyword(space: Any) -> dict[str, Any]:
+def dtype_keyword(space: spaces.Space | np.ndarray) -> dict[str, Any]:
     # Older releases of Gymnasium have no dtype argument, and only int64.
     return {} if space.dtype == np.int64 else {"dtype": space.dtype}
 
 
-def _plain_dict(space: Any, root: str, left_out: list[str] | None, path: KeyPath) -> spaces.Dict:
+def _plain_dict(
+    space: spaces.Dict, root: str, left_out: list[str] | None, path: KeyPath
+) -> spaces.Dict:
     kept, refused = [], []
     for key, part in space.spaces.items():
         try:
@@ -63,7 +65,7 @@ def _plain_dict(space: Any, root: str, left_out: list[str] | None, path: KeyPath
     return spaces.Dict(kept)  # given as pairs, which keep their order
 
 
-def as_numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+def as_numbers(value: object, shape: tuple[int, ...], name: str) -> np.ndarray:
     """`value` as an array of exactly `shape`. Axes of length one may differ; nothing broadcasts."""
     if type(value) is np.ndarray and value.shape == shape and value.dtype.kind in "biuf":
         return value

@@ -1,62 +1,38 @@
 """Run jobs side by side, each in a process whose crash takes no other job with it."""
 
-import contextlib
 import pickle
 import queue
-import subprocess
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from ppo.errors import InputError, RunError
+from ppo.studies import job_process
 from ppo.utils.machine import available_cores
-from ppo.utils.processes import start_child
-from ppo.vector.workers.messages import dumps_by_value
+from ppo.utils.messages import dumps, dumps_by_value
+from ppo.utils.processes import Child
 
 Item = TypeVar("Item")
+News = TypeVar("News")
+Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 # A job gets a function through which it reports to its caller, and hears the answer.
-Job = Callable[[Callable[[Any], Any]], Any]
+Job = Callable[[Callable[[News], Answer]], Result]
 
 
 class StoppedError(Exception):
     """The pool was told to stop before this job had finished."""
 
 
-class JobProcess:
-    """A process that runs one job after another. When its input closes, it saves and ends."""
-
-    def __init__(self, threads: int) -> None:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = start_child("ppo.studies.job_process", (), threads, **pipes)
-
-    def run(self, job: bytes, answer: Callable[[Any], Any]) -> Any:
-        """The job's result. Raises EOFError if the process has ended."""
-        message: Any = job
-        while True:
-            with contextlib.suppress(OSError, ValueError):  # an ended process shows in the read
-                self.process.stdin.write(pickle.dumps(message))
-                self.process.stdin.flush()
-            kind, value = pickle.load(self.process.stdout)
-            if kind == "error":
-                raise value
-            if kind == "result":
-                return value
-            message = answer(value)
-
-    def dismiss(self) -> None:
-        with contextlib.suppress(OSError):
-            self.process.stdin.close()
-
-
 class JobPool:
-    """As many processes as there are cores, or `most`. `cores` is the share of each."""
+    """As many processes as there are cores, or `most`. Each may use `cores` of them."""
 
     def __init__(self, most: int) -> None:
         self.size = max(1, min(most, available_cores()))
         self.cores = available_cores() // self.size
-        self._hands: list[JobProcess] = []
-        self._idle: queue.SimpleQueue[JobProcess] = queue.SimpleQueue()
+        self._children: list[Child] = []
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(self.size)
         self._lock, self._stopping = threading.Lock(), False
 
@@ -66,22 +42,21 @@ class JobPool:
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._stopping = True
-        for hand in self._hands:
-            hand.dismiss()
+        for child in self._children:
+            child.dismiss()
         try:
             self._threads.shutdown(cancel_futures=True)
         finally:  # by now every job has saved, unless a second Ctrl-C came
-            for hand in self._hands:
-                hand.process.kill()
-                hand.process.wait()
-                hand.process.stdout.close()
+            for child in self._children:
+                child.kill()
+                child.channel.close()
 
     def each(
         self,
-        function: Callable[[Item], Any],
+        function: Callable[[Item], Result],
         items: Iterable[Item],
-        tick: Callable[[], Any] = lambda: None,
-    ) -> Iterator[tuple[Item, Any]]:
+        tick: Callable[[], object] = lambda: None,
+    ) -> Iterator[tuple[Item, Result]]:
         """Yield (item, result) as they come. `function` runs in a thread, and may call `run`."""
         pending = {self._threads.submit(function, item): item for item in items}
         while pending:
@@ -90,33 +65,32 @@ class JobPool:
             for future in done:
                 yield pending.pop(future), future.result()
 
-    def run(self, job: Job, answer: Callable[[Any], Any]) -> Any:
+    def run(self, job: Job[News, Answer, Result], answer: Callable[[News], Answer]) -> Result:
         """Run a job in a process, and answer its reports. Its errors are raised here."""
-        request, hand = _pickled(job), self._hire()
-        try:
-            result = hand.run(request, answer)
-        except (EOFError, pickle.UnpicklingError):
-            if self._stopping:
-                raise StoppedError from None
-            code = hand.process.wait()
-            how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
-            raise RunError(f"its process {how}.") from None
-        except (InputError, RunError):
-            self._idle.put(hand)
-            raise
-        self._idle.put(hand)
-        return result
+        refusal = "the environment, settings or callback can't be sent to another process"
+        advice = "Name the environment, or pass a function that makes one."
+        message, child = dumps_by_value(job, refusal, advice), self._free_child()
+        while True:
+            child.channel.send(message)
+            try:
+                reply = pickle.loads(child.channel.receive())
+            except EOFError:
+                if self._stopping:
+                    raise StoppedError from None
+                raise RunError(f"{child.cause_of_death()}.") from None
+            if not isinstance(reply, job_process.Report):
+                break
+            message = dumps(answer(cast(News, reply.value)))
+        self._idle.put(child)
+        if isinstance(reply, InputError | RunError):
+            raise reply
+        return reply
 
-    def _hire(self) -> JobProcess:
+    def _free_child(self) -> Child:
         with self._lock:
             if self._stopping:
                 raise StoppedError
             if self._idle.empty():
-                self._hands.append(JobProcess(self.cores))
-                return self._hands[-1]
+                self._children.append(Child(job_process.__name__, self.cores))
+                return self._children[-1]
             return self._idle.get()
-
-
-def _pickled(job: Job) -> bytes:
-    refusal = "the environment, settings or callback can't be sent to another process"
-    return dumps_by_value(job, refusal, "Name the environment, or pass a function that makes one.")

@@ -1,4 +1,4 @@
-"""The program that a pool's process runs."""
+"""The program that a pool's process runs: one job after another."""
 
 import contextlib
 import os
@@ -7,48 +7,47 @@ import queue
 import signal
 import threading
 import time
-from typing import Any, BinaryIO
+from typing import NamedTuple
 
-from ppo.errors import InputError, RunError, describe, user_traceback
+from ppo.utils.messages import Channel, dumps
+from ppo.utils.processes import connect_to_parent, reply_of
 
 # How long a job may take to save once the parent has gone.
 GRACE_SECONDS = 60
 
 
-def listen(source: BinaryIO, inbox: "queue.SimpleQueue[Any]") -> None:
-    """Pass on the parent's messages. When it closes the pipe or dies, stop as on a signal."""
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+class Report(NamedTuple):
+    """What a job says on its way. Any other reply is its result or its error."""
+
+    value: object
+
+
+def listen(channel: Channel, inbox: queue.SimpleQueue[bytes]) -> None:
+    """Pass on the parent's messages. When it dismisses us or dies, stop as on a signal."""
+    with contextlib.suppress(EOFError):
         while True:
-            inbox.put(pickle.load(source))
+            inbox.put(channel.receive())
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os._exit(1)
 
 
 def main() -> None:
-    # The pipes are ours alone: an environment may print, or read its input.
-    source, sink = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(source, inbox), daemon=True).start()
+    channel, inbox = connect_to_parent(), queue.SimpleQueue[bytes]()
+    threading.Thread(target=listen, args=(channel, inbox), daemon=True).start()
 
-    def send(kind: str, value: Any) -> Any:
-        with contextlib.suppress(OSError):
-            sink.write(pickle.dumps((kind, value)))
-            sink.flush()
+    def exchange(message: bytes) -> bytes:
+        channel.send(message)
         while True:  # in slices, since a signal may land on another thread and not wake this one
             with contextlib.suppress(queue.Empty):
                 return inbox.get(timeout=0.1)
 
+    def run_job() -> bytes:
+        return dumps(pickle.loads(job)(lambda value: pickle.loads(exchange(dumps(Report(value))))))
+
     job = inbox.get()
-    while True:
-        try:
-            outcome = "result", pickle.loads(job)(lambda value: send("report", value))
-        except (InputError, RunError) as error:
-            outcome = "error", error
-        except Exception as error:
-            outcome = "error", RunError(f"{user_traceback(error)}\nit raised {describe(error)}")
-        except (KeyboardInterrupt, SystemExit):
-            os._exit(128 + signal.SIGTERM)  # saved by now, and the listener holds a file's lock
-        job = send(*outcome)
+    try:
+        while True:
+            job = exchange(reply_of(run_job, "it"))
+    except (KeyboardInterrupt, SystemExit):
+        os._exit(128 + signal.SIGTERM)  # saved by now, and the listener holds a file's lock

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,7 +33,7 @@ def absolute_name(name: str) -> str:
     return f"{Path(place).expanduser().resolve()}:{attribute}"
 
 
-def name_of(thing: Any) -> str:
+def name_of(thing: object) -> str:
     """A name by which another process can import `thing`, or else a placeholder."""
     if isinstance(thing, str):
         return absolute_name(thing)
@@ -61,7 +62,7 @@ def import_object(name: str) -> Any:
     return getattr(module, attribute)
 
 
-def accepts(function: Any, keyword: str) -> bool:
+def accepts(function: Callable[..., object], keyword: str) -> bool:
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # compiled code may have no signature

@@ -28,7 +28,7 @@ def pack(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    # An array is handed out once, so that a file can't describe more data than it holds.
+    # An array is given out once, so that a file can't describe more data than it holds.
     match value:
         case {"$array": name}:
             return arrays.pop(name)
@@ -47,7 +47,7 @@ def unpack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     return value
 
 
-def can_pack(value: Any) -> bool:
+def can_pack(value: object) -> bool:
     try:
         pack(value, "", {})
     except TypeError:

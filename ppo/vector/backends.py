@@ -1,7 +1,6 @@
 """Vector environments that a suite implements itself."""
 
 import warnings
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -31,7 +30,7 @@ def _native(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignStep
         raise InputError(
             f"{factory.source} has no vector implementation of its own: use --backend subprocess."
         )
-    kwargs: dict[str, Any] = dict(factory.kwargs)
+    kwargs = dict(factory.kwargs)
     limit = factory.max_episode_steps or spec.max_episode_steps
     if is_atari(spec):
         # As on the subprocess backend: whole scores, and the player presses fire.
@@ -48,7 +47,7 @@ def _envpool(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignSte
         import envpool
     except ImportError:
         raise missing_package("--backend envpool", "envpool") from None
-    kwargs: dict[str, Any] = dict(factory.kwargs)
+    kwargs = dict(factory.kwargs)
     name = str(factory.source)
     if name.startswith("ALE/"):  # EnvPool drops the prefix, and has no sticky actions by default
         name = name.removeprefix("ALE/")

@@ -2,12 +2,15 @@
 
 import copy
 import math
+import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from ppo.interfaces import Info, Numbers, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 
@@ -15,6 +18,21 @@ NUMBER = (float, int, np.floating, np.integer, np.bool_)
 PLAIN = frozenset({float, int, bool, np.float64, np.float32})
 MUTABLE = (np.ndarray, list, dict)
 ALIGNMENT = 64
+OUTCOMES = np.float64, bool, bool, bool  # the dtypes of rewards, terminated, truncated, invalid
+
+Flags: TypeAlias = np.ndarray | None  # one for each environment, or None for them all
+
+
+# What an episode began from: the latest seed and, unless this is that seed's first episode, the
+# states of the environment's own generators and of the global ones.
+Start = TypedDict("Start", {"seed": int | None, "own": list[object], "global": State}, total=False)
+
+
+class History(NamedTuple):
+    """All that it takes to replay an episode."""
+
+    start: Start
+    actions: np.ndarray
 
 
 class Ending(NamedTuple):
@@ -23,7 +41,7 @@ class Ending(NamedTuple):
     t: int
     env: int
     obs: list[np.ndarray]
-    numbers: dict[str, float]
+    numbers: Numbers
 
 
 @dataclass
@@ -31,11 +49,10 @@ class Events:
     """What happens too seldom, or is too loose, for an array. Keys are the buffer's columns."""
 
     endings: list[Ending] = field(default_factory=list)
-    # The seed or the random state from which each environment's latest episode began.
-    starts: dict[int, Any] = field(default_factory=dict)
+    starts: dict[int, Start | None] = field(default_factory=dict)  # of the latest episodes
     # Infos are kept only on request: MuJoCo, for one, fills them at every step.
-    infos: dict[int, dict[Any, Any]] = field(default_factory=dict)  # the latest state's
-    step_infos: dict[int, list[dict[Any, Any]]] = field(default_factory=dict)  # every step's
+    infos: dict[int, Info] = field(default_factory=dict)  # the latest state's
+    step_infos: dict[int, list[Info]] = field(default_factory=dict)  # every step's
     masked: bool = False
 
     def merge(self, other: "Events", t: int, first: int) -> None:
@@ -47,17 +64,17 @@ class Events:
             self.step_infos.setdefault(i + first, []).extend(infos)
         self.masked |= other.masked
 
-    def keep_info(self, i: int, info: Any) -> None:
+    def keep_info(self, i: int, info: object) -> None:
         """The info of a step that environment `i` has just taken."""
         self.infos[i] = info = own_info(info)
         self.step_infos.setdefault(i, []).append(info)
 
-    def step_info(self, i: int) -> dict[Any, Any]:
+    def step_info(self, i: int) -> Info:
         """The info of an environment's latest step, which may have ended an episode."""
         return self.step_infos.get(i, [{}])[-1]
 
 
-def numbers_in(info: Any) -> dict[str, float]:
+def numbers_in(info: object) -> Numbers:
     if not info or not isinstance(info, Mapping):
         return {}
     numbers = {str(k): float(v) for k, v in info.items() if isinstance(v, NUMBER)}
@@ -69,13 +86,14 @@ class StepBuffer:
 
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self.arrays = arrays
-        *self.obs, self.masks = arrays[:-7]
-        self.actions, self.log_probs, self.values = arrays[-7:-4]
-        self.rewards, self.terminated, self.truncated, self.invalid = arrays[-4:]
+        *self.states, self.actions, self.log_probs, self.values = arrays[: -len(OUTCOMES)]
+        *self.obs, self.masks = self.states  # these have T + 1 rows
+        self.outcomes = arrays[-len(OUTCOMES) :]  # what the environments write, beside the states
+        self.rewards, self.terminated, self.truncated, self.invalid = self.outcomes
         self.length, self.num_envs = self.rewards.shape
         self.events = Events()
         # If set, only these environments are run, and each stops when its episode ends.
-        self.playing: np.ndarray | None = None
+        self.playing: Flags = None
 
     @classmethod
     def allocate(
@@ -87,11 +105,11 @@ class StepBuffer:
         return buffer
 
     @classmethod
-    def in_memory(
-        cls, memory: Any, observations: ObservationLayout, actions: ActionLayout, num_envs: int
+    def in_file(
+        cls, file: int, observations: ObservationLayout, actions: ActionLayout, num_envs: int
     ) -> "StepBuffer":
-        """A buffer of one step in shared memory, which has `buffer_bytes` bytes."""
-        offset, arrays = 0, []
+        """A buffer of one step in a shared file, which has `buffer_bytes` bytes."""
+        memory, offset, arrays = mmap.mmap(file, 0), 0, []
         for shape, dtype in array_specs(observations, actions, 1, num_envs, np.float64):
             arrays.append(np.ndarray(shape, dtype, memory, offset))
             offset += _padded_bytes(shape, dtype)
@@ -99,16 +117,6 @@ class StepBuffer:
 
     def columns(self, envs: slice) -> "StepBuffer":
         return StepBuffer([array[:, envs] for array in self.arrays])
-
-    @property
-    def states(self) -> list[np.ndarray]:
-        """The arrays that have T + 1 rows."""
-        return self.arrays[:-7]
-
-    @property
-    def outcomes(self) -> list[np.ndarray]:
-        """What the environments write, beside the states."""
-        return self.arrays[-4:]
 
     @property
     def dones(self) -> np.ndarray:
@@ -130,14 +138,14 @@ def array_specs(
     actions: ActionLayout,
     length: int,
     num_envs: int,
-    action_dtype: Any = np.float32,
-) -> list[tuple[tuple[int, ...], Any]]:
+    action_dtype: DTypeLike = np.float32,
+) -> list[tuple[tuple[int, ...], DTypeLike]]:
     states, steps = (length + 1, num_envs), (length, num_envs)
     return [
         *[((*states, *leaf.shape), leaf.dtype) for leaf in observations.leaves],
         ((*states, actions.mask_size), bool),
         ((*steps, actions.width), action_dtype),
-        *[(steps, dtype) for dtype in (np.float32, np.float32, np.float64, bool, bool, bool)],
+        *[(steps, dtype) for dtype in (np.float32, np.float32, *OUTCOMES)],
     ]
 
 
@@ -148,11 +156,11 @@ def buffer_bytes(
     return sum(_padded_bytes(*spec) for spec in specs)
 
 
-def _padded_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+def _padded_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
     return -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
 
 
-def own_info(info: Any) -> dict[Any, Any]:
+def own_info(info: object) -> Info:
     """An info that later steps can't change."""
     if not info or not isinstance(info, dict):
         return {}

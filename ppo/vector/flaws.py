@@ -1,7 +1,7 @@
-"""Find values on a buffer that must not be learned from. One pass a rollout keeps this cheap."""
+"""Find values in a buffer that must not be learned from. One pass a rollout keeps this cheap."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,9 +56,12 @@ def _in_endings(buffer: StepBuffer, observations: ObservationLayout) -> Iterator
 
 
 def is_usable(
-    observations: ObservationLayout, actions: ActionLayout, leaves: list[np.ndarray], masks: Any
+    observations: ObservationLayout,
+    actions: ActionLayout,
+    leaves: list[np.ndarray],
+    masks: np.ndarray | None,
 ) -> bool:
-    """Whether a policy can act on a batch of states. `masks` may be None."""
+    """Whether a policy can act on a batch of states."""
     if observations.complaint(leaves):
         return False
     return masks is None or bool(actions.has_choice(masks).all())

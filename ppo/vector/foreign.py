@@ -1,26 +1,30 @@
 """Any other Gymnasium vector environment, in any autoreset mode, as a stepper."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import NDArray
 
-from ppo.errors import InputError, RunError, describe, user_traceback
+from ppo.errors import InputError, RunError, blame
+from ppo.interfaces import Info, Observation
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.tree import as_numbers
-from ppo.vector.buffer import Ending, StepBuffer, numbers_in
-from ppo.vector.stepper import EnvInfo, Stepper
+from ppo.utils.nested import Nested, rows
+from ppo.vector.buffer import Ending, Flags, StepBuffer, numbers_in
+from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step"})
+ALL = slice(None)
 OUTCOMES = "rewards", "terminated flags", "truncated flags"
 
 
-class ForeignStepper(Stepper):
+class ForeignStepper(BaseStepper):
     can_pause = False
 
     def __init__(self, envs: Any, time_limit: int | None = None) -> None:
@@ -37,7 +41,7 @@ class ForeignStepper(Stepper):
             getattr(envs, "render_mode", None),
             time_limit,
         )
-        self._resetting: list[int] = []
+        self._resetting: list[int] = []  # those whose next step only resets them
         self._masked = False
         # Asking for a missing attribute would shut an AsyncVectorEnv down.
         self._has_mask_method = hasattr(envs, "action_masks") or (
@@ -46,7 +50,7 @@ class ForeignStepper(Stepper):
         )
 
     def reset(
-        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
         with self._watching("in reset()"):
             # EnvPool takes its seed when it is made, and warns of one given here.
@@ -57,7 +61,7 @@ class ForeignStepper(Stepper):
         buffer.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 
     def step(
-        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
+        self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
         self.ticks += 1
         try:  # not `_watching`, which costs a tenth of a quick step
@@ -89,24 +93,24 @@ class ForeignStepper(Stepper):
             obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
             self._write_state(obs, first_info, buffer, t + 1, done)
 
-    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         with self._watching(f"in {name}"):
             if name == "render":
                 return list(self.envs.render())
             return list(self._method("call")(name, *args, **kwargs))
 
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
         self._method("set_attr")(name, list(values))
 
     def close(self) -> None:
         self.envs.close()
 
-    def _method(self, name: str) -> Any:
+    def _method(self, name: str) -> Callable[..., Sequence[object]]:
         if not hasattr(self.envs.unwrapped, name):
             raise RunError(f"{type(self.envs.unwrapped).__name__} has no {name}().")
         return getattr(self.envs.unwrapped, name)
 
-    def _end_episode(self, i: int, info: Any, buffer: StepBuffer, t: int) -> None:
+    def _end_episode(self, i: int, info: Info, buffer: StepBuffer, t: int) -> None:
         if self.mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 raise InputError("no info['final_obs'], which same-step autoreset needs,")
@@ -123,7 +127,12 @@ class ForeignStepper(Stepper):
         buffer.events.endings.append(Ending(t, i, last, numbers))
 
     def _write_state(
-        self, obs: Any, info: Any, buffer: StepBuffer, row: int, envs: Any = slice(None)
+        self,
+        obs: Observation,
+        info: Info,
+        buffer: StepBuffer,
+        row: int,
+        envs: NDArray | slice = ALL,
     ) -> None:
         batch = (self.num_envs,)
         leaves = self.env_info.observations.convert(obs, batch)
@@ -134,7 +143,7 @@ class ForeignStepper(Stepper):
             buffer.masks[row, envs] = masks[envs]
         buffer.events.masked = self._masked
 
-    def _masks(self, info: Any) -> np.ndarray | None:
+    def _masks(self, info: Info) -> np.ndarray | None:
         convert, n = self.env_info.actions.convert_mask, self.num_envs
         if hasattr(self.envs, "action_masks"):
             return convert(self.envs.action_masks(), (n,))
@@ -153,12 +162,10 @@ class ForeignStepper(Stepper):
             yield
         except RunError:
             raise
+        except InputError as error:
+            raise RunError(f"the vector environment returned {error} {when}.") from None
         except Exception as error:
-            if isinstance(error, InputError):
-                raise RunError(f"the vector environment returned {error} {when}.") from None
-            raise RunError(
-                f"{user_traceback(error)}\nthe vector environment failed {when}: {describe(error)}"
-            ) from error
+            raise RunError(blame(error, f"the vector environment failed {when}:")) from error
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
@@ -170,12 +177,12 @@ def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-def _item(batch: Any, i: int) -> Any:
-    """One environment's part of a batch, which may be a dict of batches."""
-    return {k: _item(v, i) for k, v in batch.items()} if isinstance(batch, dict) else batch[i]
+def _item(batch: Nested, i: int) -> Nested:
+    """One environment's part of a batch. In an info, a tuple is itself a batch."""
+    return batch[i] if isinstance(batch, tuple) else rows(batch, i)
 
 
-def _row_of(infos: Any, i: int, count: int) -> dict[Any, Any]:
+def _row_of(infos: Info | Sequence[Info], i: int, count: int) -> Info:
     """One environment's info. `_key`, where present, says which environments have `key`."""
     if not isinstance(infos, dict):
         return dict(infos[i] or {})

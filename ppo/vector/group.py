@@ -2,35 +2,27 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from numpy.typing import NDArray
 
-from ppo.errors import InputError, RunError, describe, notice, user_traceback
+from ppo.errors import InputError, RunError, blame, describe, notice
+from ppo.interfaces import Info, Observation
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import NUMBER, Ending, StepBuffer, numbers_in, own_info
+from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, numbers_in, own_info
 from ppo.vector.build.factory import EnvFactory, layers, time_limit
 from ppo.vector.build.old_gym import five_values
 from ppo.vector.replay.env_copy import EnvCopy
-from ppo.vector.status import (
-    BUILD,
-    CALL,
-    ENV,
-    PHASE,
-    RESET,
-    RESTARTS,
-    STEP,
-    STOP,
-    TICK,
-    status_view,
-)
-from ppo.vector.stepper import EnvInfo, Stepper
+from ppo.vector.status import BUILD, CALL, RESET, STEP, Status
+from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
@@ -46,63 +38,64 @@ class EnvShard:
     """Which copies a group holds, and how they are made."""
 
     factory: EnvFactory
-    first: int
-    count: int
+    envs: slice
     total: int
     seed: int | None
 
+    def restart_seed(self, env: int, tick: int) -> int:
+        return derive_seed(self.seed, "restart", env, tick)
 
-class EnvGroup(Stepper):
-    def __init__(self, share: EnvShard, max_restarts: int = 0, status: Any = None) -> None:
-        self.share, self.max_restarts = share, max_restarts
-        self.first, self.num_envs, self.total_envs = share.first, share.count, share.total
-        self.status = status_view() if status is None else status
-        self._attributes: dict[str, Sequence[Any]] = {}
+
+class EnvGroup(BaseStepper):
+    def __init__(self, shard: EnvShard, status: Status) -> None:
+        self.shard, self.status, self.total_envs = shard, status, shard.total
+        self.first, self.num_envs = shard.envs.start, shard.envs.stop - shard.envs.start
+        self._attributes: dict[str, Sequence[object]] = {}
         self._masked = False
-        self._everyone = list(range(share.count))
+        self._everyone = list(range(self.num_envs))
         self.copies: list[EnvCopy] = []
         try:
-            for i in range(share.count):
+            for i in self._everyone:
                 self.copies.append(self._build(i))
             self._refuse_shared_instances()
-            self.env_info = self._describe()
+            self.env_info = agreed([_env_info(one.env) for one in self.copies])
         except BaseException:
             self.close()
             raise
         observations = self.env_info.observations
         leaf = observations.leaves[0]
         # The shape and dtype of an observation that needs no converting.
-        self._usual: Any = (None, None)
+        self._usual: tuple[object, object] = (None, None)
         if not observations.is_nested:
             self._usual = leaf.shape, np.dtype(leaf.dtype.type)
 
     def reset(
-        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
         for i in self._chosen(only):
             buffer.events.infos[i] = own_info(self._begin_episode(i, buffer, 0, seeds[i], options))
         buffer.events.masked = self._masked
 
     def step(
-        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
+        self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
         status, copies = self.status, self.copies
-        if status[STOP]:
+        if status.stop:
             raise RunError("stopped by the parent")
-        status[TICK] = self.ticks = self.ticks + 1
+        status.tick = self.ticks = self.ticks + 1
         each = self.env_info.actions.to_list(actions)
         rewards, observations = buffer.rewards[t], buffer.obs[0][t + 1]
         shape, dtype = (None, None) if self._masked else self._usual
-        status[PHASE] = STEP
+        status.phase = STEP
         for i in self._everyone if only is None else self._chosen(only):
-            status[ENV] = i
+            status.env = i
             try:
                 result = copies[i].step(each[i])
             except (Exception, SystemExit) as error:
                 crash = self._crash(i, error, f"at {self.moment(self.ticks, actions[i])}")
                 crash.__cause__ = error
                 self._restart(i, crash, buffer, t)
-                status[PHASE] = STEP
+                status.phase = STEP
                 continue
             # Nearly every step is tidy and in mid-episode. A function call here would cost a
             # tenth of a CartPole step, so that case is written out.
@@ -128,16 +121,14 @@ class EnvGroup(Stepper):
                 raise self.bad_data(i, error, self.ticks, actions[i]) from None
             except CrashError as crash:
                 self._restart(i, crash, buffer, t)
-            status[PHASE] = STEP
+            status.phase = STEP
         buffer.events.masked = self._masked
 
     def _record(
-        self, i: int, result: Any, buffer: StepBuffer, t: int, infos: bool, restart: bool
+        self, i: int, result: object, buffer: StepBuffer, t: int, infos: bool, restart: bool
     ) -> None:
         """Write any step of one environment, however loose its types."""
-        if type(result) is not tuple or len(result) != 5:
-            result = five_values(result)
-        obs, reward, terminated, truncated, info = result
+        obs, reward, terminated, truncated, info = five_values(result)
         if not isinstance(reward, NUMBER):
             reward = as_numbers(reward, (), "a reward")
         if not (isinstance(terminated, FLAG) and isinstance(truncated, FLAG)):
@@ -159,14 +150,14 @@ class EnvGroup(Stepper):
         elif self._masked or (isinstance(info, dict) and "action_mask" in info):
             self._write_mask(i, info, buffer, t + 1)
 
-    def _write_observation(self, obs: Any, buffer: StepBuffer, row: int, i: int) -> None:
+    def _write_observation(self, obs: Observation, buffer: StepBuffer, row: int, i: int) -> None:
         if type(obs) is np.ndarray and obs.dtype is self._usual[1] and obs.shape == self._usual[0]:
             buffer.obs[0][row, i] = obs
             return
         for array, value in zip(buffer.obs, self.env_info.observations.convert(obs), strict=True):
             array[row, i] = value
 
-    def _write_mask(self, i: int, info: Any, buffer: StepBuffer, row: int) -> None:
+    def _write_mask(self, i: int, info: object, buffer: StepBuffer, row: int) -> None:
         actions, method = self.env_info.actions, self.copies[i].action_masks
         if not actions.mask_size:
             return
@@ -180,9 +171,14 @@ class EnvGroup(Stepper):
             buffer.masks[row, i] = True if mask is None else actions.convert_mask(mask)
 
     def _begin_episode(
-        self, i: int, buffer: StepBuffer, row: int, seed: int | None = None, options: Any = None
-    ) -> Any:
-        self.status[ENV], self.status[PHASE] = i, RESET
+        self,
+        i: int,
+        buffer: StepBuffer,
+        row: int,
+        seed: int | None = None,
+        options: Info | None = None,
+    ) -> object:
+        self.status.env, self.status.phase = i, RESET
         try:  # not `_watching`, which costs as much as a CartPole's reset
             obs, info, buffer.events.starts[i] = self.copies[i].reset(seed, options)
         except (Exception, SystemExit) as error:
@@ -198,23 +194,24 @@ class EnvGroup(Stepper):
             raise self.bad_data(i, error, self.ticks) from None
         return info
 
-    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
+    def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
         deadline = time.monotonic() + REPLAY_SECONDS
         scores: list[float | None] = [None] * self.num_envs
         for i, episode in enumerate(episodes):
             # Whatever goes wrong here, the caller starts a fresh episode and says so.
             with contextlib.suppress(Exception):
-                scores[i] = episode and self._replay(i, episode, buffer, deadline)
+                scores[i] = self._replay(i, episode, buffer, deadline) if episode else None
         buffer.events.masked = self._masked
         return scores
 
-    def _replay(self, i: int, episode: Any, buffer: StepBuffer, deadline: float) -> float | None:
-        start, actions = episode
-        self.status[ENV], self.status[PHASE] = i, RESET
+    def _replay(
+        self, i: int, episode: History, buffer: StepBuffer, deadline: float
+    ) -> float | None:
+        self.status.env, self.status.phase = i, RESET
         layout, score = self.env_info.actions, 0.0
-        obs, info = self.copies[i].replay(start)
-        for action in layout.to_list(layout.bound(actions)):
-            self.status[TICK] += 1
+        obs, info = self.copies[i].replay(episode.start)
+        for action in layout.to_list(layout.bound(episode.actions)):
+            self.status.tick += 1
             obs, reward, terminated, truncated, info = five_values(self.copies[i].step(action))
             score += float(as_numbers(reward, (), "a reward"))
             if terminated or truncated or time.monotonic() > deadline:
@@ -223,14 +220,14 @@ class EnvGroup(Stepper):
         self._write_mask(i, info, buffer, 0)
         return score
 
-    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         results = []
         for i, one in enumerate(self.copies):
             with self._watching(i, CALL, f"in {name}"):
                 results.append(one.call(name, args, kwargs))
         return results
 
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
         for i, one in enumerate(self.copies):
             with self._watching(i, CALL, f"when {name} was set"):
                 one.env.set_wrapper_attr(name, values[i])
@@ -243,33 +240,19 @@ class EnvGroup(Stepper):
             except Exception as error:
                 notice(f"warning: closing an environment raised {describe(error)}")
 
-    def _chosen(self, only: Any) -> list[int]:
+    def _chosen(self, only: Flags) -> list[int]:
         return self._everyone if only is None else only.nonzero()[0].tolist()
 
     def _build(self, i: int) -> EnvCopy:
-        seed = self.share.seed
+        seed = self.shard.seed
         with self._watching(i, BUILD, "while being built"):
-            return EnvCopy(self.share.factory, seed if seed is None else seed + self.first + i)
-
-    def _describe(self) -> EnvInfo:
-        env = self.copies[0].env
-        described = [
-            EnvInfo(
-                ObservationLayout(one.env.observation_space),
-                ActionLayout(one.env.action_space),
-                dict(env.metadata),
-                env.render_mode,
-                time_limit(env),
-            )
-            for one in self.copies
-        ]
-        return agreed(described)
+            return EnvCopy(self.shard.factory, seed if seed is None else seed + self.first + i)
 
     def _refuse_shared_instances(self) -> None:
         distinct = {id(layers(one.env)[-1]) for one in self.copies}
         alone = self.num_envs == 1 < self.total_envs
         if len(distinct) < self.num_envs or (
-            alone and self.share.factory.holds(self.copies[0].env)
+            alone and self.shard.factory.holds(self.copies[0].env)
         ):
             raise InputError(
                 "the factory returns the same object each time, but each copy needs its own.\n"
@@ -277,9 +260,9 @@ class EnvGroup(Stepper):
             )
 
     def _restart(self, i: int, crash: CrashError, buffer: StepBuffer, t: int) -> None:
-        if self.status[RESTARTS] >= self.max_restarts:
+        if self.status.restarts >= self.status.max_restarts:
             raise crash
-        self.status[RESTARTS] += 1
+        self.status.restarts += 1
         notice(
             f"{crash}\nwarning: rebuilding environment {self.first + i}; its episode is dropped."
         )
@@ -289,15 +272,16 @@ class EnvGroup(Stepper):
             self.copies[i] = self._build(i)
             for name, values in self._attributes.items():
                 self.copies[i].env.set_wrapper_attr(name, values[i])
-            seed = derive_seed(self.share.seed, "restart", self.first + i, self.ticks)
-            self._begin_episode(i, buffer, t + 1, seed)
+            self._begin_episode(
+                i, buffer, t + 1, self.shard.restart_seed(self.first + i, self.ticks)
+            )
         except CrashError as again:
             self._restart(i, again, buffer, t)
         buffer.void(t, i)
 
     @contextlib.contextmanager
     def _watching(self, i: int, phase: int, doing: str) -> Iterator[None]:
-        self.status[ENV], self.status[PHASE] = i, phase
+        self.status.env, self.status.phase = i, phase
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -309,20 +293,25 @@ class EnvGroup(Stepper):
         return f" after {self.moment(self.ticks)}" if self.ticks else ""
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
-        cause = f"environment {self.first + i} failed {when}: {describe(error)}"
-        return CrashError(f"{user_traceback(error)}\n{cause}")
+        return CrashError(blame(error, f"environment {self.first + i} failed {when}:"))
 
 
-def agreed(descriptions: Sequence[EnvInfo]) -> EnvInfo:
-    """The env_info that all copies share."""
-    first = descriptions[0]
-    for other in descriptions[1:]:
-        pairs: Any = zip(first[:2], other[:2], strict=True)
-        for ours, theirs in pairs:
-            bounds = isinstance(ours, ActionLayout)
-            if outline(ours.space, bounds=bounds) != outline(theirs.space, bounds=bounds):
+def _env_info(env: gym.Env) -> EnvInfo:
+    layouts = ObservationLayout(env.observation_space), ActionLayout(env.action_space)
+    return EnvInfo(*layouts, dict(env.metadata), env.render_mode, time_limit(env))
+
+
+def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
+    """The first copy's, once it is clear that the others have the same spaces."""
+    first = infos[0]
+    for other in infos[1:]:
+        for ours, theirs, bounds in (
+            (first.observations.space, other.observations.space, False),
+            (first.actions.space, other.actions.space, True),
+        ):
+            if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
                 raise InputError(
-                    f"the copies of the environment differ: one has {ours.space} and another "
-                    f"{theirs.space}.\nGive them all the same spaces."
+                    f"the copies of the environment differ: one has {ours} and another {theirs}.\n"
+                    "Give them all the same spaces."
                 )
     return first

@@ -5,14 +5,14 @@ import functools
 from ppo.errors import InputError
 from ppo.utils.machine import total_memory
 from ppo.vector.buffer import buffer_bytes
-from ppo.vector.stepper import Stepper
+from ppo.vector.stepper import BaseStepper
 
 # Beside the buffer, a row has its noise, advantage, return, index and the like.
 BYTES_BESIDE_BUFFER = 100
 
 
-def check_rollout_fits(stepper: Stepper, length: int) -> None:
-    observations, actions = stepper.env_info[:2]
+def check_rollout_fits(stepper: BaseStepper, length: int) -> None:
+    observations, actions = stepper.env_info.observations, stepper.env_info.actions
     rows = length * stepper.num_envs
     # The features are held as float32 twice, and as float64 for their statistics.
     needed = buffer_bytes(observations, actions, length, stepper.num_envs)

@@ -8,12 +8,13 @@ from gymnasium.vector import VectorEnv
 
 from ppo.config.settings import parse_argument
 from ppo.errors import InputError
+from ppo.interfaces import Action, EnvSource, Info, Observation, Settings, UserCode
 from ppo.vector.backends import make_backend
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.build.factory import EnvFactory
 from ppo.vector.foreign import ForeignStepper
 from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each
-from ppo.vector.stepper import Stepper
+from ppo.vector.stepper import BaseStepper
 from ppo.vector.tracker import EpisodeTracker
 
 
@@ -27,36 +28,36 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
 
     def __init__(
         self,
-        env_name: Any,
+        env_name: EnvSource,
         n: int = 4,
         seed: int | None = None,
         *,
         workers: int | None = None,
-        env_kwargs: Mapping[str, Any] | None = None,
-        wrappers: Sequence[Any] = (),
+        env_kwargs: Mapping[str, object] | None = None,
+        wrappers: Sequence[UserCode] = (),
         backend: str = "subprocess",
         max_episode_steps: int | None = None,
         step_timeout: float | None = None,
         max_restarts: int = 0,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
-        making: dict[str, Any] = {
+        making: Settings = {
             "env_kwargs": env_kwargs,
             "wrappers": wrappers,
             "max_episode_steps": max_episode_steps,
         }
-        running: dict[str, Any] = {
+        running: Settings = {
             "workers": workers,
             "step_timeout": step_timeout,
             "max_restarts": max_restarts,
         }
-        self.stepper: Stepper
+        self.stepper: BaseStepper
         if isinstance(env_name, VectorEnv):
             unused = making | running | {"backend": backend != "subprocess"}
             _refuse(unused, "a vector environment that is already made")
             self.vector_env = env_name
-            ours = isinstance(env_name, ProcessVectorEnv)
-            self.stepper = env_name.stepper if ours else ForeignStepper(env_name)  # type: ignore[attr-defined]
+            ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
+            self.stepper = ours or ForeignStepper(env_name)
         elif backend == "subprocess":
             self.vector_env = ProcessVectorEnv(env_name, n, seed=seed, **making, **running)
             self.stepper = self.vector_env.stepper
@@ -71,12 +72,12 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.action_space = self.stepper.env_info.actions.space
         self.tracker = EpisodeTracker(self.stepper, seed)
 
-    def reset(self, *, seed: int | None = None) -> Any:
+    def reset(self, *, seed: int | None = None) -> Observation:
         """Start new episodes and return their observations. Only the first call seeds itself."""
         *leaves, _ = self.tracker.reset(seed).states
         return self.stepper.env_info.observations.nest([leaf.copy() for leaf in leaves])
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[Any, Any]]]:
+    def step(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
         """Returns (observations, rewards, dones, infos). Box actions are clipped to the space.
 
         A finished environment's info is that of its last step, with `final_obs` and `truncated`.
@@ -84,19 +85,15 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.step_async(actions)
         return self.step_wait()
 
-    def step_async(self, actions: Any) -> None:
-        if self.tracker.is_stepping:
-            raise InputError("step_async() was called twice; call step_wait() between.")
+    def step_async(self, actions: Action) -> None:
+        self.tracker.pending.refuse_another()
         layout = self.stepper.env_info.actions
         flat = layout.bound(layout.flatten(actions, self.num_envs))
-        state = self.tracker.take()
-        self._pending = self.stepper.begin_step(flat, True, None), state
-        self.tracker.is_stepping = True
+        self._before = self.tracker.take()
+        self.tracker.pending.finish = self.stepper.begin_step(flat, True, None)
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[Any, Any]]]:
-        if not self.tracker.is_stepping:
-            raise InputError("step_wait() needs a step_async() before it.")
-        (finish, state), self.tracker.is_stepping = self._pending, False
+    def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
+        finish, state = self.tracker.pending.take(), self._before
         buffer = self.stepper.next_buffer(state.states, 1)
         finish(buffer, 0)
         self.tracker.state = state.after_step(buffer)
@@ -108,7 +105,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.tracker.state = state = self.tracker.take()
         return state.states[-1].copy() if state.masked else None
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         """Call a method of each environment."""
         self.tracker.refuse_while_stepping()
         return self.stepper.call(name, args, kwargs)
@@ -116,7 +113,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     def get_attr(self, name: str) -> list[Any]:
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set an attribute. A list or tuple holds one value for each environment."""
         self.tracker.set_attr(name, one_each(values, self.num_envs))
 
@@ -129,7 +126,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _infos(self, buffer: StepBuffer) -> list[dict[Any, Any]]:
+    def _infos(self, buffer: StepBuffer) -> list[Info]:
         events = buffer.events
         infos = [events.infos.get(i, {}) for i in range(self.num_envs)]
         for i, obs in final_observations(self.stepper, buffer).items():
@@ -140,7 +137,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         return infos
 
 
-def _refuse(settings: Mapping[str, Any], where: str) -> None:
+def _refuse(settings: Mapping[str, object], where: str) -> None:
     for name, value in settings.items():
         if value:
             raise InputError(f"{name} can't be applied to {where}: leave it out.")

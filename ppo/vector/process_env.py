@@ -1,22 +1,42 @@
 """A Gymnasium vector environment on worker processes."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
 
 from ppo.config.settings import parse_argument
 from ppo.errors import InputError, notice
+from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.utils.machine import available_cores
+from ppo.utils.processes import POSIX
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.build.factory import EnvFactory
 from ppo.vector.group import EnvGroup, EnvShard
-from ppo.vector.stepper import Stepper
+from ppo.vector.status import Status
+from ppo.vector.stepper import BaseStepper, FinishStep, Seeds
+from ppo.vector.workers.pool import WorkerPool
 
 MAX_WORKERS = 256
+
+
+class PendingStep:
+    """The step between `step_async` and `step_wait`."""
+
+    finish: FinishStep | None = None
+
+    def refuse_another(self) -> None:
+        if self.finish:
+            raise InputError("step_async() was called twice; call step_wait() between.")
+
+    def take(self) -> FinishStep:
+        finish, self.finish = self.finish, None
+        if finish is None:
+            raise InputError("step_wait() needs a step_async() before it.")
+        return finish
 
 
 class ProcessVectorEnv(VectorEnv):
@@ -28,18 +48,18 @@ class ProcessVectorEnv(VectorEnv):
 
     def __init__(
         self,
-        env: Any,
+        env: EnvSource,
         num_envs: int = 4,
         *,
         workers: int | None = None,
-        env_kwargs: Mapping[str, Any] | None = None,
-        wrappers: Sequence[Any] = (),
+        env_kwargs: Mapping[str, object] | None = None,
+        wrappers: Sequence[UserCode] = (),
         max_episode_steps: int | None = None,
         step_timeout: float | None = None,
         max_restarts: int = 0,
         seed: int | None = None,
     ) -> None:
-        self.num_envs = parse_argument("num_envs", num_envs)
+        self.num_envs = n = parse_argument("num_envs", num_envs)
         factory = EnvFactory(
             env,
             dict(env_kwargs or {}),
@@ -47,25 +67,26 @@ class ProcessVectorEnv(VectorEnv):
             parse_argument("max_episode_steps", max_episode_steps),
         )
         self.stepper = _make_stepper(
-            factory.portable(),
-            self.num_envs,
-            parse_argument("seed", seed),
+            EnvShard(factory.portable(), slice(0, n), n, parse_argument("seed", seed)),
             parse_argument("workers", workers),
             parse_argument("step_timeout", step_timeout),
             parse_argument("max_restarts", max_restarts),
         )
-        observations, actions, metadata, self.render_mode, _ = self.stepper.env_info
-        self.metadata = {**metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
+        info = self.stepper.env_info
+        observations, actions, self.render_mode = info.observations, info.actions, info.render_mode
+        self.metadata = {**info.metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space = observations.space
         self.single_action_space = actions.space
         self.observation_space = batch_space(observations.space, self.num_envs)
         self.action_space = batch_space(actions.space, self.num_envs)
         self._buffer = self.stepper.new_buffer(1)
-        self._finish_step: Callable[[StepBuffer, int], None] | None = None
+        self._pending = PendingStep()
         if observations.left_out:
             notice(f"note: leaving out {', '.join(observations.left_out)}, which has no numbers.")
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | Seeds | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         options = None if options is None else dict(options)
         only = options.pop("reset_mask", None) if options else None
         buffer = self._new_buffer()
@@ -74,51 +95,47 @@ class ProcessVectorEnv(VectorEnv):
             array[1] = array[0]
         return self._observations(), self._infos()
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Action) -> tuple[Observation, NDArray, NDArray, NDArray, Info]:
         self.step_async(actions)
         return self.step_wait()
 
-    def step_async(self, actions: Any) -> None:
-        if self._finish_step:
-            raise InputError("step_async() was called twice; call step_wait() between.")
+    def step_async(self, actions: Action) -> None:
+        self._pending.refuse_another()
         flat = self.stepper.env_info.actions.flatten(actions, self.num_envs)
-        self._finish_step = self.stepper.begin_step(flat, True, None)
+        self._pending.finish = self.stepper.begin_step(flat, True, None)
 
-    def step_wait(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        finish = self._finish_step
-        if finish is None:
-            raise InputError("step_wait() needs a step_async() before it.")
-        buffer = self._new_buffer()
+    def step_wait(self) -> tuple[Observation, NDArray, NDArray, NDArray, Info]:
+        finish, buffer = self._pending.take(), self._new_buffer()
         finish(buffer, 0)
         outcome = buffer.rewards[0], buffer.terminated[0], buffer.truncated[0]
         return self._observations(), *outcome, self._infos()
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         return tuple(self.stepper.call(name, args, kwargs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         self.stepper.set_attr(name, one_each(values, self.num_envs))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         if hasattr(self, "stepper"):  # older Gymnasiums also close one that failed to be made
             self.stepper.close()
 
     def _new_buffer(self) -> StepBuffer:
-        self._finish_step = None
+        self._pending.finish = None
         self._buffer = self.stepper.next_buffer([array[1] for array in self._buffer.states], 1)
         return self._buffer
 
-    def _observations(self) -> Any:
+    def _observations(self) -> Observation:
         return self.stepper.env_info.observations.nest([a[1].copy() for a in self._buffer.obs])
 
-    def _infos(self) -> dict[str, Any]:
-        infos: dict[str, Any] = {}
+    def _infos(self) -> Info:
+        infos: Info = {}
         events = self._buffer.events
         for i, obs in final_observations(self.stepper, self._buffer).items():
             self._add_info(infos, {"final_obs": obs, "final_info": events.step_info(i)}, i)
@@ -127,8 +144,8 @@ class ProcessVectorEnv(VectorEnv):
         return infos
 
 
-def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Any]:
-    """The true last observation of each episode that ended on a buffer of one step."""
+def final_observations(stepper: BaseStepper, buffer: StepBuffer) -> dict[int, Observation]:
+    """The true last observation of each episode that ended in a buffer of one step."""
     nest = stepper.env_info.observations.nest
     last = {ending.env: nest(ending.obs) for ending in buffer.events.endings}
     for i in buffer.void_columns():
@@ -145,7 +162,7 @@ def seed_list(seed: Any, count: int) -> list[int | None]:
     return [parse_argument("seed", one) for one in one_each(list(seed), count)]
 
 
-def one_each(values: Any, count: int) -> list[Any]:
+def one_each(values: object, count: int) -> list[object]:
     """As in Gymnasium, a list or tuple has one value an environment; anything else is for all."""
     if not isinstance(values, list | tuple):
         return [values] * count
@@ -155,22 +172,15 @@ def one_each(values: Any, count: int) -> list[Any]:
 
 
 def _make_stepper(
-    factory: EnvFactory,
-    num_envs: int,
-    seed: int | None,
-    workers: int | None,
-    step_timeout: float | None,
-    max_restarts: int,
-) -> Stepper:
-    if os.name != "posix":  # workers inherit their socket and memory as descriptors
+    whole: EnvShard, workers: int | None, step_timeout: float | None, max_restarts: int
+) -> BaseStepper:
+    if not POSIX:  # workers inherit their socket and memory as descriptors
         if workers:
             raise InputError("worker processes need Linux, macOS or WSL: use --workers 0.")
         workers = 0
-    workers = min(available_cores() if workers is None else workers, num_envs, MAX_WORKERS)
+    workers = min(available_cores() if workers is None else workers, whole.total, MAX_WORKERS)
     if workers:
-        from ppo.vector.workers.pool import WorkerPool
-
-        return WorkerPool(factory, num_envs, seed, workers, step_timeout, max_restarts)
+        return WorkerPool(whole, workers, step_timeout, max_restarts)
     if step_timeout:
         raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")
-    return EnvGroup(EnvShard(factory, 0, num_envs, num_envs, seed), max_restarts)
+    return EnvGroup(whole, Status(max_restarts=max_restarts))

@@ -1,15 +1,13 @@
 """What a group of environments is doing, readable from another process after a crash or hang."""
 
-from typing import Any
+import ctypes
 
-# Entries of a status. The parent alone writes STOP; the group writes the others.
-ENV, PHASE, TICK, RESTARTS, STOP = range(5)
 IDLE, BUILD, RESET, STEP, CALL = range(5)
-# A whole cache line each, so that workers don't slow each other.
-STATUS_BYTES = 128
+# Before a step, the parent sets `tick` and `max_restarts`. It alone writes `stop`.
+FIELDS = "env", "phase", "tick", "restarts", "max_restarts", "stop"
 
 
-def status_view(buffer: Any = None, index: int = 0) -> memoryview:
-    """A memoryview, because setting an entry is several times quicker than in an array."""
-    buffer = bytearray(STATUS_BYTES) if buffer is None else buffer
-    return memoryview(buffer)[index * STATUS_BYTES : (index + 1) * STATUS_BYTES].cast("q")
+class Status(ctypes.Structure):
+    """Quicker to set than an array. It fills a cache line, so workers don't slow each other."""
+
+    _fields_ = (*((name, ctypes.c_int64) for name in FIELDS), ("padding", ctypes.c_int64 * 10))

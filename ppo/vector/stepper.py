@@ -1,17 +1,20 @@
 """What every source of steps offers, and the one loop that runs a policy on it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ppo.errors import RunError
+from ppo.interfaces import Action, Actor, Info, Stepper
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.buffer import StepBuffer
+from ppo.vector.buffer import Flags, History, StepBuffer
 from ppo.vector.flaws import first_flaw
+
+Seeds: TypeAlias = Sequence[int | None]
+FinishStep: TypeAlias = Callable[[StepBuffer, int], None]  # waits for a step, and writes it at t
 
 
 class EnvInfo(NamedTuple):
@@ -19,78 +22,41 @@ class EnvInfo(NamedTuple):
 
     observations: ObservationLayout
     actions: ActionLayout
-    metadata: dict[str, Any]
+    metadata: Info
     render_mode: str | None
     time_limit: int | None
 
 
-class Actor(Protocol):
-    portable: bool  # whether it may be sent to workers
-
-    def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
-        """A function of t that fills in the buffer's actions, log-probs and values at t.
-
-        It returns False if the state, or the action that it led to, is unusable.
-        """
-
-
-class Stepper(ABC):
-    """Some environments that step together. Actions are flat and bounded: see `ActionLayout`.
-
-    `only`, where given, says which environments take part. They then don't restart by themselves.
-    """
+class BaseStepper(Stepper[StepBuffer]):
+    """All that steppers have in common. A subclass adds the methods of the protocol."""
 
     env_info: EnvInfo
-    num_envs: int
-    total_envs: int  # more than `num_envs` for a worker's share
+    total_envs: int  # more than `num_envs` for a worker's shard
     first = 0  # the index of its first environment among them all
     workers = 0
     can_pause = True  # whether a step heeds `only`
     ticks = 0  # the steps that each environment has taken
 
-    @abstractmethod
-    def reset(
-        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
-    ) -> None:
-        """Start episodes, and write their first states into row 0."""
-
-    @abstractmethod
-    def step(
-        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
-    ) -> None: ...
-
-    @abstractmethod
-    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        """Each environment's attribute, or its result if the attribute is a method."""
-
-    @abstractmethod
-    def set_attr(self, name: str, values: Sequence[Any]) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def begin_step(
-        self, actions: np.ndarray, infos: bool, only: Any
-    ) -> Callable[[StepBuffer, int], None]:
+    def begin_step(self, actions: np.ndarray, infos: bool, only: Flags) -> FinishStep:
         """Start a step, and return the function that waits for it."""
         return partial(self.step, actions, infos=infos, only=only)
 
-    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
-        """Repeat (start, actions) in each environment, and write the states reached into row 0.
+    def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
+        """Repeat each environment's episode, and write the states reached into row 0.
 
         Returns the rewards that each earned on the way, or None where it could not be done.
         """
         return [None] * self.num_envs
 
-    def warm_up(self, module: str) -> None:  # noqa: B027 (only workers have anything to do)
+    def warm_up(self, module: str) -> None:
         """Have workers call a module's `warm_up()` while this process does something else."""
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """Wait until no earlier command is under way."""
 
     def new_buffer(self, length: int) -> StepBuffer:
-        observations, actions = self.env_info[:2]
-        return StepBuffer.allocate(observations, actions, length, self.num_envs)
+        info = self.env_info
+        return StepBuffer.allocate(info.observations, info.actions, length, self.num_envs)
 
     def next_buffer(self, states: Sequence[np.ndarray], length: int) -> StepBuffer:
         """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""
@@ -99,7 +65,9 @@ class Stepper(ABC):
             array[0] = state
         return buffer
 
-    def run(self, buffer: StepBuffer, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
+    def run(
+        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
+    ) -> None:
         """Fill a buffer whose row 0 holds the present states."""
         act, bound, step = actor.bind(buffer, noise), self.env_info.actions.bound, self.step
         playing = buffer.playing
@@ -129,17 +97,17 @@ class Stepper(ABC):
             details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
         return f"step {tick * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
 
-    def bad_data(self, i: int, what: object, tick: int, action: Any = None) -> RunError:
+    def bad_data(self, i: int, what: object, tick: int, action: Action = None) -> RunError:
         when = "from reset()" if action is None else f"at {self.moment(tick, action)}"
         return RunError(f"environment {self.first + i} returned {what} {when}.")
 
     def check(self, buffer: StepBuffer, steps: int) -> None:
         """Raise for the earliest unusable value in the first `steps` steps of a buffer."""
-        if flaw := first_flaw(buffer, steps, *self.env_info[:2]):
+        if flaw := first_flaw(buffer, steps, self.env_info.observations, self.env_info.actions):
             action = None if flaw.from_reset else buffer.actions[flaw.t, flaw.env]
             raise self.bad_data(flaw.env, flaw.what, self.ticks - steps + flaw.t + 1, action)
 
 
-def _brief(action: Any) -> str:
+def _brief(action: object) -> str:
     with np.printoptions(precision=3, threshold=8, legacy="1.25"):
         return f"{action!s:.80}"

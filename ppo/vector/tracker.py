@@ -1,4 +1,4 @@
-"""What carries over in a set of environments from one rollout to the next, and through a resume."""
+"""What lasts in a set of environments from one rollout to the next, and through a resume."""
 
 import numpy as np
 
@@ -7,17 +7,17 @@ from ppo.interfaces import State
 from ppo.utils.plain import can_pack
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import StepBuffer
-from ppo.vector.process_env import seed_list
+from ppo.vector.process_env import PendingStep, seed_list
 from ppo.vector.replay.episode_state import EpisodeState
-from ppo.vector.stepper import Stepper
+from ppo.vector.stepper import BaseStepper
 
 
 class EpisodeTracker:
-    def __init__(self, stepper: Stepper, seed: int | None) -> None:
+    def __init__(self, stepper: BaseStepper, seed: int | None) -> None:
         self._stepper = stepper
         # None before the first reset, and whenever an error has left the episodes unknown.
         self.state: EpisodeState | None = None
-        self.is_stepping = False  # between `step_async` and `step_wait`
+        self.pending = PendingStep()
         self.attributes: dict[str, list[object]] = {}  # those that were set, for each copy
         self.reseed(seed)
 
@@ -27,7 +27,7 @@ class EpisodeTracker:
         self.noise = np.random.default_rng(derive_seed(seed, "action noise"))
 
     def abandon(self) -> None:
-        self.state, self.is_stepping = None, False
+        self.state = self.pending.finish = None
 
     def reset(self, seed: int | None = None) -> EpisodeState:
         seeds = seed_list(self.first_seed if seed is None else seed, self._stepper.num_envs)
@@ -45,7 +45,7 @@ class EpisodeTracker:
         return state
 
     def refuse_while_stepping(self) -> None:
-        if self.is_stepping:
+        if self.pending.finish:
             raise InputError("a step is under way: call step_wait() or reset() first.")
 
     def set_attr(self, name: str, values: list[object]) -> None:
@@ -59,7 +59,7 @@ class EpisodeTracker:
     def snapshot(self) -> State:
         """Plain data that later steps leave alone. It asks nothing of the environments."""
         return {
-            "carry": self.state and vars(self.state),
+            "carry": self.state and self.state.as_plain(),  # the key is in stored checkpoints
             "noise": self.noise.bit_generator.state,
             "attributes": self.storable_attributes(),
         }
@@ -72,7 +72,7 @@ class EpisodeTracker:
             self.set_attr(name, list(values) if len(values) == n else [values[0]] * n)
         if snapshot["carry"] is None:
             return
-        state, buffer = EpisodeState(**snapshot["carry"]), stepper.new_buffer(1)
+        state, buffer = EpisodeState.from_plain(snapshot["carry"]), stepper.new_buffer(1)
         lost = np.ones(n, bool)
         if replay and len(state.histories) == n:
             scores = stepper.replay(buffer, state.histories)

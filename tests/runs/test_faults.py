@@ -77,7 +77,7 @@ def test_a_last_observation_and_a_lossy_one_are_checked_too():
         ("raise", 2, "torch", 1),
         ("segfault", 2, "torch", 2),
         ("segfault", 2, "compiled", 24),
-        ("hang", 2, "compiled", 24),
+        pytest.param("hang", 2, "compiled", 24, marks=pytest.mark.slow),
     ],
 )
 def test_a_restart_leaves_no_false_transition(how, workers, engine, lost, tmp_path, capfd):
@@ -105,9 +105,17 @@ def test_the_run_saves_and_stops_once_its_restarts_are_used_up(workers):
     assert ppo.load("run").trained_steps == 192 - 8
 
 
-def test_a_restart_in_the_closing_evaluation_does_not_fail_the_run():
+def test_a_restart_in_the_closing_evaluation_does_not_fail_the_run(capsys):
+    class PaysOne(toys.Breaks):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, 1.0, *rest
+
+    # Training takes 16 steps of each copy, so all four break in the evaluation's second.
     settings = SMALL | {"max_restarts": 4, "eval_episodes": 4, "steps": 64}
-    assert 0 <= train(toys.Breaks, env_kwargs={"at": 18}, **settings).eval_return <= 5
+    run = train(PaysOne, env_kwargs={"at": 18}, **settings)
+    assert capsys.readouterr().err.count("warning: rebuilding") == 4
+    assert run.status == "finished" and run.eval_return == 5
 
 
 def test_a_long_silence_says_who_is_waited_for(monkeypatch, capsys):

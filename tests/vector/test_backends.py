@@ -61,17 +61,18 @@ def test_a_reset_step_is_never_learned_from():
     assert policy.inputs.vector.mean[0] == 1  # of steps 0, 1 and 2, and not of the last state, 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_train_takes_a_vector_env_with_masks_and_leaves_it_open(kind):
-    envs = kind([toys.MaskedRecall] * 4)
+    envs = kind([lambda: gym.wrappers.TransformReward(toys.MaskedRecall(), lambda _: 1.0)] * 4)
     run = ppo.train(envs, steps=200, recurrent=True, **SMALL | {"eval_episodes": 5})
-    assert run.policy.provenance.needs_mask and 0 <= run.eval_return <= 5 and not envs.closed
+    assert run.policy.provenance.needs_mask and run.eval_return == 5 and not envs.closed
     assert "info_is_success" in run.metrics.columns
     envs.close()
 
 
-@pytest.mark.parametrize("backend", ["native", "envpool"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("envpool", marks=pytest.mark.slow)])
 def test_backends_train_repeatably_and_evaluate(backend):
     if backend == "envpool":
         pytest.importorskip("envpool")

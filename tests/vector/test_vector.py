@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
-from ppo.vector.workers.messages import dumps
+from ppo.utils.messages import dumps
 from ppo.vector.workers.spin_wait import SpinWait
 
 
@@ -142,10 +142,10 @@ def test_staying_awake_is_given_up_where_it_does_not_pay():
 
     def watches():
         before = poller.looks
-        patience.watch(poller)
+        spin_wait.watch(poller)
         return poller.looks > before
 
-    poller, patience = Poller(), SpinWait()
+    poller, spin_wait = Poller(), SpinWait()
     assert 0 < sum(watches() for _ in range(100)) <= 7
     poller.ready = [(3, 1)]
     assert sum(watches() for _ in range(100)) > 20

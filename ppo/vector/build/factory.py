@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ppo.errors import InputError, missing_package, suggest
+from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, absolute_name, accepts, split_name
 from ppo.vector.build.old_gym import OldGymEnv, is_modern
 from ppo.vector.build.registry import find_env, find_wrapper
@@ -21,9 +22,9 @@ ATARI_STEP_LIMIT = 27_000  # ALE's 108,000 frames, four to a step
 
 @dataclass(frozen=True)
 class EnvFactory:
-    source: Any
+    source: EnvSource
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    wrappers: Sequence[Any] = ()
+    wrappers: Sequence[UserCode] = ()
     max_episode_steps: int | None = None
 
     def portable(self) -> "EnvFactory":
@@ -79,8 +80,8 @@ class EnvFactory:
         env = gym.wrappers.FrameStackObservation(env, 4)
         return gym.wrappers.TimeLimit(env, self.max_episode_steps or ATARI_STEP_LIMIT * 4 // skip)
 
-    def _call(self, factory: Any) -> gym.Env:
-        env = _modernize(factory(**self.kwargs))
+    def _call(self, creator: Callable[..., object]) -> gym.Env:
+        env = _modernize(creator(**self.kwargs))
         if self.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
         return env
@@ -97,14 +98,14 @@ class EnvFactory:
         return metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
 
     def holds(self, env: gym.Env) -> bool:
-        """Whether the factory keeps `env` in a variable, and so would hand it to every copy."""
-        factory = find_env(self.source)
-        if not inspect.isfunction(factory):
+        """Whether the source is a function that keeps `env`, and so would give it to every copy."""
+        function = find_env(self.source)
+        if not inspect.isfunction(function):
             return False
         with contextlib.suppress(ValueError):  # a closure's variable may be unset
-            variables = inspect.getclosurevars(factory)
+            variables = inspect.getclosurevars(function)
             held = [*variables.nonlocals.values(), *variables.globals.values()]
-            held += factory.__defaults__ or ()
+            held += function.__defaults__ or ()
             return any(layer is value for layer in layers(env) for value in held)
         return False
 
@@ -113,22 +114,23 @@ def is_atari(spec: EnvSpec) -> bool:
     return spec.namespace == "ALE"
 
 
-def layers(env: Any) -> list[Any]:
+def layers(env: gym.Env) -> list[gym.Env]:
     """An environment's wrappers from the outside in, and then the environment itself."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | OldGymEnv) else [env]
 
 
 def time_limit(env: gym.Env) -> int | None:
-    limits = [e._max_episode_steps for e in layers(env) if isinstance(e, gym.wrappers.TimeLimit)]
-    return min(limits, default=None)
+    # Gymnasium shows a wrapper's limit only through a spec, which a user's class lacks.
+    wrappers = [layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min((wrapper._max_episode_steps for wrapper in wrappers), default=None)  # noqa: SLF001
 
 
-def _creator(source: Any) -> Any:
+def _creator(source: EnvSource) -> UserCode:
     creator = source.entry_point if isinstance(source, EnvSpec) else source
     return load_env_creator(creator) if isinstance(creator, str) else creator
 
 
-def _modernize(env: Any) -> gym.Env:
+def _modernize(env: UserCode) -> gym.Env:
     if isinstance(env, gym.vector.VectorEnv):
         raise InputError(
             "the factory made a vector environment, where one copy is due.\n"
@@ -140,7 +142,7 @@ def _modernize(env: Any) -> gym.Env:
     return env if is_modern(env) else OldGymEnv(env)
 
 
-def _explain_arguments(error: TypeError, source: Any, kwargs: Mapping[str, Any]) -> None:
+def _explain_arguments(error: TypeError, source: EnvSource, kwargs: Mapping[str, object]) -> None:
     """Raise a plain error if the environment's arguments don't fit its signature."""
     given = {**getattr(source, "kwargs", {}), **kwargs}
     signature = inspect.signature(_creator(source))

@@ -5,19 +5,22 @@ from typing import Any
 import gymnasium as gym
 
 from ppo.errors import InputError
-from ppo.utils.importing import accepts
+from ppo.interfaces import Action, Info, Observation, UserCode
 from ppo.spaces.tree import plain_space
+from ppo.utils.importing import accepts
+
+Step = tuple[Observation, Any, Any, Any, Info]  # the reward and the flags are unchecked
 
 
-def is_modern(env: Any) -> bool:
+def is_modern(env: UserCode) -> bool:
     """Whether an environment, or its class, can take Gymnasium's wrappers as it is."""
     kind = env if isinstance(env, type) else type(env)
     return issubclass(kind, gym.Env) and all(accepts(env.reset, k) for k in ("seed", "options"))
 
 
-def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+def five_values(result: object) -> Step:
     """What `step()` returned, in today's form."""
-    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+    if not isinstance(result, (tuple, list)) or len(result) not in (4, 5):
         raise InputError(
             f"{result!r:.60} from step(), not (observation, reward, terminated, truncated, info)"
         )
@@ -28,7 +31,7 @@ def five_values(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     return obs, reward, done and not cut, cut, info
 
 
-def two_values(result: Any) -> tuple[Any, Any]:
+def two_values(result: object) -> tuple[Observation, Info]:
     """What `reset()` returned, in today's form."""
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
         return result
@@ -38,7 +41,7 @@ def two_values(result: Any) -> tuple[Any, Any]:
 class OldGymEnv(gym.Env):
     """Gives any object with `reset` and `step` Gymnasium's interface."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserCode) -> None:
         self.env = env
         for name in ("observation_space", "action_space"):
             space = getattr(env, name)
@@ -48,7 +51,9 @@ class OldGymEnv(gym.Env):
         self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
         self.render_mode = getattr(env, "render_mode", None)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
         given = {"seed": seed, "options": options}
         passed = {k: v for k, v in given.items() if v is not None and accepts(self.env.reset, k)}
         if seed is not None and "seed" not in passed:
@@ -58,7 +63,7 @@ class OldGymEnv(gym.Env):
                 gym.Env.reset(self.env, seed=seed)
         return two_values(self.env.reset(**passed))
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, action: Action) -> Step:
         return five_values(self.env.step(action))
 
     def render(self) -> Any:
@@ -76,7 +81,7 @@ class OldGymEnv(gym.Env):
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(self.env, name)
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         if force or hasattr(self.env, name):
             setattr(self.env, name, value)
         return hasattr(self.env, name)

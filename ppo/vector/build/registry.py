@@ -5,13 +5,13 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from ppo.errors import InputError, missing_package, suggest
+from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, import_object, import_place, split_name
 
 # Packages that register their ids when imported: (prefixes of the ids, what to install).
@@ -21,10 +21,8 @@ SUITES = {
 }
 
 
-def find_env(name: Any) -> EnvSpec | Callable[..., Any]:
+def find_env(name: EnvSource) -> EnvSpec | Callable[..., object]:
     """The registered spec, or the class or function, that `name` stands for."""
-    if isinstance(name, EnvSpec):
-        return name
     if isinstance(name, os.PathLike):
         name = os.fspath(name)
     if isinstance(name, str):
@@ -41,7 +39,7 @@ def find_env(name: Any) -> EnvSpec | Callable[..., Any]:
     raise InputError(f"an environment is an id, a class or a function, not {name!r:.60}.")
 
 
-def _find_named_env(name: str) -> Any:
+def _find_named_env(name: str) -> object:
     _refuse_placeholder(name, "env")
     place, attribute = split_name(name)
     if not place and name.endswith(".py"):
@@ -88,7 +86,7 @@ def _registered(name: str) -> EnvSpec | None:
     return gym.registry.get(name)
 
 
-def find_wrapper(name: Any) -> Callable[[Any], Any]:
+def find_wrapper(name: UserCode) -> Callable[[gym.Env], gym.Env]:
     """`Class`, `module.Class`, `module:Class` or `file.py:Class`, with arguments in brackets."""
     if callable(name):
         return name
@@ -98,14 +96,11 @@ def find_wrapper(name: Any) -> Callable[[Any], Any]:
     if not place:
         place, _, attribute = attribute.rpartition(".")
     wrapper = import_object(f"{place or 'gymnasium.wrappers'}:{attribute.strip()}")
-    return partial(_wrap, wrapper, *_literal_arguments(bracket + arguments or "()", name))
+    args, kwargs = _literal_arguments(bracket + arguments or "()", name)
+    return lambda env: wrapper(env, *args, **kwargs)
 
 
-def _wrap(wrapper: Any, args: list[Any], kwargs: dict[Any, Any], env: Any) -> Any:
-    return wrapper(env, *args, **kwargs)
-
-
-def _literal_arguments(brackets: str, name: str) -> tuple[list[Any], dict[Any, Any]]:
+def _literal_arguments(brackets: str, name: str) -> tuple[list[object], dict[str, object]]:
     try:
         call: Any = ast.parse(f"f{brackets}", mode="eval").body
         args = [ast.literal_eval(value) for value in call.args]

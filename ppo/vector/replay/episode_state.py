@@ -1,18 +1,20 @@
-"""The episodes in progress, which carry over from one rollout to the next."""
+"""The episodes in progress, which go on from one rollout to the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ppo.vector.buffer import StepBuffer
+from ppo.interfaces import State
+from ppo.vector.buffer import History, StepBuffer
 
 # An episode longer than this is not replayed when a run resumes.
 MAX_REPLAY_STEPS = 30_000
 
 
 class Finished(NamedTuple):
-    """The episodes that ended on a buffer, in the order of step and then environment."""
+    """The episodes that ended in a buffer, in the order of step and then environment."""
 
     returns: list[float]
     lengths: list[int]
@@ -26,24 +28,30 @@ class EpisodeState:
     masked: bool
     returns: np.ndarray
     lengths: np.ndarray
-    # For each environment, (start, actions since), or None if its episode can't be replayed.
-    histories: list[Any]
+    histories: Sequence[History | None]  # None where an episode can't be replayed
     ticks: int
     memory: np.ndarray | None = None
 
+    def as_plain(self) -> State:
+        return vars(self) | {"histories": [h and tuple(h) for h in self.histories]}
+
+    @classmethod
+    def from_plain(cls, state: State) -> "EpisodeState":
+        return replace(cls(**state), histories=[h and History(*h) for h in state["histories"]])
+
     @classmethod
     def at_start(cls, buffer: StepBuffer, ticks: int) -> "EpisodeState":
-        """The carry of episodes whose first states are in row 0."""
+        """The episodes whose first states are in row 0."""
         n, starts = buffer.num_envs, buffer.events.starts
         no_actions = buffer.actions[:0, 0].copy()
-        histories = [starts.get(i) and (starts[i], no_actions) for i in range(n)]
+        histories = [History(s, no_actions) if (s := starts.get(i)) else None for i in range(n)]
         states = [array[0].copy() for array in buffer.states]
         return cls(
             states, buffer.events.masked, np.zeros(n), np.zeros(n, np.int64), histories, ticks
         )
 
     def after_step(self, buffer: StepBuffer) -> "EpisodeState":
-        """The carry after a step by hand, which is not recorded for replay."""
+        """The episodes after a single `step()`, which is not recorded for replay."""
         returns, lengths = self.returns + buffer.rewards[0], self.lengths + 1
         memory = None if self.memory is None else self.memory.copy()
         for i in [ending.env for ending in buffer.events.endings] + buffer.void_columns():
@@ -68,7 +76,7 @@ class EpisodeState:
                 finished.lengths.append(int(lengths[i]) + t + 1 - begun[i])
             returns[i], lengths[i], begun[i] = 0, 0, t + 1
         running = np.arange(buffer.length)[:, None] >= begun
-        carry = EpisodeState(
+        state = EpisodeState(
             [array[-1].copy() for array in buffer.states],
             buffer.events.masked,
             returns + (buffer.rewards * running).sum(0),
@@ -77,19 +85,19 @@ class EpisodeState:
             self.ticks + buffer.length,
             memory,
         )
-        return carry, finished
+        return state, finished
 
-    def _history(self, buffer: StepBuffer, i: int, begun: int) -> Any:
+    def _history(self, buffer: StepBuffer, i: int, begun: int) -> History | None:
         if begun:
             start = buffer.events.starts.get(i)
-            return start and (start, buffer.actions[begun:, i].copy())
+            return History(start, buffer.actions[begun:, i].copy()) if start else None
         history = self.histories[i]
-        if history is None or len(history[1]) + buffer.length > MAX_REPLAY_STEPS:
+        if history is None or len(history.actions) + buffer.length > MAX_REPLAY_STEPS:
             return None
-        return history[0], np.concatenate([history[1], buffer.actions[:, i]])
+        return History(history.start, np.concatenate([history.actions, buffer.actions[:, i]]))
 
     def restarted(self, envs: np.ndarray, fresh: "EpisodeState") -> "EpisodeState":
-        """This carry, with the episodes of `fresh` in the environments flagged in `envs`."""
+        """These episodes, with those of `fresh` in the environments flagged in `envs`."""
         states = [array.copy() for array in self.states]
         for array, new in zip(states, fresh.states, strict=True):
             array[envs] = new[envs]

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -15,10 +15,11 @@ from ppo.vector.build.factory import layers
 # touched in this many calls.
 PROBATION_CALLS = 64
 
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+Generator = np.random.Generator | np.random.RandomState | random.Random
+T = TypeVar("T")
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: Generator) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -26,7 +27,7 @@ def get_state(generator: Any) -> Any:
     return generator.getstate()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
@@ -35,15 +36,14 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate((state[0], tuple(state[1]), state[2]))
 
 
-def generator_slots(env: gym.Env) -> list[tuple[Any, str]]:
+def generator_slots(env: gym.Env) -> list[tuple[object, str]]:
     """(holder, attribute) of each generator on an environment, its wrappers and their spaces."""
-    holders = layers(env)
-    holders += [holders[-1].observation_space, holders[-1].action_space]
+    *wrappers, inner = layers(env)
     return [
         (holder, name)
-        for holder in holders
+        for holder in (*wrappers, inner, inner.observation_space, inner.action_space)
         for name, value in getattr(holder, "__dict__", {}).items()
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+        if isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
     ]
 
 
@@ -123,7 +123,9 @@ class PrivateGlobals:
         self.streams = {name: STREAMS[name](derive_seed(seed, name)) for name in self.streams}
         self._fresh = self.state()
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[..., T], *args: object, **kwargs: object) -> T:
+        if not self.streams:
+            return function(*args, **kwargs)
         self._swap()
         try:
             return function(*args, **kwargs)

@@ -1,214 +1,231 @@
 """Groups of environments in worker processes, driven as one."""
 
 import contextlib
+import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import sizeof
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, notice
-from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import Events, StepBuffer, buffer_bytes
-from ppo.vector.build.factory import EnvFactory
+from ppo.interfaces import Actor, Info
+from ppo.utils.messages import dumps, dumps_by_value
+from ppo.vector.buffer import Events, Flags, History, StepBuffer, buffer_bytes
 from ppo.vector.group import CrashError, EnvShard, agreed
-from ppo.vector.status import IDLE, PHASE, RESTARTS, STATUS_BYTES, STOP, status_view
-from ppo.vector.stepper import Actor, Stepper
-from ppo.vector.workers.messages import dumps, dumps_by_value, map_file, shared_file
-from ppo.vector.workers.process import WorkerProcess, close_workers
+from ppo.vector.status import IDLE, Status
+from ppo.vector.stepper import BaseStepper, FinishStep, Seeds
+from ppo.vector.workers.process import WorkerProcess, close_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
+from ppo.vector.workers.worker import Replayed, Request, Service, request
 
 # How long an interrupted command may take to stop before its worker is replaced.
 SETTLE_SECONDS = 5.0
 
 
-class WorkerPool(Stepper):
+class WorkerPool(BaseStepper):
     def __init__(
-        self,
-        factory: EnvFactory,
-        num_envs: int,
-        seed: int | None,
-        workers: int,
-        step_timeout: float | None,
-        max_restarts: int,
+        self, whole: EnvShard, workers: int, step_timeout: float | None, max_restarts: int
     ) -> None:
-        self.num_envs = self.total_envs = num_envs
-        self.workers, self.seed = workers, seed
+        self.num_envs = self.total_envs = n = whole.total
+        self.whole, self.workers = whole, workers
         self.step_timeout, self.max_restarts = step_timeout, max_restarts
-        edges = [num_envs * w // workers for w in range(workers + 1)]
-        self._slices = [slice(edges[w], edges[w + 1]) for w in range(workers)]
+        slices = [slice(*ends) for ends in pairwise(n * w // workers for w in range(workers + 1))]
         self._builds = [
-            _pickled(("build", EnvShard(factory, s.start, s.stop - s.start, num_envs, seed)))
-            for s in self._slices
+            _pickled(request(Service.build, shard=replace(whole, envs=s))) for s in slices
         ]
-        self._attributes: dict[str, Sequence[Any]] = {}
-        self._files = shared_file(STATUS_BYTES * workers), shared_file(0)
-        statuses = map_file(self._files[0])
-        self._statuses = [status_view(statuses, w) for w in range(workers)]
+        self._attributes: dict[str, Sequence[object]] = {}
+        self._files = status_file, buffer_file = (
+            shared_file(sizeof(Status) * workers),
+            shared_file(0),
+        )
+        statuses = (Status * workers).from_buffer(mmap.mmap(status_file, 0))
         self.processes: list[WorkerProcess] = []
-        self._finalize = weakref.finalize(self, _release, self.processes, self._files, os.getpid())
+        self._finalize = weakref.finalize(
+            self, close_workers, self.processes, self._files, os.getpid()
+        )
         try:
-            self._start()
+            for w, envs in enumerate(slices):
+                self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
+            self.env_info = info = agreed(self._exchange(self._builds))
+            os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, n))
+            self._shared = StepBuffer.in_file(buffer_file, info.observations, info.actions, n)
+            self._shared.masks[:] = True
         except BaseException:
             self.close()
             raise
 
-    def _start(self) -> None:
-        for w in range(self.workers):
-            self.processes.append(WorkerProcess(w, *self._files))
-        self.env_info = agreed(self._exchange(self._builds))
-        layouts = self.env_info[:2]
-        os.ftruncate(self._files[1], buffer_bytes(*layouts, 1, self.num_envs))
-        self._shared = StepBuffer.in_memory(map_file(self._files[1]), *layouts, self.num_envs)
-        self._shared.masks[:] = True
-        self._exchange([dumps(("attach",))] * self.workers)
-
     def warm_up(self, module: str) -> None:
-        for process in self.processes:
-            process.send(dumps(("warm_up", module)))
+        self.settle()
+        for worker in self.processes:
+            worker.send(dumps(request(Service.warm_up, module=module)))
 
     def reset(
-        self, buffer: StepBuffer, seeds: Sequence[int | None], options: Any = None, only: Any = None
+        self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
-        requests = [_pickled(("reset", seeds[s], options, _part(only, s))) for s in self._slices]
-        for s, events in zip(self._slices, self._exchange(requests), strict=True):
-            buffer.events.merge(events, 0, s.start)
-        self._copy_states(0, buffer, 0, slice(None) if only is None else only)
+        replies = self._ask_all(
+            lambda s: request(Service.reset, seeds=seeds[s], options=options, only=_part(only, s))
+        )
+        for worker, events in zip(self.processes, replies, strict=True):
+            buffer.events.merge(events, 0, worker.envs.start)
+        self._copy_states(0, buffer, 0, only)
 
     def step(
-        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool = False, only: Any = None
+        self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
         self.begin_step(actions, infos, only)(buffer, t)
 
-    def begin_step(
-        self, actions: np.ndarray, infos: bool, only: Any
-    ) -> Callable[[StepBuffer, int], None]:
+    def begin_step(self, actions: NDArray, infos: bool, only: Flags) -> FinishStep:
         self.settle()
         self._shared.actions[0] = actions
         for flags in self._shared.outcomes:
             flags.fill(0)
-        for w, s in enumerate(self._slices):
-            self.processes[w].send(dumps(("step", self._clock(w), infos, _part(only, s))))
+        self._set_clocks()
+        for worker in self.processes:
+            worker.send(dumps(request(Service.step, infos=infos, only=_part(only, worker.envs))))
         self.ticks += 1
-        return partial(self._finish_step, slice(None) if only is None else only)
+        return partial(self._finish_step, only)
 
-    def _finish_step(self, envs: Any, buffer: StepBuffer, t: int) -> None:
-        replies = self._gather(range(self.workers), recover=True)
-        self._copy_states(1, buffer, t + 1, envs)
+    def _finish_step(self, only: Flags, buffer: StepBuffer, t: int) -> None:
+        replies = self._gather(self.processes, recover=True)
+        self._copy_states(1, buffer, t + 1, only)
         for mine, shared in zip(buffer.outcomes, self._shared.outcomes, strict=True):
             mine[t] = shared[0]
-        for w, events in enumerate(replies):
+        for worker, events in zip(self.processes, replies, strict=True):
             if isinstance(events, WorkerLostError):
-                self._recover(w, events, buffer, slice(t, t + 1))
+                self._recover(worker.index, events, buffer, slice(t, t + 1))
             elif events:
-                buffer.events.merge(events, t, self._slices[w].start)
+                buffer.events.merge(events, t, worker.envs.start)
         self._check_restarts()
 
-    def run(self, buffer: StepBuffer, actor: Actor, noise: np.ndarray, infos: bool = False) -> None:
-        """Let each worker run its whole share, when the actor can travel."""
+    def run(
+        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: NDArray, infos: bool = False
+    ) -> None:
+        """Let each worker run the whole rollout on its shard, when the actor can travel."""
         if not actor.portable:
             return super().run(buffer, actor, noise, infos)
         self.settle()
-        for w, s in enumerate(self._slices):
-            states = [array[0, s] for array in buffer.states]
-            share = np.ascontiguousarray(noise[:, s])
-            request = "run", self._clock(w), states, _part(buffer.playing, s), actor, share, infos
-            self.processes[w].send(dumps(request))
-        replies = self._gather(range(self.workers), recover=True)
+        self._set_clocks()
+        for worker in self.processes:
+            rollout = request(
+                Service.run,
+                states=[array[0, worker.envs] for array in buffer.states],
+                playing=_part(buffer.playing, worker.envs),
+                actor=actor,
+                noise=np.ascontiguousarray(noise[:, worker.envs]),
+                infos=infos,
+            )
+            worker.send(dumps(rollout))
+        replies = self._gather(self.processes, recover=True)
         self.ticks += buffer.length
-        for w, (s, reply) in enumerate(zip(self._slices, replies, strict=True)):
-            if isinstance(reply, WorkerLostError):
-                self._recover(w, reply, buffer, slice(0, buffer.length))
+        for worker, filled in zip(self.processes, replies, strict=True):
+            if isinstance(filled, WorkerLostError):
+                self._recover(worker.index, filled, buffer, slice(0, buffer.length))
                 continue
-            for mine, theirs in zip(buffer.arrays, reply[0], strict=True):
-                mine[:, s] = theirs
-            buffer.events.merge(reply[1], 0, s.start)
+            for mine, theirs in zip(buffer.arrays, filled.arrays, strict=True):
+                mine[:, worker.envs] = theirs
+            buffer.events.merge(filled.events, 0, worker.envs.start)
         self._check_restarts()
 
-    def replay(self, buffer: StepBuffer, episodes: Sequence[Any]) -> list[float | None]:
-        replies = self._exchange([dumps(("replay", episodes[s])) for s in self._slices])
-        self._copy_states(0, buffer, 0, slice(None))
-        buffer.events.masked = any(events.masked for _, events in replies)
-        return [score for scores, _ in replies for score in scores]
+    def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
+        replies: list[Replayed] = self._ask_all(
+            lambda s: request(Service.replay, episodes=episodes[s])
+        )
+        self._copy_states(0, buffer, 0)
+        buffer.events.masked = any(reply.masked for reply in replies)
+        return [score for reply in replies for score in reply.scores]
 
-    def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
-        replies = self._exchange([_pickled(("call", name, args, kwargs))] * self.workers)
-        return [result for results in replies for result in results]
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        message = _pickled(request(Service.call, name=name, args=args, kwargs=kwargs))
+        return [
+            result for results in self._exchange([message] * self.workers) for result in results
+        ]
 
-    def set_attr(self, name: str, values: Sequence[Any]) -> None:
-        self._exchange([_pickled(("set_attr", name, values[s])) for s in self._slices])
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        self._ask_all(lambda s: request(Service.set_attr, name=name, values=values[s]))
         self._attributes[name] = values
 
     def close(self) -> None:
         self._finalize()
 
-    def _copy_states(self, shared_row: int, buffer: StepBuffer, row: int, envs: Any) -> None:
+    def _copy_states(
+        self, shared_row: int, buffer: StepBuffer, row: int, only: Flags | slice = None
+    ) -> None:
+        envs = slice(None) if only is None else only
         for mine, shared in zip(buffer.states, self._shared.states, strict=True):
             mine[row, envs] = shared[shared_row, envs]
 
+    def _ask_all(self, request_for: Callable[[slice], Request]) -> list[Any]:
+        return self._exchange([_pickled(request_for(worker.envs)) for worker in self.processes])
+
     def _exchange(self, requests: Sequence[bytes]) -> list[Any]:
         self.settle()
-        for process, request in zip(self.processes, requests, strict=True):
-            process.send(request)
-        return self._gather(range(self.workers))
+        for worker, message in zip(self.processes, requests, strict=True):
+            worker.send(message)
+        return self._gather(self.processes)
 
-    def _ask(self, w: int, request: bytes) -> Any:
-        self.processes[w].send(request)
-        return self._gather([w])[0]
-
-    def _gather(self, workers: Iterable[int], recover: bool = False) -> list[Any]:
+    def _gather(self, workers: Sequence[WorkerProcess], recover: bool = False) -> list[Any]:
         """Wait for each worker's reply. With `recover`, a lost worker's reply is the error."""
         replies = {}
-        for w, reply in await_replies({w: self.processes[w] for w in workers}, self._watch):
+        for worker, reply in await_replies(
+            Watch(w, self.moment, self.step_timeout) for w in workers
+        ):
             curable = recover and self.max_restarts and isinstance(reply, WorkerLostError)
             if isinstance(reply, InputError | RunError) and not curable:
                 raise reply
-            replies[w] = reply
-        return [replies[w] for w in sorted(replies)]
-
-    def _watch(self, w: int) -> Watch:
-        return Watch(self._statuses[w], self._slices[w], self.moment, self.step_timeout)
+            replies[worker] = reply
+        return [replies[worker] for worker in workers]
 
     def settle(self) -> None:
         """Clear up after a command that an error or an interrupt left unanswered."""
         if not self.processes:
             raise RunError("the environments are closed.")
-        unsettled = [w for w, p in enumerate(self.processes) if p.owed or not p.intact]
-        for w in unsettled:
-            self._statuses[w][STOP] = 1
-        for w in unsettled:
-            process = self.processes[w]
-            while process.intact and process.owed:
-                if process.connection.poll(SETTLE_SECONDS):
+        unsettled = [worker for worker in self.processes if worker.owes_reply or not worker.intact]
+        for worker in unsettled:
+            worker.status.stop = True
+        for worker in unsettled:
+            while worker.intact and worker.owes_reply:
+                if wait([worker.socket], SETTLE_SECONDS):
                     with contextlib.suppress(EOFError):
-                        process.receive()
-                elif self._statuses[w][PHASE] != IDLE:
-                    process.kill()
-            self._statuses[w][STOP] = 0
-            if not process.intact:
-                self._replace(w)
+                        worker.receive()
+                elif worker.status.phase != IDLE:
+                    worker.kill()
+            worker.status.stop = False
+            if not worker.intact:
+                self._replace(worker.index)
 
     def _replace(self, w: int) -> Events:
         """Start a worker in place of a lost one. Its first states land in the shared row 0."""
-        s = self._slices[w]
-        self.processes[w].kill()
-        self._statuses[w][PHASE] = IDLE
-        self.processes[w] = WorkerProcess(w, *self._files)
-        self._ask(w, self._builds[w])
-        self._ask(w, dumps(("attach",)))
-        for name, values in self._attributes.items():
-            self._ask(w, _pickled(("set_attr", name, values[s])))
-        seeds = [derive_seed(self.seed, "restart", i, self.ticks) for i in range(s.start, s.stop)]
-        return self._ask(w, dumps(("reset", seeds, None, None)))
+        lost, s = self.processes[w], self.processes[w].envs
+        lost.kill()
+        lost.status.phase = IDLE
+        self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
+        seeds = [self.whole.restart_seed(i, self.ticks) for i in range(s.start, s.stop)]
+        setting = [
+            request(Service.set_attr, name=k, values=v[s]) for k, v in self._attributes.items()
+        ]
+        for message in (
+            self._builds[w],
+            *map(_pickled, setting),
+            dumps(request(Service.reset, seeds=seeds)),
+        ):
+            worker.send(message)
+            (reply,) = self._gather([worker])
+        return reply
 
     def _recover(self, w: int, loss: CrashError, buffer: StepBuffer, steps: slice) -> None:
         """Replace a lost worker, and void the steps that were lost with it."""
         if self._restarts() >= self.max_restarts:
             raise loss
-        self._statuses[w][RESTARTS] += 1
-        s = self._slices[w]
+        self.processes[w].status.restarts += 1
+        s = self.processes[w].envs
         notice(
             f"{loss}\nwarning: rebuilding environments {s.start} to {s.stop - 1}, which shared "
             "that process; their episodes are dropped."
@@ -223,13 +240,14 @@ class WorkerPool(Stepper):
         buffer.void(steps, s)
 
     def _restarts(self) -> int:
-        return sum(status[RESTARTS] for status in self._statuses)
+        return sum(worker.status.restarts for worker in self.processes)
 
-    def _clock(self, w: int) -> tuple[int, int]:
-        """The steps taken so far, and the count at which a worker must stop restarting."""
-        if not self.max_restarts:
-            return self.ticks, 0
-        return self.ticks, self._statuses[w][RESTARTS] + self.max_restarts - self._restarts()
+    def _set_clocks(self) -> None:
+        """Tell each worker the steps so far, and the count at which it must stop restarting."""
+        left = self.max_restarts and self.max_restarts - self._restarts()
+        for worker in self.processes:
+            worker.status.tick = self.ticks
+            worker.status.max_restarts = worker.status.restarts + left
 
     def _check_restarts(self) -> None:
         # Workers restart their environments without asking, so together they can overspend.
@@ -240,17 +258,11 @@ class WorkerPool(Stepper):
             )
 
 
-def _part(only: Any, envs: slice) -> Any:
+def _part(only: Flags, envs: slice) -> Flags:
     return None if only is None else only[envs]
 
 
-def _pickled(request: Any) -> bytes:
+def _pickled(message: Request) -> bytes:
     refusal = "the environment or its arguments can't be sent to a worker"
     advice = "Create such objects inside the environment, or use workers=0."
-    return dumps_by_value(request, refusal, advice)
-
-
-def _release(processes: list[WorkerProcess], files: Sequence[int], owner: int) -> None:
-    close_workers(processes, owner)
-    for file in files:
-        os.close(file)
+    return dumps_by_value(message, refusal, advice)

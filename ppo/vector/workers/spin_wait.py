@@ -1,8 +1,8 @@
 """Stay awake for a message that is about to come."""
 
 import os
+import select
 import time
-from typing import Any
 
 AWAKE_SECONDS = 0.001
 MOST_SKIPPED = 256
@@ -18,8 +18,8 @@ class SpinWait:
     def __init__(self) -> None:
         self._penalty = self._skips = 0
 
-    def watch(self, poller: Any) -> None:
-        """Return once a `select.poll` has something ready, or after a moment."""
+    def watch(self, poller: "select.poll") -> None:
+        """Return once the poller has something ready, or after a moment."""
         if self._skips:
             self._skips -= 1
             return

@@ -1,12 +1,15 @@
 """Wait for workers, and say which environment is to blame when one dies or falls silent."""
 
 import select
-from collections.abc import Callable, Iterator
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from ppo.errors import notice
 from ppo.vector.group import CrashError
-from ppo.vector.status import BUILD, CALL, ENV, IDLE, PHASE, RESET, STEP, TICK
+from ppo.vector.status import BUILD, CALL, IDLE, RESET, STEP
 from ppo.vector.workers.process import WorkerProcess
 
 POLL_SECONDS = 0.1
@@ -17,33 +20,33 @@ class WorkerLostError(CrashError):
     """A worker died or was killed, and its environments with it."""
 
 
+@dataclass
 class Watch:
     """Follows one worker through a wait. Time is counted in polls: a sleeping laptop adds none."""
 
-    def __init__(
-        self, status: memoryview, envs: slice, moment: Callable[[int], str], timeout: float | None
-    ) -> None:
-        self.status, self.envs, self.moment, self.timeout = status, envs, moment, timeout
-        self.place: Any = None
-        self.seconds, self.tell_at = 0.0, SILENCE_SECONDS
+    worker: WorkerProcess
+    moment: Callable[[int], str]
+    timeout: float | None
+    place: tuple[int, ...] = ()  # where it was last seen
 
-    def death(self, process: WorkerProcess) -> WorkerLostError:
-        cause = process.cause_of_death()
+    def death(self) -> WorkerLostError:
+        cause = self.worker.cause_of_death()
         return WorkerLostError(f"{self._sentence('crashed')}: {cause}.")
 
-    def check(self, process: WorkerProcess) -> WorkerLostError | None:
+    def check(self) -> WorkerLostError | None:
         """Called after each silent poll. Returns an error if the worker is dead or out of time."""
-        if process.process.poll() is not None:  # a forked child may hold its socket open
-            return self.death(process)
-        place = self.status[ENV], self.status[PHASE], self.status[TICK]
-        if place != self.place:
+        process, status = self.worker.process, self.worker.status
+        if process.poll() is not None:  # a forked child may hold its socket open
+            return self.death()
+        if (place := (status.env, status.phase, status.tick)) != self.place:
             self.place, self.seconds, self.tell_at = place, 0.0, SILENCE_SECONDS
             return None
         self.seconds += POLL_SECONDS
-        if self.timeout and self.seconds >= self.timeout and place[1] not in (IDLE, BUILD):
+        if self.timeout and self.seconds >= self.timeout and status.phase not in (IDLE, BUILD):
             what = self._sentence("timed out")  # first, since the signal below may wake it
-            process.show_stack()
-            process.kill()
+            process.send_signal(signal.SIGUSR1)  # it shows its stack
+            time.sleep(0.1)
+            self.worker.kill()
             return WorkerLostError(f"{what}: no answer in {self.timeout:g} s (--step-timeout).")
         if self.seconds >= self.tell_at:
             self.tell_at *= 3
@@ -52,39 +55,34 @@ class Watch:
         return None
 
     def _sentence(self, verb: str) -> str:
-        if self.status[PHASE] == IDLE:
-            return f"the worker of environments {self.envs.start} to {self.envs.stop - 1} {verb}"
-        tick = self.status[TICK]
-        after = f" after {self.moment(tick)}" if tick else ""
+        envs, status = self.worker.envs, self.worker.status
+        if (phase := status.phase) == IDLE:
+            return f"the worker of environments {envs.start} to {envs.stop - 1} {verb}"
+        after = f" after {self.moment(status.tick)}" if status.tick else ""
         when = {
             BUILD: "while being built",
             RESET: f"in reset(){after}",
-            STEP: f"at {self.moment(tick)}",
+            STEP: f"at {self.moment(status.tick)}",
             CALL: f"in a method call{after}",
         }
-        return f"environment {self.envs.start + self.status[ENV]} {verb} {when[self.status[PHASE]]}"
+        return f"environment {envs.start + status.env} {verb} {when[phase]}"
 
 
-def await_replies(
-    processes: dict[int, WorkerProcess], new_watch: Callable[[int], Watch]
-) -> Iterator[tuple[int, Any]]:
+def await_replies(watches: Iterable[Watch]) -> Iterator[tuple[WorkerProcess, Any]]:
     """Yield (worker, reply) as they come. A lost worker's reply is a `WorkerLostError`."""
-    waiting = {process.socket: w for w, process in processes.items()}
+    waiting = {watch.worker.socket: watch for watch in watches}
     poller = select.poll()
     for socket in waiting:
         poller.register(socket, select.POLLIN)
-    watches: dict[int, Watch] = {}
     while waiting:
         ready = [socket for socket, _ in poller.poll(POLL_SECONDS * 1000)]
         for socket in ready or list(waiting):
-            w = waiting[socket]
-            if ready:
-                try:
-                    reply = processes[w].receive()
-                except EOFError:
-                    reply = new_watch(w).death(processes[w])
-            elif not (reply := watches.setdefault(w, new_watch(w)).check(processes[w])):
-                continue
-            poller.unregister(socket)
-            del waiting[socket]
-            yield w, reply
+            watch = waiting[socket]
+            try:
+                reply = watch.worker.receive() if ready else watch.check()
+            except EOFError:
+                reply = watch.death()
+            if ready or reply:
+                poller.unregister(socket)
+                del waiting[socket]
+                yield watch.worker, reply
