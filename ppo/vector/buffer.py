@@ -2,7 +2,6 @@
 
 import copy
 import math
-import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypedDict
@@ -95,26 +94,6 @@ class StepBuffer:
         # If set, only these environments are run, and each stops when its episode ends.
         self.playing: Flags = None
 
-    @classmethod
-    def allocate(
-        cls, observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
-    ) -> "StepBuffer":
-        specs = array_specs(observations, actions, length, num_envs)
-        buffer = cls([np.zeros(*spec) for spec in specs])
-        buffer.masks[:] = True
-        return buffer
-
-    @classmethod
-    def in_file(
-        cls, file: int, observations: ObservationLayout, actions: ActionLayout, num_envs: int
-    ) -> "StepBuffer":
-        """A buffer of one step in a shared file, which has `buffer_bytes` bytes."""
-        memory, offset, arrays = mmap.mmap(file, 0), 0, []
-        for shape, dtype in array_specs(observations, actions, 1, num_envs, np.float64):
-            arrays.append(np.ndarray(shape, dtype, memory, offset))
-            offset += _padded_bytes(shape, dtype)
-        return cls(arrays)
-
     def columns(self, envs: slice) -> "StepBuffer":
         return StepBuffer([array[:, envs] for array in self.arrays])
 
@@ -153,10 +132,10 @@ def buffer_bytes(
     observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
 ) -> int:
     specs = array_specs(observations, actions, length, num_envs, np.float64)
-    return sum(_padded_bytes(*spec) for spec in specs)
+    return sum(padded_bytes(*spec) for spec in specs)
 
 
-def _padded_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
+def padded_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
     return -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
 
 

@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, blame
 from ppo.interfaces import Info, Observation
-from ppo.spaces.actions import ActionLayout
-from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.tree import as_numbers
 from ppo.utils.nested import Nested, rows
 from ppo.vector.buffer import Ending, Flags, StepBuffer, numbers_in
-from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds
+from ppo.vector.stepper import BaseStepper, Seeds, info_of
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step"})
@@ -34,13 +32,8 @@ class ForeignStepper(BaseStepper):
         if getattr(envs, "is_async", False) or not steps_all:
             raise InputError("the vector environment must step all its copies: unset batch_size.")
         self.mode = autoreset_mode(envs)
-        self.env_info = EnvInfo(
-            ObservationLayout(envs.single_observation_space),
-            ActionLayout(envs.single_action_space),
-            dict(envs.metadata),
-            getattr(envs, "render_mode", None),
-            time_limit,
-        )
+        spaces = envs.single_observation_space, envs.single_action_space
+        self.env_info = info_of(envs, *spaces, time_limit)
         self._resetting: list[int] = []  # those whose next step only resets them
         self._masked = False
         # Asking for a missing attribute would shut an AsyncVectorEnv down.

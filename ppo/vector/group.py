@@ -6,15 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, blame, describe, notice
 from ppo.interfaces import Info, Observation
-from ppo.spaces.actions import ActionLayout
-from ppo.spaces.observations import ObservationLayout
-from ppo.spaces.serial import outline
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, numbers_in, own_info
@@ -22,7 +18,7 @@ from ppo.vector.build.factory import EnvFactory, layers, time_limit
 from ppo.vector.build.old_gym import five_values
 from ppo.vector.replay.env_copy import EnvCopy
 from ppo.vector.status import BUILD, CALL, RESET, STEP, Status
-from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds
+from ppo.vector.stepper import BaseStepper, Seeds, agreed, info_of
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
@@ -58,7 +54,10 @@ class EnvGroup(BaseStepper):
             for i in self._everyone:
                 self.copies.append(self._build(i))
             self._refuse_shared_instances()
-            self.env_info = agreed([_env_info(one.env) for one in self.copies])
+            envs = [one.env for one in self.copies]
+            self.env_info = agreed(
+                [info_of(e, e.observation_space, e.action_space, time_limit(e)) for e in envs]
+            )
         except BaseException:
             self.close()
             raise
@@ -294,24 +293,3 @@ class EnvGroup(BaseStepper):
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
         return CrashError(blame(error, f"environment {self.first + i} failed {when}:"))
-
-
-def _env_info(env: gym.Env) -> EnvInfo:
-    layouts = ObservationLayout(env.observation_space), ActionLayout(env.action_space)
-    return EnvInfo(*layouts, dict(env.metadata), env.render_mode, time_limit(env))
-
-
-def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
-    """The first copy's, once it is clear that the others have the same spaces."""
-    first = infos[0]
-    for other in infos[1:]:
-        for ours, theirs, bounds in (
-            (first.observations.space, other.observations.space, False),
-            (first.actions.space, other.actions.space, True),
-        ):
-            if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
-                raise InputError(
-                    f"the copies of the environment differ: one has {ours} and another {theirs}.\n"
-                    "Give them all the same spaces."
-                )
-    return first

@@ -1,16 +1,20 @@
 """What every source of steps offers, and the one loop that runs a policy on it."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from ppo.errors import RunError
+from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Actor, Info, Stepper
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.buffer import Flags, History, StepBuffer
+from ppo.spaces.serial import outline
+from ppo.vector.buffer import Flags, History, StepBuffer, array_specs, padded_bytes
 from ppo.vector.flaws import first_flaw
 
 Seeds: TypeAlias = Sequence[int | None]
@@ -25,6 +29,29 @@ class EnvInfo(NamedTuple):
     metadata: Info
     render_mode: str | None
     time_limit: int | None
+
+
+def info_of(
+    env: gym.Env | VectorEnv, observations: gym.Space, actions: gym.Space, limit: int | None
+) -> EnvInfo:
+    layouts = ObservationLayout(observations), ActionLayout(actions)
+    return EnvInfo(*layouts, dict(env.metadata), getattr(env, "render_mode", None), limit)
+
+
+def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
+    """The first copy's, once it is clear that the others have the same spaces."""
+    first = infos[0]
+    for other in infos[1:]:
+        for ours, theirs, bounds in (
+            (first.observations.space, other.observations.space, False),
+            (first.actions.space, other.actions.space, True),
+        ):
+            if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
+                raise InputError(
+                    f"the copies of the environment differ: one has {ours} and another {theirs}.\n"
+                    "Give them all the same spaces."
+                )
+    return first
 
 
 class BaseStepper(Stepper[StepBuffer]):
@@ -56,7 +83,18 @@ class BaseStepper(Stepper[StepBuffer]):
 
     def new_buffer(self, length: int) -> StepBuffer:
         info = self.env_info
-        return StepBuffer.allocate(info.observations, info.actions, length, self.num_envs)
+        specs = array_specs(info.observations, info.actions, length, self.num_envs)
+        buffer = StepBuffer([np.zeros(*spec) for spec in specs])
+        buffer.masks[:] = True
+        return buffer
+
+    def shared_buffer(self, file: int) -> StepBuffer:
+        """One step of all the environments, in a file that has `buffer_bytes` bytes."""
+        info, memory, offset, arrays = self.env_info, mmap.mmap(file, 0), 0, []
+        for spec in array_specs(info.observations, info.actions, 1, self.total_envs, np.float64):
+            arrays.append(np.ndarray(*spec, memory, offset))
+            offset += padded_bytes(*spec)
+        return StepBuffer(arrays)
 
     def next_buffer(self, states: Sequence[np.ndarray], length: int) -> StepBuffer:
         """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""

@@ -19,9 +19,9 @@ from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Actor, Info
 from ppo.utils.messages import dumps, dumps_by_value
 from ppo.vector.buffer import Events, Flags, History, StepBuffer, buffer_bytes
-from ppo.vector.group import CrashError, EnvShard, agreed
+from ppo.vector.group import CrashError, EnvShard
 from ppo.vector.status import IDLE, Status
-from ppo.vector.stepper import BaseStepper, FinishStep, Seeds
+from ppo.vector.stepper import BaseStepper, FinishStep, Seeds, agreed
 from ppo.vector.workers.process import WorkerProcess, close_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
 from ppo.vector.workers.worker import Replayed, Request, Service, request
@@ -38,25 +38,20 @@ class WorkerPool(BaseStepper):
         self.whole, self.workers = whole, workers
         self.step_timeout, self.max_restarts = step_timeout, max_restarts
         slices = [slice(*ends) for ends in pairwise(n * w // workers for w in range(workers + 1))]
-        self._builds = [
-            _pickled(request(Service.build, shard=replace(whole, envs=s))) for s in slices
-        ]
+        shards = [replace(whole, envs=envs) for envs in slices]
+        self._builds = [_pickled(request(Service.build, shard=shard)) for shard in shards]
         self._attributes: dict[str, Sequence[object]] = {}
-        self._files = status_file, buffer_file = (
-            shared_file(sizeof(Status) * workers),
-            shared_file(0),
-        )
+        self._files = files = shared_file(sizeof(Status) * workers), shared_file(0)
+        status_file, buffer_file = files
         statuses = (Status * workers).from_buffer(mmap.mmap(status_file, 0))
         self.processes: list[WorkerProcess] = []
-        self._finalize = weakref.finalize(
-            self, close_workers, self.processes, self._files, os.getpid()
-        )
+        self._finalize = weakref.finalize(self, close_workers, self.processes, files, os.getpid())
         try:
             for w, envs in enumerate(slices):
                 self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
             self.env_info = info = agreed(self._exchange(self._builds))
             os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, n))
-            self._shared = StepBuffer.in_file(buffer_file, info.observations, info.actions, n)
+            self._shared = self.shared_buffer(buffer_file)
             self._shared.masks[:] = True
         except BaseException:
             self.close()
@@ -143,10 +138,8 @@ class WorkerPool(BaseStepper):
         return [score for reply in replies for score in reply.scores]
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-        message = _pickled(request(Service.call, name=name, args=args, kwargs=kwargs))
-        return [
-            result for results in self._exchange([message] * self.workers) for result in results
-        ]
+        asked = _pickled(request(Service.call, name=name, args=args, kwargs=kwargs))
+        return [result for results in self._exchange([asked] * self.workers) for result in results]
 
     def set_attr(self, name: str, values: Sequence[object]) -> None:
         self._ask_all(lambda s: request(Service.set_attr, name=name, values=values[s]))
@@ -171,12 +164,15 @@ class WorkerPool(BaseStepper):
             worker.send(message)
         return self._gather(self.processes)
 
+    def _ask(self, worker: WorkerProcess, message: bytes) -> Any:
+        worker.send(message)
+        return self._gather([worker])[0]
+
     def _gather(self, workers: Sequence[WorkerProcess], recover: bool = False) -> list[Any]:
         """Wait for each worker's reply. With `recover`, a lost worker's reply is the error."""
         replies = {}
-        for worker, reply in await_replies(
-            Watch(w, self.moment, self.step_timeout) for w in workers
-        ):
+        watches = [Watch(worker, self.moment, self.step_timeout) for worker in workers]
+        for worker, reply in await_replies(watches):
             curable = recover and self.max_restarts and isinstance(reply, WorkerLostError)
             if isinstance(reply, InputError | RunError) and not curable:
                 raise reply
@@ -208,17 +204,10 @@ class WorkerPool(BaseStepper):
         lost.status.phase = IDLE
         self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
         seeds = [self.whole.restart_seed(i, self.ticks) for i in range(s.start, s.stop)]
-        setting = [
-            request(Service.set_attr, name=k, values=v[s]) for k, v in self._attributes.items()
-        ]
-        for message in (
-            self._builds[w],
-            *map(_pickled, setting),
-            dumps(request(Service.reset, seeds=seeds)),
-        ):
-            worker.send(message)
-            (reply,) = self._gather([worker])
-        return reply
+        self._ask(worker, self._builds[w])
+        for name, values in self._attributes.items():
+            self._ask(worker, _pickled(request(Service.set_attr, name=name, values=values[s])))
+        return self._ask(worker, dumps(request(Service.reset, seeds=seeds)))
 
     def _recover(self, w: int, loss: CrashError, buffer: StepBuffer, steps: slice) -> None:
         """Replace a lost worker, and void the steps that were lost with it."""

@@ -60,11 +60,7 @@ class Service:
     @cached_property
     def buffer(self) -> StepBuffer:
         """Our columns of the shared buffer, which the parent sizes once it knows the spaces."""
-        group, info = self.group, self.group.env_info
-        whole = StepBuffer.in_file(
-            self.buffer_file, info.observations, info.actions, group.total_envs
-        )
-        return whole.columns(group.shard.envs)
+        return self.group.shared_buffer(self.buffer_file).columns(self.group.shard.envs)
 
     def build(self, shard: EnvShard) -> EnvInfo:
         # For an environment that first uses these too late to be given its own.
