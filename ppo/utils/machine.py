@@ -1,6 +1,7 @@
 """The cores and memory that this process may really use."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ def available_cores() -> int:
     return cores
 
 
+@functools.cache
 def total_memory() -> float:
     """Bytes of memory, or infinity where the system doesn't say."""
     limits: list[float] = [math.inf]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import IO, cast
 
-from ppo.errors import InputError, RunError, user_code
+from ppo.errors import InputError, RunError, blame
 from ppo.utils.messages import Channel, dumps
 
 # Left alone, every maths library would take every core in every process.
@@ -84,10 +84,11 @@ def connect_to_parent() -> Channel:
 def reply_of(work: Callable[[], bytes], who: str) -> bytes:
     """The reply that `work` makes, or the error that it ended in, for the parent to raise."""
     try:
-        with user_code(who):
-            return work()
+        return work()
     except (InputError, RunError) as error:
         return dumps(error)
+    except Exception as error:
+        return dumps(RunError(blame(error, f"{who} raised")))
 
 
 def die_with_parent(parent: int, from_main_thread: bool) -> None:

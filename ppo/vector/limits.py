@@ -1,7 +1,5 @@
 """Refuse at once what can't fit in memory."""
 
-import functools
-
 from ppo.errors import InputError
 from ppo.utils.machine import total_memory
 from ppo.vector.buffer import buffer_bytes
@@ -25,11 +23,8 @@ def check_rollout_fits(stepper: BaseStepper, length: int) -> None:
 
 
 def check_memory(needed: int, what: str, flags: str) -> None:
-    if needed > _memory():
+    if needed > total_memory():
         raise InputError(
             f"{what} needs {needed / 1e9:,.1f} GB of memory, and this machine has "
-            f"{_memory() / 1e9:,.1f} GB.\nLower {flags}."
+            f"{total_memory() / 1e9:,.1f} GB.\nLower {flags}."
         )
-
-
-_memory = functools.cache(total_memory)

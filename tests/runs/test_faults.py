@@ -1,7 +1,9 @@
 """Whatever goes wrong, the user gets the cause and keeps the work."""
 
 import errno
+import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from conftest import SMALL, same_weights
 
 import ppo
 from ppo import ActorCritic, RunError, collect_trajectories, compute_gae, parallelEnv, train
+from ppo.studies.job_pool import JobPool
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 
@@ -165,3 +168,17 @@ def test_a_failed_plot_does_not_end_the_run(monkeypatch, capsys):
     monkeypatch.setattr("ppo.report.chart.draw_series", lambda *_: 1 / 0)
     assert train(toys.Match, steps=64, **SMALL).status == "finished"
     assert "curve.png could not be drawn" in capsys.readouterr().err
+
+
+def test_a_jobs_error_or_death_is_named_and_the_pool_goes_on(capfd):
+    def talks(report):
+        print("not a message")
+        return report(bytes(10**6)) + 1
+
+    with JobPool(1) as pool:
+        with pytest.raises(RunError, match=r"(?s)<lambda>.*it raised ZeroDivisionError"):
+            pool.run(lambda _: 1 / 0, len)
+        with pytest.raises(RunError, match=r"killed by SIGKILL.*memory runs out"):
+            pool.run(lambda _: os.kill(os.getpid(), signal.SIGKILL), len)
+        assert pool.run(talks, len) == 10**6 + 1
+    assert capfd.readouterr() == ("", "not a message\n")

@@ -13,7 +13,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import sizeof
 from functools import cached_property, partial
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Concatenate, NamedTuple, ParamSpec, TypedDict
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from ppo.vector.workers.spin_wait import SpinWait
 P = ParamSpec("P")
 
 
-class Request(NamedTuple):
+class Request(TypedDict):  # a named tuple takes three times as long to pickle
     command: str  # a method of `Service`
     kwargs: Mapping[str, object]
 
@@ -40,7 +40,7 @@ def request(
     command: Callable[Concatenate["Service", P], object], /, *_: P.args, **kwargs: P.kwargs
 ) -> Request:
     """Arguments go by name, and a type checker holds them to the command's signature."""
-    return Request(command.__name__, kwargs)
+    return Request(command=command.__name__, kwargs=kwargs)
 
 
 class Replayed(NamedTuple):
@@ -111,8 +111,8 @@ class Service:
     def answer(self, message: bytes) -> bytes:
         """The pickled result of a request. An info's values that can't be pickled go as text."""
         asked: Request = pickle.loads(message)
-        self.command, self.events = asked.command, Events()
-        result = getattr(self, asked.command)(**asked.kwargs)
+        self.command, self.events = asked["command"], Events()
+        result = getattr(self, self.command)(**asked["kwargs"])
         with contextlib.suppress(Exception):
             return dumps(result)
         for info in itertools.chain(self.events.infos.values(), *self.events.step_infos.values()):
