@@ -3,48 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ppo.interfaces import State
+from ppo.storage.loaders import LOADERS
+
 if TYPE_CHECKING:
-    from ppo.algorithm.advantages import compute_gae
-    from ppo.algorithm.minibatch import random_sample
-    from ppo.algorithm.ppo import PPO
-    from ppo.algorithm.rollout import Rollout, collect_trajectories
-    from ppo.errors import InputError, RunError
-    from ppo.inference.evaluation import Evaluation, evaluate
-    from ppo.interop.onnx_export import export
-    from ppo.networks.actor_critic import ActorCritic
-    from ppo.report.plotting import plot
-    from ppo.runs.run import Run
-    from ppo.storage.checkpoint import load, save
-    from ppo.studies.results import RunSet
-    from ppo.studies.tuning import tune
-    from ppo.training import train
-    from ppo.vector.parallel import parallelEnv
-    from ppo.vector.process_env import ProcessVectorEnv
+    from ppo.algorithm.advantages import compute_gae as compute_gae
+    from ppo.algorithm.minibatch import random_sample as random_sample
+    from ppo.algorithm.ppo import PPO as PPO
+    from ppo.algorithm.rollout import Rollout as Rollout
+    from ppo.algorithm.rollout import collect_trajectories as collect_trajectories
+    from ppo.api import train as train
+    from ppo.errors import InputError as InputError
+    from ppo.errors import RunError as RunError
+    from ppo.inference.evaluation import Evaluation as Evaluation
+    from ppo.inference.evaluation import evaluate as evaluate
+    from ppo.interop.onnx_export import export as export
+    from ppo.networks.actor_critic import ActorCritic as ActorCritic
+    from ppo.report.plotting import plot as plot
+    from ppo.runs.run import Run as Run
+    from ppo.storage.checkpoint import load as load
+    from ppo.storage.checkpoint import save as save
+    from ppo.studies.results import RunSet as RunSet
+    from ppo.studies.tuning import tune as tune
+    from ppo.vector.parallel import parallelEnv as parallelEnv
+    from ppo.vector.process_env import ProcessVectorEnv as ProcessVectorEnv
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "PPO",
-    "ActorCritic",
-    "Evaluation",
-    "InputError",
-    "ProcessVectorEnv",
-    "Rollout",
-    "Run",
-    "RunError",
-    "RunSet",
-    "collect_trajectories",
-    "compute_gae",
-    "evaluate",
-    "export",
-    "load",
-    "parallelEnv",
-    "plot",
-    "random_sample",
-    "save",
-    "train",
-    "tune",
-]
 
 _HOMES = {
     "PPO": "algorithm.ppo",
@@ -65,9 +49,10 @@ _HOMES = {
     "plot": "report.plotting",
     "random_sample": "algorithm.minibatch",
     "save": "storage.checkpoint",
-    "train": "training",
+    "train": "api",
     "tune": "studies.tuning",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
@@ -79,3 +64,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+def _load_learned_model(content: State, trust: bool) -> object:
+    from ppo.world.storage import build_saved
+
+    return build_saved(content, trust)
+
+
+LOADERS["ensemble"] = _load_learned_model

@@ -47,9 +47,11 @@ class Learner(Stateful, Protocol[RolloutT]):
     """What the training loop asks of `PPO`, or of whatever stands in its place."""
 
     policy: Any  # a `Policy`, and a torch module
-    engine: str
 
-    def update(self, rollout: RolloutT, progress: float = 0.0) -> Numbers:
+    @property
+    def engine(self) -> str: ...
+
+    def update(self, rollout: RolloutT, progress: float) -> Numbers:
         """Learn from a rollout, whole or not at all."""
 
 

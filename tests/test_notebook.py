@@ -3,6 +3,7 @@
 import re
 
 import nbformat
+import pytest
 from conftest import ROOT
 from nbclient import NotebookClient
 
@@ -15,6 +16,7 @@ ppo.evaluate(run.policy, episodes=1, max_episode_steps=10, render=True)
 """
 
 
+@pytest.mark.slow
 def test_the_quickstart_solves_cartpole(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
     notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)

@@ -1,7 +1,5 @@
-"""Programs written against a release keep working, and imports point one way."""
+"""Programs written against a release keep working."""
 
-import ast
-import graphlib
 import importlib
 import inspect
 import json
@@ -48,23 +46,3 @@ def test_released_calls_still_bind(package):
 def test_released_flags_still_exist(command):
     parser = importlib.import_module(f"ppo.cli.{command}").make_parser("ppo")
     assert set(RELEASED["flags"][command].split()) <= set(parser._option_string_actions)
-
-
-def imports_at_run_time(node):
-    if isinstance(node, ast.ImportFrom) and node.module.startswith("ppo."):
-        yield node.module.split(".")[1]
-    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports_at_run_time(child)
-
-
-def test_the_parts_import_one_way():
-    uses = {}
-    for file in (ROOT / "ppo").rglob("*.py"):
-        part = file.relative_to(ROOT).parts[1].removesuffix(".py")
-        found = set(imports_at_run_time(ast.parse(file.read_text(encoding="utf-8"))))
-        uses.setdefault(part, set()).update(found - {part})
-    order = list(graphlib.TopologicalSorter(uses).static_order())  # which raises on a cycle
-    assert order.index("vector") < order.index("training") < order.index("cli")
-    built_on_top = {"episodes", "world", "studies"}
-    assert {part for part in uses if uses[part] & built_on_top} == {"cli", "world"}

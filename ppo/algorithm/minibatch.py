@@ -3,20 +3,38 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppo.algorithm.rollout import Rollout
 from ppo.config.settings import parse_argument
-from ppo.engines.base import Pool
+from ppo.engines.base import Batch, Pool
 from ppo.errors import InputError
 from ppo.networks.batches import to_numpy
 from ppo.utils.process_group import ProcessGroup
 
+# The rows to learn from, or for a recurrent policy, sequences of them.
+Rows = np.ndarray | list[np.ndarray]
+RandomSource = np.random.Generator | np.random.RandomState | int | None
 
-def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[Tensor]:
+
+def make_batch(rollout: Rollout, advantages: np.ndarray, returns: np.ndarray) -> tuple[Batch, Rows]:
+    """A whole rollout as a batch, and what `random_sample` is to cover of it."""
+    targets = (torch.from_numpy(a.astype(np.float32).ravel()) for a in (advantages, returns))
+    batch = Batch(rollout.states, rollout.actions, rollout.log_probs_old, *targets)
+    batch.masks, batch.memory = rollout.masks, rollout.memory
+    if rollout.memory is None or not (sequences := rollout.sequences()):
+        return batch, np.flatnonzero(rollout.valid)
+    batch.starts = torch.zeros(returns.size, dtype=torch.bool)
+    batch.starts[[int(sequence[0]) for sequence in sequences]] = True
+    return batch, sequences
+
+
+def random_sample(
+    inds: int | Rows | Tensor | Sequence[int], minibatch_size: int, rng: RandomSource = None
+) -> Iterator[Tensor]:
     """Yield long tensors that cover `inds` exactly once, the remainder last.
 
     `inds` is a count, an array of indices, or `rollout.sequences()`. Sequences are kept whole and
@@ -26,7 +44,7 @@ def random_sample(inds: Any, minibatch_size: int, rng: Any = None) -> Iterator[T
     size = parse_argument("minibatch_size", minibatch_size)
     shuffle = np.random.permutation if rng is None else _generator(rng).permutation
     if isinstance(inds, list) and inds and np.ndim(inds[0]) == 1:
-        batches = _join([inds[k] for k in shuffle(len(inds))], size)
+        batches = _join([np.asarray(inds[k]) for k in shuffle(len(inds))], size)
     else:
         order = shuffle(_indices(inds))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
@@ -53,18 +71,18 @@ def in_lockstep(
     steps = itertools.zip_longest(*ranks.gather([len(indices) for indices in mine]), fillvalue=0)
     filler = mine[0] if mine else torch.zeros(1, dtype=torch.long)
     for indices, sizes in itertools.zip_longest(mine, steps, fillvalue=filler):
-        yield indices, partial(_pool, ranks, sizes[ranks.rank] / sum(sizes))
+        yield indices, partial(_pool, ranks, float(sizes[ranks.rank] / sum(sizes)))
 
 
-def _pool(ranks: ProcessGroup, weight: Any, gradient: Tensor) -> None:
+def _pool(ranks: ProcessGroup, weight: float, gradient: Tensor) -> None:
     ranks.add_up(gradient.mul_(weight))
 
 
-def _generator(rng: Any) -> Any:
+def _generator(rng: RandomSource) -> np.random.Generator | np.random.RandomState:
     return rng if isinstance(rng, np.random.RandomState) else np.random.default_rng(rng)
 
 
-def _indices(inds: Any) -> np.ndarray:
+def _indices(inds: object) -> np.ndarray:
     if type(inds) is int and inds >= 0:
         return np.arange(inds)
     array = to_numpy(inds)

@@ -1,26 +1,31 @@
-"""The PPO update: epochs, schedule and diagnostics."""
+"""The PPO update: advantages, then epochs of minibatches on the clipped loss."""
 
-import functools
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from ppo.algorithm import losses
 from ppo.algorithm.advantages import compute_gae
-from ppo.algorithm.minibatch import in_lockstep, random_sample, rank_rng
+from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample, rank_rng
 from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.statistics import RolloutMoments
+from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON
 from ppo.config.parsing import real
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
-from ppo.engines.base import METRICS, Batch, Objective
-from ppo.engines.select import choose_engine, make_engine
-from ppo.errors import InputError, RunError
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.normalizers import Moments
+from ppo.engines.base import Batch, Objective
+from ppo.engines.select import EngineChoice
+from ppo.engines.torch_actor import call_act
+from ppo.errors import RunError
+from ppo.interfaces import Engine, Numbers, Policy, State
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 
 # Rows on which the new weights are tried before they are kept.
 PROBE_ROWS = 8
+METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
 
 
 class PPO:
@@ -32,7 +37,7 @@ class PPO:
 
     def __init__(
         self,
-        policy: Any,
+        policy: Policy,
         *,
         lr: float = DEFAULTS.lr,
         lr_schedule: str = DEFAULTS.lr_schedule,
@@ -48,7 +53,7 @@ class PPO:
         engine: str = "auto",
         seed: int | None = None,
     ) -> None:
-        self.policy = policy
+        self.policy: Any = policy
         self.lr = parse_argument("lr", lr)
         self.lr_schedule = parse_argument("lr_schedule", lr_schedule)
         self.epochs = parse_argument("epochs", epochs)
@@ -60,12 +65,22 @@ class PPO:
         self.value_coef = parse_argument("value_coef", value_coef)
         self.max_grad_norm = parse_argument("max_grad_norm", max_grad_norm)
         self.target_kl = parse_argument("target_kl", target_kl)
-        self.engine = choose_engine(policy, engine)
-        self._engine = make_engine(policy, self.engine)
-        self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.ranks = ProcessGroup()
+        self.engine_choice = EngineChoice(engine)
+        self.engine_choice.current(policy, self._make_optimizer)
+        self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
+        self._value_weight = self.value_coef
 
-    def update(self, rollout: Rollout, progress: float = 0.0) -> dict[str, float]:
+    @property
+    def engine(self) -> str:
+        return self.engine_choice.name
+
+    @engine.setter
+    def engine(self, wanted: str) -> None:
+        self.engine_choice.wanted = wanted
+        self.engine_choice.current(self.policy, self._make_optimizer)
+
+    def update(self, rollout: Rollout, progress: float = 0.0) -> Numbers:
         """Learn from a rollout. `progress`, from 0 to 1, drives the learning-rate schedule.
 
         Returns the losses, entropy, KL, clip fraction and gradient norm as means over the steps
@@ -74,112 +89,82 @@ class PPO:
         """
         progress = parse_value("progress", progress, real(0, 1))
         lr = self.lr * (1 - progress) if self.lr_schedule == "linear" else self.lr
+        engine = self.engine_choice.current(self.policy, self._make_optimizer)
         advantages, returns = compute_gae(rollout, self.gamma, self.gae_lambda)
-        advantages, returns = advantages.ravel(), returns.ravel()
-        valid = np.flatnonzero(rollout.valid)
-        targets, for_normalizers = self._measure(rollout, advantages, returns, valid)
-        if not targets.rows:
-            return dict.fromkeys([*METRICS, "explained_variance"], float("nan")) | {"lr": lr}
-        sequences = None if rollout.memory is None else rollout.sequences()
-        # Over the whole rollout and not each minibatch, where a single row would have no spread.
-        advantages = (advantages - targets.mean[0]) / (np.sqrt(targets.var[0]) + 1e-8)
-        offset, value_weight = self._value_plan(targets, lr)
-        batch = _batch(rollout, advantages.astype(np.float32), returns - offset, sequences)
+        moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks)
+        if not moments.rows:
+            return dict.fromkeys([*METRICS, "explained_variance"], math.nan) | {"lr": lr}
+        offset, spread = moments.value_correction(self.engine) if lr and self.value_coef else (0, 1)
+        self._value_weight = self.value_coef / spread
+        batch, rows = make_batch(rollout, moments.standardized(advantages), returns - offset)
         order_before = self._rng.bit_generator.state
         try:
-            metrics = self._run_epochs(batch, sequences or valid, float(lr), value_weight)
+            metrics = self._run_epochs(engine, batch, rows, float(lr))
         except BaseException:
             self._rng.bit_generator.state = order_before
             raise
         # Statistics move only now, so that the epochs saw the policy that collected the data.
-        if isinstance(self.policy, ActorCritic):
-            self.policy._add_to_values(offset)
-            self.policy.trained_steps += targets.rows
-            self.policy.provenance.needs_mask = rollout.masks is not None
-        if for_normalizers:
-            self.policy._absorb(for_normalizers)
-        elif hasattr(self.policy, "update_normalizers"):
-            self.policy.update_normalizers(_valid_states(rollout, valid), returns[valid])
-        errors, spread = targets.var.tolist()
-        explained = 1 - errors / spread if spread else float("nan")
-        return metrics | {"explained_variance": explained, "lr": lr}
+        moments.update_policy(offset)
+        return metrics | {"explained_variance": moments.explained_variance, "lr": lr}
 
-    def _measure(
-        self, rollout: Rollout, advantages: np.ndarray, returns: np.ndarray, valid: np.ndarray
-    ) -> tuple[Moments, list[Moments]]:
-        """The moments of (advantages, returns), and in a ranks those for the normalizers too.
+    def state_dict(self) -> State:
+        """The optimizer and the order of minibatches. The policy has its own `state_dict`."""
+        adam = self.engine_choice.engine.state_dict()
+        return {"adam": adam, "order": self._rng.bit_generator.state}
 
-        Ranks pool them before the epochs, so that losing a rank never leaves an update half done.
-        """
-        if not np.isfinite(returns[valid]).all():
-            raise InputError(
-                "the rollout's rewards or values hold NaN or infinity; nothing was learned."
+    def load_state_dict(self, state: State) -> None:
+        self.engine_choice.current(self.policy, self._make_optimizer).load_state_dict(state["adam"])
+        self._rng.bit_generator.state = state["order"]
+
+    def _make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        can_fuse = all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters
+        )
+        way = {"fused" if can_fuse else "foreach": True}
+        return torch.optim.Adam(parameters, self.lr, (ADAM_BETA1, ADAM_BETA2), ADAM_EPSILON, **way)
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """A minibatch's loss on the torch engine, and the metrics that go with it."""
+        inputs = {"mask": batch.masks, "memory": batch.memory, "starts": batch.starts}
+        out = call_act(self.policy, len(batch.returns), batch.states, batch.actions, **inputs)
+        log_ratio = out["log_pi_a"] - batch.log_probs_old
+        policy_loss = -losses.clipped_objective(log_ratio, batch.advantages, self.clip)
+        value_loss = getattr(self.policy, "value_loss", losses.value_error)(out["v"], batch.returns)
+        entropy = out["ent"].mean()
+        loss = policy_loss + self._value_weight * value_loss - self.entropy_coef * entropy
+        with torch.no_grad():
+            kl, clipped = (
+                losses.approximate_kl(log_ratio),
+                losses.clip_fraction(log_ratio, self.clip),
             )
-        moments = [Moments.of(np.stack([advantages[valid], returns[valid]]).T)]
-        if self.ranks.size > 1:
-            moments += self.policy._measure(_valid_states(rollout, valid), returns[valid])
-        each = zip(*self.ranks.gather(moments), strict=True)
-        targets, *others = [functools.reduce(Moments.merge, parts) for parts in each]
-        return targets, others
+        metrics = policy_loss, value_loss, entropy, kl, clipped
+        return loss, {name: value.detach() for name, value in zip(METRICS, metrics, strict=False)}
 
-    def _value_plan(self, targets: Moments, lr: float) -> tuple[float, float]:
-        """What to add to all values in one exact step, and the weight of the loss on the rest.
-
-        Early on, every return is far from its prediction, in one direction. Gradient steps close
-        that gap by saturating the trunk, which ruins the policy that shares it.
-        """
-        if not (isinstance(self.policy, ActorCritic) and lr and self.value_coef):
-            return 0.0, self.value_coef
-        # Until the policy knows the returns' spread, this rollout's stands in for it.
-        variance = 1.0 if self.policy._knows_value_scale() else float(targets.var[1])
-        return float(targets.mean[0]), self.value_coef / max(variance, 1.0)
-
-    def _run_epochs(
-        self, batch: Batch, rows: Any, lr: float, value_weight: float
-    ) -> dict[str, float]:
-        engine, steps, kl = self._engine, 0, METRICS.index("kl")
-        objective = Objective(self.clip, value_weight, self.entropy_coef, self.max_grad_norm)
-        rng = rank_rng(self.ranks, self._rng)
-        with engine.updating(batch, objective):
+    def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows, lr: float) -> Numbers:
+        weights = self.clip, self._value_weight, self.entropy_coef, self.max_grad_norm
+        rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
+        with engine.updating(batch, Objective(self._loss, *weights)):
             for _ in range(self.epochs):
-                steps_before, kl_before = steps, self._totals()[kl] if self.target_kl else 0
+                steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)
                 for indices, pool in in_lockstep(self.ranks, minibatches):
                     engine.step(indices, lr, pool)
                     steps += 1
-                limit = self.target_kl and kl_before + self.target_kl * (steps - steps_before)
-                if limit and self._totals()[kl] > limit:
-                    break
-            totals = self._totals()
-            healthy = np.isfinite(totals).all() and engine.is_healthy(indices[:PROBE_ROWS])
+                if self.target_kl:
+                    kl = self._pooled(engine.totals())["kl"]
+                    if kl > kl_before + self.target_kl * (steps - steps_before):
+                        break
+            totals = self._pooled(engine.totals())
+            healthy = all(map(math.isfinite, totals.values())) and engine.is_healthy(
+                indices[:PROBE_ROWS]
+            )
             if not all(self.ranks.gather(healthy)):
                 raise RunError(
                     "the update diverged to NaN or infinity, and the weights from before it "
                     f"are kept.\nLower --lr, which is {self.lr:g}."
                 )
-        return dict(zip(METRICS, (totals / steps).tolist(), strict=True))
+        return {name: total / steps for name, total in totals.items()}
 
-    def _totals(self) -> Any:
-        return sum(self.ranks.gather(self._engine.totals())) / self.ranks.size
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"adam": self._engine.state(), "order": self._rng.bit_generator.state}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._engine.restore(state["adam"])
-        self._rng.bit_generator.state = state["order"]
-
-
-def _batch(rollout: Rollout, advantages: np.ndarray, returns: np.ndarray, sequences: Any) -> Batch:
-    starts = None
-    if sequences:
-        starts = torch.zeros(len(returns), dtype=torch.bool)
-        starts[[int(sequence[0]) for sequence in sequences]] = True
-    return Batch(
-        rollout.states, rollout.actions, rollout.log_probs_old, advantages, returns,
-        rollout.masks, rollout.memory, starts,
-    )  # fmt: skip
-
-
-def _valid_states(rollout: Rollout, valid: np.ndarray) -> Any:
-    return rollout.states if len(valid) == rollout.valid.size else rollout.states[valid]
+    def _pooled(self, totals: Numbers) -> Numbers:
+        each = self.ranks.gather(totals)
+        return {name: sum(one[name] for one in each) / len(each) for name in totals}

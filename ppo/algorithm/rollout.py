@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +10,19 @@ from torch import Tensor
 
 from ppo.config.settings import parse_argument
 from ppo.engines.select import acting_threads, choose_engine, make_actor
+from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError
+from ppo.interfaces import Action, Observation, Policy
 from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.networks.fit import check_fit
+from ppo.utils.nested import Nested
 from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.limits import check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.stepper import EnvInfo
+
+if TYPE_CHECKING:
+    from ppo.engines.compiled.actor import CompiledActor
 
 # Independent choices cancel out, and may never reach a first reward. With continuous actions, the
 # bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
@@ -41,8 +47,8 @@ class Rollout:
     """
 
     log_probs_old: Tensor
-    states: Any  # raw
-    actions: Any  # unclipped
+    states: Observation  # raw
+    actions: Action  # unclipped
     rewards: np.ndarray
     values: np.ndarray
     dones: np.ndarray
@@ -60,14 +66,14 @@ class Rollout:
     episode_infos: list[dict[str, float]] = field(default_factory=list)
     source: Source | None = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nested]:
         yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
         yield from (self.dones, self.vals_last)
 
     def __len__(self) -> int:
         return 7
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Nested:
         return tuple(self)[index]
 
     def __repr__(self) -> str:
@@ -85,8 +91,8 @@ class Rollout:
 
 
 def collect_trajectories(
-    envs: Any,
-    policy: Any,
+    envs: parallelEnv,
+    policy: Policy,
     rollout_length: int = 200,
     *,
     reset: bool = False,
@@ -108,35 +114,38 @@ def collect_trajectories(
     length, stepper = parse_argument("rollout_length", rollout_length), envs.stepper
     check_rollout_fits(stepper, length)
     check_fit(policy, envs.observation_space, envs.action_space)
-    engine = choose_engine(policy, engine)
+    engine, _ = choose_engine(policy, engine)
     correlation = parse_argument("noise_correlation", noise_correlation)
     if correlation is None:
         correlation = 0.0 if stepper.env_info.actions.num_gaussian else CHOICE_CORRELATION
-    carry = envs.tracker.take(reset)
-    actor = make_actor(policy, engine, stepper.env_info, carry.memory)
-    buffer = stepper.next_buffer(carry.states, length)
-    buffer.events.masked = carry.masked
+    episodes = envs.tracker.take(reset)
+    actor = make_actor(policy, engine, stepper.env_info, episodes.memory)
+    buffer = stepper.next_buffer(episodes.states, length)
+    buffer.events.masked = episodes.masked
     noise = stepper.env_info.actions.draw_noise(
         envs.tracker.noise, buffer.rewards.shape, correlation
     )
     with acting_threads(policy, buffer.num_envs):
         stepper.run(buffer, actor, noise)
     # Workers report in the order of their environments, which must not show in the result.
-    buffer.events.endings.sort(key=lambda ending: ending[:2])
+    buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
     rollout = _to_rollout(buffer, actor, envs)
-    rollout.source = Source(buffer, stepper.env_info, carry.lengths, carry.ticks)
-    memory = None if actor.memory is None else actor.memory_into(length)
-    envs.tracker.state, finished = carry.after_rollout(buffer, memory)
+    rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks)
+    envs.tracker.state, finished = episodes.after_rollout(buffer, actor.memory_into(length))
     rollout.episode_returns, rollout.episode_lengths = finished
     return rollout
 
 
-def _to_rollout(buffer: StepBuffer, actor: Any, envs: parallelEnv) -> Rollout:
-    observations, actions = envs.stepper.env_info[:2]
+def _to_rollout(
+    buffer: StepBuffer, actor: "TorchActor | CompiledActor", envs: parallelEnv
+) -> Rollout:
+    observations, actions = envs.stepper.env_info.observations, envs.stepper.env_info.actions
     last, everyone = np.full(buffer.num_envs, buffer.length - 1), np.arange(buffer.num_envs)
-    memory = None
-    if actor.memory is not None:
-        memory = _rows(np.stack([actor.memory_into(t) for t in range(buffer.length)]))
+    memory = (
+        None
+        if actor.memory is None
+        else _rows(np.array(list(map(actor.memory_into, range(buffer.length)))))
+    )
     return Rollout(
         log_probs_old=torch.from_numpy(_rows(buffer.log_probs)),
         states=states_tensor(observations, [_rows(array[:-1]) for array in buffer.obs]),
@@ -155,11 +164,11 @@ def _to_rollout(buffer: StepBuffer, actor: Any, envs: parallelEnv) -> Rollout:
     )
 
 
-def _final_values(buffer: StepBuffer, actor: Any) -> np.ndarray:
+def _final_values(buffer: StepBuffer, actor: "TorchActor | CompiledActor") -> np.ndarray:
     final = np.zeros_like(buffer.values)
     cut: list[Ending] = [e for e in buffer.events.endings if not buffer.terminated[e.t, e.env]]
     if cut:
-        steps, envs = np.array([ending[:2] for ending in cut]).T
+        steps, envs = np.array([(ending.t, ending.env) for ending in cut]).T
         leaves = [np.array(leaf) for leaf in zip(*(ending.obs for ending in cut), strict=True)]
         final[steps, envs] = actor.values(leaves, steps, envs)
     return final

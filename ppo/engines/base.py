@@ -1,55 +1,40 @@
-"""What the learner hands to an engine, and what it asks of one."""
+"""What the learner hands to an engine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-ADAM_EPSILON = 1e-5
-# The order of an engine's running totals.
-METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
+from ppo.interfaces import Action, Observation
+from ppo.utils.nested import map_leaves
+
 # Turns one rank's flat gradient into that of all ranks, in place.
 Pool = Callable[[Tensor], None]
 
 
-class Objective(NamedTuple):
-    clip: float
-    value_coef: float
-    entropy_coef: float
-    max_grad_norm: float
-
-
 @dataclass
 class Batch:
-    """A rollout's rows, ready to learn from."""
+    """Rows of a rollout, ready to learn from. Each tensor's first axis is the rows."""
 
-    states: Any
-    actions: Any
-    log_probs: Tensor
-    advantages: np.ndarray
-    returns: np.ndarray
+    states: Observation
+    actions: Action
+    log_probs_old: Tensor
+    advantages: Tensor  # standardized over the whole rollout
+    returns: Tensor
     masks: Tensor | None = None
     memory: Tensor | None = None
     starts: Tensor | None = None  # the rows that begin a sequence
 
+    def __getitem__(self, rows: Tensor) -> "Batch":
+        return Batch(**map_leaves(lambda tensor: tensor[rows], vars(self)))
 
-class Engine(Protocol):
-    def updating(self, batch: Batch, objective: Objective) -> AbstractContextManager[None]:
-        """The steps taken inside count only if all goes well; an exception undoes them."""
 
-    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
-        """One gradient step on these rows."""
+class Objective(NamedTuple):
+    """What an update minimizes: as a function for autograd, and as numbers for the kernels."""
 
-    def totals(self) -> np.ndarray:
-        """`METRICS`, each summed over the steps of this update so far."""
-
-    def is_healthy(self, indices: Tensor) -> bool:
-        """Whether the weights, and the loss that they give on these rows, are finite."""
-
-    def state(self) -> dict[str, Any]:
-        """Adam's (step, first moment, second moment) by parameter name, alike for both engines."""
-
-    def restore(self, state: dict[str, Any]) -> None: ...
+    loss: Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]  # with the metrics beside it
+    clip: float
+    value_coef: float
+    entropy_coef: float
+    max_grad_norm: float

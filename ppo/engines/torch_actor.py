@@ -1,17 +1,17 @@
 """Acting through a policy's own `act` method."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo.errors import InputError
+from ppo.interfaces import Policy
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import device_of, states_tensor, to_numpy
 from ppo.utils.importing import accepts
-from ppo.utils.nested import map_leaves
+from ppo.utils.nested import Nested, map_leaves
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import EnvInfo
@@ -19,8 +19,8 @@ from ppo.vector.stepper import EnvInfo
 RESULTS = "a", "log_pi_a", "ent", "v"
 
 
-def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any]:
-    """`policy.act` with the extras that are in use, and its three metrics as (rows,)."""
+def call_act(policy: Policy, rows: int, *args: Nested, **extras: Nested) -> dict[str, Nested]:
+    """`policy.act` with the extras that are in use, and its three numbers as (rows,)."""
     extras = {name: value for name, value in extras.items() if value is not None}
     try:
         result = policy.act(*args, **extras)
@@ -36,22 +36,22 @@ def call_act(policy: Any, rows: int, *args: Any, **extras: Any) -> dict[str, Any
         result = {k: getattr(result, k) for k in (*RESULTS, "memory") if hasattr(result, k)}
     if missing := [name for name in RESULTS if name not in result]:
         raise InputError(f"act() must return {', '.join(RESULTS)}; {missing[0]} is missing.")
-    metrics = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
-    for name, values in metrics.items():
+    numbers = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
+    for name, values in numbers.items():
         if values.shape not in ((rows,), (rows, 1)):
             raise InputError(
                 f"act() returned {name} of shape {tuple(values.shape)}, where ({rows},) is due. "
                 "Sum over the action's dimensions."
             )
-    return {**result, **{name: values.reshape(rows) for name, values in metrics.items()}}
+    return {**result, **{name: values.reshape(rows) for name, values in numbers.items()}}
 
 
 class TorchActor:
     portable = False
 
-    def __init__(self, policy: Any, env_info: EnvInfo, memory: np.ndarray | None) -> None:
+    def __init__(self, policy: Policy, env_info: EnvInfo, memory: np.ndarray | None) -> None:
         self.policy, self.device = policy, device_of(policy)
-        self.observations, self.actions = env_info[:2]
+        self.observations, self.actions = env_info.observations, env_info.actions
         self._first_memory = memory
         self._takes_noise = isinstance(policy, ActorCritic) and accepts(policy.act, "noise")
         # (T + 1, n, size): what goes into each step, before any clearing for a new episode.
@@ -73,7 +73,7 @@ class TorchActor:
         ended = buffer.terminated[t - 1] | buffer.truncated[t - 1] | buffer.invalid[t - 1]
         return self.memory[t] * ~ended[:, None]
 
-    def values(self, leaves: list[np.ndarray], steps: Any, envs: Any) -> np.ndarray:
+    def values(self, leaves: list[np.ndarray], steps: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """The values of the observations that followed these steps of these environments."""
         memory = None if self.memory is None else self.memory[steps + 1, envs]
         rows = len(leaves[0])
@@ -97,7 +97,13 @@ class TorchActor:
         return True
 
     @torch.no_grad()
-    def _call(self, leaves: Any, mask: Any, memory: Any, noise: Any) -> dict[str, Tensor]:
+    def _call(
+        self,
+        leaves: list[np.ndarray],
+        mask: np.ndarray | None,
+        memory: np.ndarray | None,
+        noise: np.ndarray,
+    ) -> dict[str, Tensor]:
         inputs = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         states = states_tensor(self.observations, leaves)
         states, extras = map_leaves(

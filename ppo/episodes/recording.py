@@ -6,7 +6,7 @@ import numpy as np
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_value
-from ppo.engines.compiled.flat import unsupported_reason
+from ppo.engines.compiled.support import unsupported_reason
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import notice
 from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches

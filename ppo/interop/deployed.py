@@ -1,6 +1,7 @@
 """`predict` as a pure function of tensors, which can be exported."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ class Deployed(nn.Module):
         super().__init__()
         self.policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
         for trunk in self.policy.trunks:
-            trunk.lstm = trunk.lstm and OneStep(trunk.lstm)  # type: ignore[arg-type]
+            trunk.lstm = trunk.lstm and OneStep(trunk.lstm)  # type: ignore[assignment]
         self.leaves, self.layout = policy.observation_layout.leaves, policy.action_layout
         # Not in `forward`, where the unused tensors would trip older exporters.
         self.dtypes = [_torch_dtype(leaf.dtype) for leaf in self.layout.leaves]
@@ -33,7 +34,7 @@ class Deployed(nn.Module):
         given = dict(zip(self.inputs, tensors, strict=True))
         head = self.policy.head
         layout = self.layout
-        states = nest(self.policy.observation_space, tensors[: len(self.leaves)])
+        states = nest(self.policy.observation_space, tensors[: len(self.leaves)], batch=True)
         outputs, _, memory = self.policy(states, given.get("memory"))
         # In float64, as in `predict`, so that rounding can't carry an action past its bound.
         flat = head.likeliest(outputs, given.get("mask")).double()
@@ -52,7 +53,9 @@ class OneStep(nn.Module):
         super().__init__()
         self.lstm: Any = lstm
 
-    def forward(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Any]:
+    def forward(
+        self, x: Tensor, state: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         lstm, (hidden, cell) = self.lstm, state
         gates = nn.functional.linear(x, lstm.weight_ih_l0, lstm.bias_ih_l0)
         gates = gates + nn.functional.linear(hidden, lstm.weight_hh_l0, lstm.bias_hh_l0)
@@ -62,9 +65,8 @@ class OneStep(nn.Module):
         return hidden, (hidden, cell)
 
 
-def _names(root: str, paths: Any) -> list[str]:
+def _names(root: str, paths: Iterable[KeyPath]) -> list[str]:
     names: list[str] = []
-    path: KeyPath
     for path in paths:
         name = ".".join([root, *map(str, path)])
         while name in names:  # keys with dots in them can collide

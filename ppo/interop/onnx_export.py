@@ -8,23 +8,27 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ppo.errors import InputError, RunError, describe, missing_package
+from ppo.interfaces import PathLike
 from ppo.interop.deployed import Deployed
 from ppo.networks.actor_critic import ActorCritic
 from ppo.storage.checkpoint import load
 from ppo.utils.files import check_writable, write_atomically
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 OPSET = 18
 PACKAGES = "onnx", "onnxscript", "onnxruntime"
 TRACED_ROWS, CHECKED_ROWS = 2, 33
 
 
-def export(policy: Any, path: str | os.PathLike[str], *, trust: bool = False) -> Path:
+def export(policy: ActorCritic | PathLike, path: PathLike, *, trust: bool = False) -> Path:
     """Write an `ActorCritic`, or the one in a run's folder or file, as deterministic ONNX."""
     if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
         raise missing_package("export", *missing)
@@ -65,7 +69,7 @@ def _convert(deployed: Deployed) -> bytes:
     tensors = tuple(map(torch.from_numpy, _samples(deployed, TRACED_ROWS).values()))
     batch = torch.export.Dim("batch")
     with _hushed():
-        program: Any = torch.onnx.export(
+        program = torch.onnx.export(
             deployed,
             tensors,
             input_names=deployed.inputs,
@@ -75,6 +79,7 @@ def _convert(deployed: Deployed) -> bytes:
             dynamo=True,
             verbose=False,
         )
+    assert program
     model = program.model_proto
     for node in model.graph.node:  # stack traces, with the paths of this machine
         del node.metadata_props[:]
@@ -93,7 +98,7 @@ def _hushed() -> Iterator[None]:
         logging.disable(before)
 
 
-def _session(model: bytes) -> Any:
+def _session(model: bytes) -> "onnxruntime.InferenceSession":
     import onnxruntime
 
     return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
@@ -123,10 +128,10 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
 
 def _compare(policy: ActorCritic, deployed: Deployed, results: list[np.ndarray]) -> None:
     given, twin = _samples(deployed, CHECKED_ROWS), copy.deepcopy(policy).cpu()
-    twin._memory = torch.from_numpy(given["memory"]) if policy.memory_size else None
+    twin.predictor.memory = torch.from_numpy(given["memory"]) if policy.memory_size else None
     obs = twin.observation_layout.nest(list(given.values())[: len(deployed.leaves)])
     expected = twin.action_layout.split(twin.predict(obs, mask=given.get("mask")))
-    expected += [] if twin._memory is None else [twin._memory.numpy()]
+    expected += [] if twin.predictor.memory is None else [twin.predictor.memory.numpy()]
     for name, ours, theirs in zip(deployed.outputs, expected, results, strict=True):
         slack = 1e-4 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0
         close = ours.shape == theirs.shape and np.isclose(ours, theirs, rtol=0, atol=slack)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,18 +10,28 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from ppo.config.settings import DEFAULTS, parse_argument
-from ppo.errors import InputError, RunError
-from ppo.networks.batches import actions_tensor, assign, flat_actions, states_tensor, to_numpy
+from ppo.errors import InputError
+from ppo.interfaces import Action, Observation, UserCode
+from ppo.networks.batches import (
+    ArrayLike,
+    actions_tensor,
+    flat_actions,
+    module_list,
+    on_device,
+    to_numpy,
+)
 from ppo.networks.distributions import ActionHead
-from ppo.networks.encoders import DefaultEncoder, Inputs, UserEncoder
-from ppo.networks.normalizers import Moments, Normalizer
+from ppo.networks.encoders import DefaultEncoder, UserEncoder
+from ppo.networks.inputs import Inputs
+from ppo.networks.normalizers import Moments, ValueNormalizer
+from ppo.networks.predictor import Predictor
 from ppo.networks.provenance import Provenance
-from ppo.networks.threads import torch_threads
+from ppo.networks.threads import seeded
 from ppo.networks.trunk import Trunk
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
-from ppo.utils.nested import map_leaves
+from ppo.utils.nested import Nested
 from ppo.utils.seeds import derive_seed
 
 
@@ -40,20 +50,16 @@ class ActorCritic(nn.Module):
         hidden: Sequence[int] = DEFAULTS.hidden,
         separate_critic: bool = False,
         recurrent: bool = False,
-        encoder: Any = None,
+        encoder: UserCode = None,
         initial_std: float = DEFAULTS.initial_std,
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.observation_layout = ObservationLayout(observation_space)
-        self.action_layout = ActionLayout(action_space)
-        self.observation_space, self.action_space = (
-            self.observation_layout.space,
-            self.action_layout.space,
-        )
+        self.observation_layout = observations = ObservationLayout(observation_space)
+        self.action_layout = actions = ActionLayout(action_space)
+        self.observation_space, self.action_space = observations.space, actions.space
         hidden, seed = parse_argument("hidden", hidden), parse_argument("seed", seed)
-        self.provenance = Provenance()
-        self.provenance.architecture = {
+        architecture = {
             "hidden": list(hidden),
             "separate_critic": bool(separate_critic),
             "recurrent": bool(recurrent),
@@ -61,56 +67,54 @@ class ActorCritic(nn.Module):
         }
         if seed is None:  # so that torch.manual_seed serves as well
             seed = int(torch.randint(2**62, (), device="cpu"))
-        # The orthogonal weights would round differently for each number of threads.
-        with torch.random.fork_rng(devices=[]), torch_threads(1):
-            torch.default_generator.manual_seed(derive_seed(seed, "weights"))
-            self.inputs = Inputs(self.observation_layout)
-            self.trunks = nn.ModuleList(
+        with seeded(derive_seed(seed, "weights")):
+            self.inputs = Inputs(observations)
+            trunks = [
                 Trunk(self._make_encoder(encoder), hidden, recurrent)
                 for _ in range(2 if separate_critic else 1)
-            )
-            size: Any = self.trunks[0].size
-            self.actor = nn.Linear(size, self.action_layout.num_outputs)
-            self.critic = nn.Linear(size, 1)
+            ]
+            self.trunks = module_list(trunks)
+            self.actor = nn.Linear(trunks[0].size, actions.num_outputs)
+            self.critic = nn.Linear(trunks[-1].size, 1)
             self._initialize()
-        self.head = ActionHead(self.action_layout, parse_argument("initial_std", initial_std))
-        self.value_normalizer = Normalizer(1)
-        self.memory_size: int = 2 * size * len(self.trunks) if recurrent else 0
+        self.head = ActionHead(actions, parse_argument("initial_std", initial_std))
+        self.value_normalizer = ValueNormalizer()
+        self.memory_size = sum(2 * trunk.size for trunk in trunks) if recurrent else 0
         self.trained_steps = 0
-        self._reseed(seed)
-        self._memory: Tensor | None = None
+        self.provenance = Provenance(architecture)
+        self.predictor = Predictor(observations, actions, seed)
 
     def forward(
-        self, states: Any, memory: Tensor | None = None, starts: Tensor | None = None
+        self, states: Observation, memory: Tensor | None = None, starts: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The action head's inputs, the values, and the next memory. Most callers want `act`."""
-        leaves = self.inputs.leaves(states)
-        inputs: Any = self.inputs, leaves, *self.inputs(leaves)
-        memories: Sequence[Any] = [None] * len(self.trunks)
+        normalized = self.inputs(states)
+        memories: Sequence[Tensor | None] = [None] * len(self.trunks)
         if self.memory_size:
-            memory = (
-                inputs[2].new_zeros(len(leaves[0]), self.memory_size) if memory is None else memory
-            )
+            if memory is None:
+                memory = normalized.vector.new_zeros(len(normalized.vector), self.memory_size)
             memories = self._here(memory).chunk(len(self.trunks), dim=1)
-        results = [
-            trunk(inputs, part, self._here(starts))
-            for trunk, part in zip(self.trunks, memories, strict=True)
-        ]
+        features, kept = zip(
+            *(
+                trunk(normalized, part, self._here(starts))
+                for trunk, part in zip(self.trunks, memories, strict=True)
+            ),
+            strict=True,
+        )
         scale, shift = self.value_normalizer.scale, self.value_normalizer.shift
-        values = self.critic(results[-1][0])[:, 0] * scale + shift
-        kept = [part for _, part in results if part is not None]
-        return self.actor(results[0][0]), values, torch.cat(kept, dim=1) if kept else None
+        values = self.critic(features[-1])[:, 0] * scale + shift
+        return self.actor(features[0]), values, None if kept[0] is None else torch.cat(kept, dim=1)
 
     def act(
         self,
-        states: Any,
-        actions: Any = None,
+        states: Observation,
+        actions: Action = None,
         *,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         memory: Tensor | None = None,
         starts: Tensor | None = None,
-        noise: Any = None,
-    ) -> dict[str, Any]:
+        noise: ArrayLike | None = None,
+    ) -> dict[str, Nested]:
         """Sample actions for a batch of states, or score the `actions` given.
 
         Returns `a`, the unclipped actions, and `log_pi_a`, `ent` and `v`, each (rows,).
@@ -122,7 +126,7 @@ class ActorCritic(nn.Module):
         mask = None if mask is None else self._here(mask).bool()
         if actions is None:
             if noise is None:
-                noise = self.action_layout.draw_noise(self._rng, (len(outputs),))
+                noise = self.action_layout.draw_noise(self.predictor.rng, (len(outputs),))
             flat = self.head.choose(outputs.detach(), mask, self._here(noise)).detach()
             actions = actions_tensor(self.action_layout, flat)
         else:
@@ -131,130 +135,68 @@ class ActorCritic(nn.Module):
         result = {"a": actions, "log_pi_a": log_prob, "ent": entropy, "v": values}
         return result if memory is None else result | {"memory": memory}
 
-    @torch.no_grad()
-    def predict(self, obs: Any, deterministic: bool = True, mask: Any = None) -> Any:
+    def predict(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
         """An action in the space for one raw observation, or a batch of them for a batch."""
-        leaves, batch = self._read_observation(obs)
-        rows = batch[0] if batch else 1
-        allowed = self._read_mask(mask, batch)
-        if self._memory is not None and len(self._memory) != rows:
-            raise InputError(
-                f"the policy remembers {len(self._memory)} episodes and got {rows} observations: "
-                "call reset() first."
-            )
-        outputs, _, self._memory = self(
-            states_tensor(self.observation_layout, leaves), self._memory
-        )
-        noise = self.action_layout.no_noise((rows,))
-        if not deterministic:
-            noise = self.action_layout.draw_noise(self._rng, (rows,))
-        if not outputs.isfinite().all():
-            raise RunError("the policy's output is not finite: its weights have diverged.")
-        flat = to_numpy(self.head.choose(outputs, self._here(allowed), self._here(noise)))
-        flat = self.action_layout.bound(flat)
-        return self.action_layout.to_batch(flat) if batch else self.action_layout.to_list(flat)[0]
+        needs_mask = self.provenance.needs_mask
+        return self.predictor.predict(partial(choose, self), obs, deterministic, mask, needs_mask)
 
     def reset(self) -> None:
         """Clear the memory that `predict` keeps. Call it at the start of each episode."""
-        self._memory = None
+        self.predictor.memory = None
 
-    def value_loss(self, v: Tensor, returns: Any) -> Tensor:
+    def value_loss(self, v: Tensor, returns: ArrayLike) -> Tensor:
         """The mean squared error, in units of the returns' spread, so that it fits any reward."""
-        error = v.reshape(-1) - self._here(returns).reshape(v.numel())
-        return (error / self.value_normalizer.scale).square().mean()
+        return self.value_normalizer.loss(v, returns)
 
-    def update_normalizers(self, states: Any, returns: Any) -> None:
+    def update_normalizers(self, states: Observation, returns: ArrayLike) -> None:
         """Take in a rollout's states and returns. Call it after the epochs on that rollout."""
-        self._absorb(self._measure(states, returns))
+        take_in(self, measure(self, states, returns))
 
-    def _measure(self, states: Any, returns: Any) -> list[Moments]:
-        arrays = [to_numpy(values) for values in self.observation_layout.split(states)]
-        returns = to_numpy(returns).reshape(-1, 1)
-        if not np.isfinite(returns).all() or self.observation_layout.complaint(arrays):
-            raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
-        return [*self.inputs.measure(states), Moments.of(returns)]
-
-    def _absorb(self, moments: list[Moments]) -> None:
-        self.inputs.update(moments[:-1])
-        self._rescale_values(moments[-1])
-
-    def _knows_value_scale(self) -> bool:
-        return bool(self.value_normalizer.var.item())
-
-    def _add_to_values(self, offset: float) -> None:
-        bias = self.critic.bias
-        assign(bias, to_numpy(bias) + offset / self.value_normalizer.scale.item())
-
-    def _rescale_values(self, returns: Moments) -> None:
-        """Move the value scale, and the value head against it (PopArt: van Hasselt et al., 2016).
-
-        Otherwise every predicted value would jump with the statistics, and the jumps would feed
-        back into the returns through bootstrapping.
-        """
-        normalizer, weight, bias = self.value_normalizer, self.critic.weight, self.critic.bias
-        shift, scale = normalizer.shift.item(), normalizer.scale.item()
-        was_known = self._knows_value_scale()
-        normalizer.update(returns)
-        new_shift, new_scale = normalizer.shift.item(), normalizer.scale.item()
-        if was_known:
-            assign(weight, to_numpy(weight) * (scale / new_scale))
-            assign(bias, (bias.item() * scale + shift - new_shift) / new_scale)
-        else:  # what was learned at a scale of 1 is only noise beside tiny returns
-            assign(weight, to_numpy(weight) * min(scale / new_scale, 1))
-            assign(bias, 0)
-
-    def _reseed(self, seed: int | None) -> None:
-        self._rng = np.random.default_rng(derive_seed(seed, "sampling"))
-
-    def _make_encoder(self, encoder: Any) -> nn.Module:
+    def _make_encoder(self, encoder: UserCode) -> DefaultEncoder | UserEncoder:
         return DefaultEncoder(self.inputs) if encoder is None else UserEncoder(self.inputs, encoder)
 
     def _initialize(self) -> None:
         """Orthogonal weights, with heads that start out even in actions and zero in value."""
         if self.actor.weight.is_meta:
             return
-        gains: dict[Any, float] = {self.actor: 0.01, self.critic: 0.0}
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 0.0}
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d) and ".encoder.module" not in name:
                 nn.init.orthogonal_(module.weight, gains.get(module, math.sqrt(2)))
                 nn.init.zeros_(module.bias)  # type: ignore[arg-type]
 
-    def _here(self, values: Any) -> Any:
-        return None if values is None else torch.as_tensor(values, device=self.actor.weight.device)
+    def _here(self, values: ArrayLike | None) -> Nested:
+        return on_device(values, self.value_normalizer.scale.device)
 
-    def _read_observation(self, obs: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
-        """Checked leaves with a batch axis, and the batch's shape: () for one observation."""
-        layout, first = self.observation_layout, self.observation_layout.leaves[0]
-        try:
-            if isinstance(obs, Tensor | dict):
-                obs = map_leaves(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, obs)
-            try:
-                shape = np.shape(layout.split(obs)[0])
-            except ValueError as error:
-                if isinstance(error, InputError):
-                    raise
-                raise InputError("a ragged observation (is it the pair from reset()?)") from None
-            batch = shape[:1] if shape and shape[1:] == first.shape else ()
-            leaves = layout.convert(obs, batch)
-            if complaint := layout.complaint(leaves):
-                raise InputError(complaint)
-        except InputError as error:
-            raise InputError(f"predict() got {error}.") from None
-        return leaves if batch else [leaf[None] for leaf in leaves], batch
 
-    def _read_mask(self, mask: Any, batch: tuple[int, ...]) -> np.ndarray | None:
-        if mask is None or not self.action_layout.mask_size:
-            if self.provenance.needs_mask:
-                raise InputError(
-                    "this policy was trained with action masks: call predict(obs, mask=mask)."
-                )
-            return None
-        try:
-            allowed = self.action_layout.convert_mask(mask, batch).reshape(
-                -1, self.action_layout.mask_size
-            )
-        except InputError as error:
-            raise InputError(f"predict() got {error}.") from None
-        if not self.action_layout.has_choice(allowed).all():
-            raise InputError("predict() got an action mask that allows no action.")
-        return allowed
+def choose(
+    policy: ActorCritic,
+    states: Observation,
+    mask: np.ndarray | None,
+    memory: Tensor | None,
+    noise: np.ndarray,
+) -> tuple[np.ndarray, Tensor | None]:
+    """Flat actions, which are NaN if the weights have diverged, and the next memory."""
+    outputs, _, memory = policy(states, memory)
+    device = outputs.device
+    flat = to_numpy(policy.head.choose(outputs, on_device(mask, device), on_device(noise, device)))
+    return flat if outputs.isfinite().all() else flat * np.nan, memory
+
+
+def value_head(policy: ActorCritic) -> nn.Linear | None:
+    """The last layer of the critic, unless a subclass has put something else there."""
+    last = list(policy.critic.modules())[-1]
+    return last if isinstance(last, nn.Linear) and last.bias is not None else None
+
+
+def measure(policy: ActorCritic, states: Observation, returns: ArrayLike) -> list[Moments]:
+    """The first half of `update_normalizers`. Ranks pool the result before the second."""
+    layout, column = policy.observation_layout, to_numpy(returns).reshape(-1, 1)
+    if not np.isfinite(column).all() or layout.complaint(list(map(to_numpy, layout.split(states)))):
+        raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
+    return [*policy.inputs.measure(states), Moments.of(column)]
+
+
+def take_in(policy: ActorCritic, moments: list[Moments]) -> None:
+    policy.inputs.update(moments[:-1])
+    policy.value_normalizer.rescale(value_head(policy), moments[-1])

@@ -1,18 +1,22 @@
 """Batches of nested observations and actions, as tensors."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo.interfaces import Action, Observation
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import Leaf, ObservationLayout
-from ppo.utils.nested import nest
+from ppo.utils.nested import Nested, nest
+
+ArrayLike: TypeAlias = Tensor | np.ndarray
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-def to_numpy(values: Any) -> np.ndarray:
+def to_numpy(values: object) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
 
 
@@ -21,12 +25,17 @@ def device_of(policy: object) -> torch.device:
     return torch.device("cpu") if parameter is None else parameter.device
 
 
-def on_device(values: object, device: torch.device) -> Any:
+def on_device(values: object, device: torch.device) -> Nested:
     """An array or tensor as a tensor there. None stays None."""
     return None if values is None else torch.as_tensor(values, device=device)
 
 
-def assign(tensor: Tensor, values: Any) -> None:
+def module_list(modules: Iterable[ModuleT]) -> Sequence[ModuleT]:
+    """An `nn.ModuleList` whose items keep their type."""
+    return cast(Sequence[ModuleT], nn.ModuleList(modules))
+
+
+def assign(tensor: Tensor, values: ArrayLike | float) -> None:
     """Overwrite a weight or buffer. On the CPU, numpy does it several times quicker than torch."""
     if tensor.is_cpu:
         tensor.numpy(force=True)[...] = values
@@ -34,20 +43,20 @@ def assign(tensor: Tensor, values: Any) -> None:
         tensor.data.copy_(torch.as_tensor(values))
 
 
-def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Any:
+def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Observation:
     """Raw observations for a network: long for categories, uint8 for its images, else float32."""
     pairs = zip(layout.leaves, arrays, strict=True)
     tensors = [torch.from_numpy(np.ascontiguousarray(a, _state_dtype(leaf))) for leaf, a in pairs]
     return nest(layout.space, tensors, batch=True)
 
 
-def _state_dtype(leaf: Leaf) -> Any:
+def _state_dtype(leaf: Leaf) -> type:
     if leaf.is_categorical:
         return np.int64
     return np.uint8 if leaf.is_image and leaf.dtype == np.uint8 else np.float32
 
 
-def actions_tensor(layout: ActionLayout, flat: Tensor) -> Any:
+def actions_tensor(layout: ActionLayout, flat: Tensor) -> Action:
     """Flat actions in the structure of their space: long if categorical, else float."""
     leaves = []
     for leaf, columns in zip(layout.leaves, layout.slices, strict=True):
@@ -56,7 +65,7 @@ def actions_tensor(layout: ActionLayout, flat: Tensor) -> Any:
     return nest(layout.space, leaves, batch=True)
 
 
-def flat_actions(layout: ActionLayout, actions: Any, rows: int) -> Tensor:
+def flat_actions(layout: ActionLayout, actions: Action, rows: int) -> Tensor:
     """The inverse of `actions_tensor`."""
     parts = [torch.as_tensor(part).reshape(rows, -1).float() for part in layout.split(actions)]
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo.config.constants import LOG_ROOT_TWO_PI
 from ppo.spaces.actions import ActionLayout
 
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a forbidden action's probability times its log is 0 and not NaN.
 FORBIDDEN = -1e30
 

@@ -1,7 +1,6 @@
 """Whether a policy fits an environment."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from gymnasium import spaces
 
@@ -10,7 +9,7 @@ from ppo.networks.actor_critic import ActorCritic
 from ppo.spaces.serial import outline
 
 
-def check_fit(policy: Any, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+def check_fit(policy: object, observation_space: spaces.Space, action_space: spaces.Space) -> None:
     if isinstance(policy, ActorCritic):
         check_spaces(
             (policy.observation_space, policy.action_space), (observation_space, action_space)

@@ -1,22 +1,21 @@
 """Running means and variances, kept inside the model so that they are saved with it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.networks.batches import assign, to_numpy
-
-CLIP = 10.0
+from ppo.config.constants import FEATURE_CLIP
+from ppo.networks.batches import ArrayLike, assign, to_numpy
 
 
 class Moments(NamedTuple):
     """What statistics need to know of some rows. Those of parts merge into those of the whole."""
 
     rows: int
-    mean: Any
-    var: Any
+    mean: np.ndarray
+    var: np.ndarray
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Moments":
@@ -35,7 +34,7 @@ class Moments(NamedTuple):
         return Moments(self.rows + other.rows, self.mean + share * delta, var)
 
 
-NO_ROWS = Moments(0, 0.0, 0.0)
+NO_ROWS = Moments(0, np.zeros(()), np.zeros(()))
 
 
 class Normalizer(nn.Module):
@@ -56,7 +55,7 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.shift) / self.scale).clamp(-CLIP, CLIP)
+        return ((x - self.shift) / self.scale).clamp(-FEATURE_CLIP, FEATURE_CLIP)
 
     def update(self, new: Moments, wanted: np.ndarray | bool = True) -> None:
         """Take in more samples. Features that aren't `wanted` pass through unchanged."""
@@ -74,3 +73,41 @@ class Normalizer(nn.Module):
         ]:
             assign(buffer, values)
         self.count.fill_(rows)
+
+
+class ValueNormalizer(Normalizer):
+    """The spread of the returns, in units of which a value head predicts."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.var.item())
+
+    def loss(self, values: Tensor, returns: ArrayLike) -> Tensor:
+        targets = torch.as_tensor(returns, device=values.device).reshape(values.numel())
+        return ((values.reshape(-1) - targets) / self.scale).square().mean()
+
+    def add_to_values(self, head: nn.Linear, offset: float) -> None:
+        assign(head.bias, to_numpy(head.bias) + offset / self.scale.item())
+
+    def rescale(self, head: nn.Linear | None, returns: Moments) -> None:
+        """Take in returns, and move the value head against them (PopArt: van Hasselt et al., 2016).
+
+        Otherwise every predicted value would jump with the statistics, and the jumps would feed
+        back into the returns through bootstrapping. A frozen head keeps its scale.
+        """
+        if head is not None and not (head.weight.requires_grad and head.bias.requires_grad):
+            return
+        shift, scale, was_known = self.shift.item(), self.scale.item(), self.is_known
+        self.update(returns)
+        if head is None:
+            return
+        new_shift, new_scale = self.shift.item(), self.scale.item()
+        if was_known:
+            assign(head.weight, to_numpy(head.weight) * (scale / new_scale))
+            assign(head.bias, (head.bias.item() * scale + shift - new_shift) / new_scale)
+        else:  # what was learned at a scale of 1 is only noise beside tiny returns
+            assign(head.weight, to_numpy(head.weight) * min(scale / new_scale, 1))
+            assign(head.bias, 0)

@@ -1,4 +1,4 @@
-"""Limit torch's threads for a while."""
+"""Change torch's global state for a while."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,3 +14,11 @@ def torch_threads(most: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For making weights. Orthogonal ones would round differently for each number of threads."""
+    with torch.random.fork_rng(devices=[]), torch_threads(1):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -2,33 +2,42 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ppo.networks.batches import module_list
+from ppo.networks.encoders import DefaultEncoder, UserEncoder
+from ppo.networks.inputs import Normalized
+
 
 class Trunk(nn.Module):
-    def __init__(self, encoder: Any, hidden: Sequence[int], recurrent: bool) -> None:
+    def __init__(
+        self, encoder: DefaultEncoder | UserEncoder, hidden: Sequence[int], recurrent: bool
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         sizes = [encoder.size, *hidden]
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        self.layers = module_list(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
         self.size: int = sizes[-1]
         self.lstm = nn.LSTM(self.size, self.size) if recurrent else None
 
-    def forward(self, inputs: Any, memory: Any, starts: Tensor | None) -> tuple[Tensor, Any]:
-        x = self.encoder(*inputs)
+    def forward(
+        self, obs: Normalized, memory: Tensor, starts: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        x = self.encoder(obs)
         for layer in self.layers:
             x = layer(x).tanh()
         if self.lstm is None:
             return x, None
-        recalled, memory = _unroll(self.lstm, x, memory, starts)
+        recalled, kept = _unroll(self.lstm, x, memory, starts)
         # The sum lets the policy learn from the present before it has learned to remember.
-        return x + recalled, memory
+        return x + recalled, kept
 
 
-def _unroll(lstm: nn.LSTM, x: Tensor, memory: Tensor, starts: Tensor | None) -> tuple[Tensor, Any]:
+def _unroll(
+    lstm: nn.LSTM, x: Tensor, memory: Tensor, starts: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     """Run rows that form sequences, laid end to end. Without `starts`, each row is one sequence."""
     if starts is None:
         outputs, state = lstm(x[None], _as_state(memory))

@@ -4,14 +4,16 @@ import math
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from ppo.config.files import write_settings
 from ppo.errors import RunError, notice
+from ppo.interfaces import State
 from ppo.report.curve import draw_curve
 from ppo.report.metrics import MetricsFile
 from ppo.report.tensorboard_log import TensorBoardLog
+from ppo.runs.opening import writing_in
 from ppo.runs.run import Run
+from ppo.runs.spec import RunSpec
 from ppo.storage.archive import write_archive
 from ppo.storage.checkpoint import describe_policy, load_weights
 from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST, METRICS, env_label
@@ -21,61 +23,43 @@ SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
 METRICS_SECONDS, CURVE_SECONDS = 0.2, 60.0
 
 
-class Follower:
-    """What a rank does that writes nothing."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.changes: list[str] = []
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        run, state = self.run, saved["training"]
-        if "weights" in saved:  # a planner has none of its own
-            load_weights(run.policy, saved)
-        run.learner.load_state_dict(state["learner"])
-        run.steps, run.seconds, run._recent = state["steps"], state["seconds"], state["recent"]
-        run._reward_range = state.get("reward_range", [-math.inf, math.inf])
-
-    def note_update(self, other_ranks: list[dict[str, Any]]) -> None: ...
-
-    def keep_up(self) -> None: ...
-
-    def save(self) -> None: ...
-
-    def draw(self) -> None: ...
-
-    def write_config(self) -> None: ...
+def restore(run: Run, saved: State) -> None:
+    """Bring a run back from its checkpoint, all but its environments."""
+    state = saved["training"]
+    if "weights" in saved:  # a planner has none of its own
+        load_weights(run.policy, saved)
+    run.learner.load_state_dict(state["learner"])
+    run.steps, run.seconds = state["steps"], state["seconds"]
+    run.history.load_state_dict(state)
 
 
-class Checkpointer(Follower):
-    def __init__(self, run: Run, folder: Path) -> None:
-        super().__init__(run)
-        self.folder = folder
+class Checkpointer:
+    """Writes a run's folder. Only rank 0 has one."""
+
+    def __init__(self, run: Run, folder: Path, spec: RunSpec) -> None:
+        self.run, self.folder = run, folder
         self._board = TensorBoardLog(folder, run.metrics) if run.config.tensorboard else None
-        self._other_ranks: list[dict[str, Any]] = []
         self._metrics = MetricsFile(folder / METRICS, run.metrics)
-        self._best_return = -math.inf
-        self._best: dict[str, Any] | None = None  # until it is written
+        state = spec.resumed["training"] if spec.resumed else {}
+        self._changes = state.get("changes", []) + spec.changes
+        self._best_return = state.get("best_return", -math.inf)
+        self._best: State | None = None  # until it is written
         self._tensors = run.policy.state_dict(keep_vars=True)
-        self._envs = run.envs.tracker.snapshot()
+        self._envs = state.get("envs") or run.envs.tracker.snapshot()
+        self._other_ranks = state.get("other_ranks", [])
         self._save_at = time.monotonic() + SAVE_SECONDS
         self._curve_at = time.monotonic() + CURVE_SECONDS
         self._metrics_at = 0.0
         self._failing = False
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        super().restore(saved)
-        run, state = self.run, saved["training"]
-        self._other_ranks = state.get("other_ranks", [])
-        self._best_return, self._envs = state["best_return"], state["envs"]
-        self.changes = state["changes"]
         if run.steps:
             self._metrics.read(run.steps)
+        with writing_in(run.dir):
+            self._write_config(folder)
 
-    def note_update(self, other_ranks: list[dict[str, Any]]) -> None:
+    def note_update(self, other_ranks: list[State]) -> None:
         """Mark the moment after an update. Whatever happens next, the run is saved as it is now."""
         self._envs, self._other_ranks = self.run.envs.tracker.snapshot(), other_ranks
-        recent = self.run._settled_return()
+        recent = self.run.history.settled_return()
         if recent is None or recent > self._best_return:
             self._best = describe_policy(self.run.policy, self._tensors)
             self._best_return = -math.inf if recent is None else recent
@@ -117,16 +101,13 @@ class Checkpointer(Follower):
         if len(self.run.metrics):
             draw_curve(self.run.metrics, env_label(self.run.config.subject), self.folder / CURVE)
 
-    def write_config(self) -> None:
-        self._write_config(self.folder)
-
     def _write_metrics(self, sync: bool = False) -> None:
         self._metrics.write(sync)
         if self._board:
             self._board.write()
 
     def _write_config(self, folder: Path) -> None:
-        write_settings(folder / CONFIG, self.run.policy.provenance.run_settings, self.changes)
+        write_settings(folder / CONFIG, self.run.policy.provenance.run_settings, self._changes)
 
     def _write(self, folder: Path) -> None:
         # The checkpoint goes last, so that the other files are never behind it.
@@ -141,13 +122,12 @@ class Checkpointer(Follower):
         state = {
             "steps": run.steps,
             "seconds": run.seconds,
-            "recent": run._recent,
             "best_return": self._best_return,
-            "changes": self.changes,
+            "changes": self._changes,
             "learner": run.learner.state_dict(),
             "envs": self._envs | {"attributes": attributes},
             "other_ranks": self._other_ranks,
-            "reward_range": run._reward_range,
+            **run.history.state_dict(),
         }
         write_archive(folder / LAST, CHECKPOINT, describe_policy(run.policy) | {"training": state})
 

@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from ppo.errors import InputError
+from ppo.interfaces import EnvSource, PathLike
 from ppo.storage.locations import (
     BEST,
     CONFIG,
@@ -46,7 +46,7 @@ class RunFolder:
                 leftover.unlink()
 
     @classmethod
-    def create(cls, out: Any, env: Any) -> "RunFolder":
+    def create(cls, out: PathLike | None, env: EnvSource) -> "RunFolder":
         """A folder for a new run: `out`, or the next free one under `checkpoints/`."""
         path = Path(out).expanduser() if out is not None else RUNS / env_label(env)
         try:
@@ -66,7 +66,7 @@ class RunFolder:
         return folder
 
     @classmethod
-    def reopen(cls, resume: Any, out: Any) -> "RunFolder":
+    def reopen(cls, resume: PathLike | bool, out: PathLike | None) -> "RunFolder":
         """The folder of an earlier run. `resume=True` means `out`, or else the newest run."""
         if (path := _to_resume(resume, out)) is None:
             raise InputError(f"there is no run under {RUNS}/ to resume.")
@@ -96,15 +96,15 @@ class RunFolder:
         self._lock.release()
 
 
-def resumes_a_set(resume: Any, out: Any) -> bool:
+def resumes_a_set(resume: PathLike | bool, out: PathLike | None) -> bool:
     return bool(resume and (path := _to_resume(resume, out)) and is_set(path))
 
 
-def _to_resume(resume: Any, out: Any) -> Path | None:
+def _to_resume(resume: PathLike | bool, out: PathLike | None) -> Path | None:
     if resume is True and not out:
         newest = newest_run()
         return newest and with_its_set(newest)
-    path = Path(out if resume is True else resume).expanduser()
+    path = Path((out or "") if isinstance(resume, bool) else resume).expanduser()
     return path.parent if path.name in (LAST, CONFIG, SEEDS, STUDY) else path
 
 

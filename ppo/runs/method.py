@@ -1,13 +1,17 @@
 """The parts of a run that differ from one way of learning to another."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ppo.interfaces import Learner
 from ppo.runs.run import Run
 from ppo.runs.setup import make_learner, open_envs
 from ppo.runs.spec import RunSpec
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
+
+if TYPE_CHECKING:
+    from ppo.algorithm.rollout import Rollout
 
 
 class Method:
@@ -16,8 +20,9 @@ class Method:
     def open_envs(self, spec: RunSpec, ranks: ProcessGroup) -> AbstractContextManager[parallelEnv]:
         return open_envs(spec.config, ranks)
 
-    def make_learner(self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> Any:
-        """Anything with `policy`, `engine`, `update`, `_state` and `_restore`, as `PPO` has."""
+    def make_learner(
+        self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup
+    ) -> "Learner[Rollout]":
         return make_learner(spec, envs, ranks)
 
     def prepare(self, run: Run) -> str | None:

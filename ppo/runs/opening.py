@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ppo.config.files import record, write_settings
 from ppo.errors import InputError, RunError
+from ppo.interfaces import PathLike, Settings
 from ppo.report.tensorboard_log import require_tensorboard
 from ppo.runs.folder import RunFolder
 from ppo.runs.spec import RunSpec, new_run_spec, resumed_run_spec
@@ -21,9 +22,9 @@ LOCAL = "env", "env_kwargs", "wrapper", "encoder"
 class Request(NamedTuple):
     """What the caller of `train` asked for."""
 
-    given: dict[str, Any]
-    out: Any
-    resume: Any
+    given: Settings
+    out: PathLike | None
+    resume: PathLike | bool
     use_preset: bool
 
 
@@ -37,7 +38,7 @@ def open_run(request: Request, ranks: ProcessGroup, stack: contextlib.ExitStack)
     """Only rank 0 reads the folder, so that the machines need no shared disk."""
     own = {name: request.given[name] for name in LOCAL if name in request.given}
     if ranks.rank:
-        spec, name = ranks.share(None)
+        spec, name = ranks.share(cast(Any, None))
         if isinstance(spec, Exception):
             raise spec
         return Opened(replace(spec, config=replace(spec.config, **own)), name, None)
@@ -46,7 +47,7 @@ def open_run(request: Request, ranks: ProcessGroup, stack: contextlib.ExitStack)
     except (InputError, RunError) as error:
         ranks.share((error, None))
         raise
-    unsent: dict[str, Any] = dict.fromkeys(own)
+    unsent: Settings = dict.fromkeys(own)
     ranks.share((replace(spec, config=replace(spec.config, **unsent)), folder.name))
     return Opened(spec, folder.name, folder)
 

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gymnasium.vector import VectorEnv
 
@@ -18,6 +18,8 @@ from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from ppo.algorithm.ppo import PPO
 
 ENV_SETTINGS = (
@@ -95,12 +97,12 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> "PPO"
     return learner
 
 
-def useful_threads(policy: Any, ranks: ProcessGroup) -> int:
+def useful_threads(policy: "nn.Module", ranks: ProcessGroup) -> int:
     is_small = sum(p.numel() for p in policy.parameters()) < THREADED_WEIGHTS
     return 1 if is_small else ranks.cores()
 
 
-def move(policy: Any, device: str) -> None:
+def move(policy: "nn.Module", device: str) -> None:
     try:
         policy.to(device)
     except (AssertionError, RuntimeError, TypeError) as error:
@@ -111,7 +113,7 @@ def move(policy: Any, device: str) -> None:
 
 
 def _check_network_fits(config: Config, envs: parallelEnv) -> None:
-    observations, actions = envs.stepper.env_info[:2]
+    observations, actions = envs.stepper.env_info.observations, envs.stepper.env_info.actions
     sizes = [observations.num_features, *config.hidden, actions.num_outputs]
     weights = sum(a * b for a, b in itertools.pairwise(sizes)) * (1 + config.separate_critic)
     rows = min(config.minibatch_size, config.rollout_length * envs.num_envs)

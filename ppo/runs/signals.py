@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 # `make`, `timeout` and the like pass on a signal that the process has just had from the terminal.
 ECHO_SECONDS = 0.05
@@ -49,7 +49,13 @@ class SignalGuard:
         finally:
             self._open = False
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def exit(self) -> NoReturn:
+        """End as the signal that was received asks."""
+        if self.received in (None, signal.SIGINT):
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + (self.received or 0)) from None
+
+    def _handle(self, number: int, frame: object) -> None:
         if not self.received:
             self.received, self._first_at = number, time.monotonic()
             if self._open:

@@ -3,7 +3,6 @@
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gymnasium.vector import VectorEnv
 
@@ -18,6 +17,7 @@ from ppo.config.settings import (
     parse_settings,
 )
 from ppo.errors import InputError
+from ppo.interfaces import Settings, State
 from ppo.storage.archive import read_archive
 from ppo.storage.locations import CHECKPOINT, CONFIG, LAST, find_checkpoint
 from ppo.storage.trust import named_code
@@ -43,13 +43,13 @@ class RefusedChangeError(InputError):
 class RunSpec:
     config: Config
     # The checkpoint that the run resumes from, or that --init-from names.
-    resumed: dict[str, Any] | None = None
-    initial: dict[str, Any] | None = None
+    resumed: State | None = None
+    initial: State | None = None
     changes: list[str] = field(default_factory=list)
     keeps_episodes: bool = True
 
 
-def new_run_spec(given: dict[str, Any], use_preset: bool) -> RunSpec:
+def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     initial = None
     if given.get("init_from"):
         path = find_checkpoint(given["init_from"])
@@ -75,7 +75,7 @@ def new_run_spec(given: dict[str, Any], use_preset: bool) -> RunSpec:
     return RunSpec(Config(**settings), initial=initial)
 
 
-def resumed_run_spec(folder: Path, given: dict[str, Any]) -> RunSpec:
+def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
     """The folder's config.toml, which its owner may have edited, and then `given`."""
     written = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if not (folder / LAST).is_file():  # stopped before its first save
@@ -104,7 +104,7 @@ def resumed_run_spec(folder: Path, given: dict[str, Any]) -> RunSpec:
     return RunSpec(config, resumed=saved, changes=changes, keeps_episodes=keeps_episodes)
 
 
-def _refuse_unused(given: dict[str, Any], method: str | None) -> None:
+def _refuse_unused(given: Settings, method: str | None) -> None:
     for name in WORLD_SETTINGS:
         if given.get(name, getattr(DEFAULTS, name)) == getattr(DEFAULTS, name):
             continue
@@ -114,7 +114,7 @@ def _refuse_unused(given: dict[str, Any], method: str | None) -> None:
             raise InputError(f"{flag(name)} needs a learned model: --model-based or --offline.")
 
 
-def _inherit(given: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
+def _inherit(given: Settings, initial: State) -> Settings:
     """--init-from brings the network's shape, and the environment's id if none is named."""
     if "architecture" not in initial:
         raise InputError("--init-from needs a trained network, and a planner has none.")
@@ -131,7 +131,7 @@ def _inherit(given: dict[str, Any], initial: dict[str, Any]) -> dict[str, Any]:
     return shape | {name: value for name, value in given.items() if value is not None}
 
 
-def _require_named_again(saved: dict[str, Any], given: dict[str, Any], code: Any) -> None:
+def _require_named_again(saved: Settings, given: Settings, code: dict[str, str]) -> None:
     for name in code:
         if name not in given or (given[name] is None and saved[name]):
             raise InputError(
@@ -140,7 +140,7 @@ def _require_named_again(saved: dict[str, Any], given: dict[str, Any], code: Any
             )
 
 
-def _may_be_same(name: str, before: Any, after: Any) -> bool:
+def _may_be_same(name: str, before: str | None, after: str | None) -> bool:
     """Code may have moved to another file, or be an object that has no name to compare."""
     if name not in ("env", "encoder") or before is None or after is None:
         return False

@@ -1,14 +1,10 @@
 """The lines that open and close a run."""
 
-from typing import TYPE_CHECKING
-
 from ppo.report.progress import duration, score
 from ppo.runs.commands import command, resume_command
+from ppo.runs.run import Run
 from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER, name_of
-
-if TYPE_CHECKING:
-    from ppo.runs.run import Run
 
 ENDINGS = {
     "finished": "Finished",
@@ -18,19 +14,22 @@ ENDINGS = {
 }
 
 
-def opening(run: "Run") -> str:
+def opening(run: Run) -> str:
     verb = f"Resuming from step {run.steps:,} to" if run.steps else "Training for"
     workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
     copies = "1 copy" if run.envs.num_envs == 1 else f"{run.envs.num_envs} copies"
     ranks = f"{run.ranks.size} ranks, each with " if run.ranks.size > 1 else ""
+    choice = getattr(run.learner, "engine_choice", None)
+    reason = choice and choice.reason
     where = "in a model of" if run.config.offline else "on"
     return (
         f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
         f"{workers}, {run.engine} engine, seed {run.config.seed}."
+        + (f"\nThe compiled engine can't run this policy: {reason}." if reason else "")
     )
 
 
-def summary(run: "Run") -> str:
+def summary(run: Run) -> str:
     speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
     lines = [f"{ENDINGS[run.status]}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
     if run.eval_return is not None:
@@ -51,7 +50,7 @@ def summary(run: "Run") -> str:
     return "\n".join(lines)
 
 
-def _may_draw(run: "Run") -> bool:
+def _may_draw(run: Run) -> bool:
     if run.config.backend != "subprocess" or run.config.offline:  # these know no render modes
         return True
     return bool(run.envs.stepper.env_info.metadata.get("render_modes"))

@@ -1,24 +1,27 @@
 """Save and load policies. `docs/files.md` describes the format."""
 
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import Space
 
-from ppo.errors import InputError, RunError
-from ppo.extensions import build_model_or_planner
+from ppo.errors import InputError, RunError, notice
+from ppo.interfaces import PathLike, State, UserCode
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import to_numpy
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive, write_archive
+from ppo.storage.loaders import LOADERS
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.trust import require_trust
+from ppo.utils.importing import name_of
 
 
-def save(policy: Any, path: str | os.PathLike[str]) -> None:
+def save(policy: object, path: PathLike) -> None:
     """Write a policy, with its normalizers and spaces, to one safetensors file.
 
     A planner or an ensemble from `ppo.world` is written the same way.
@@ -39,7 +42,7 @@ def save(policy: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(
-    path: str | os.PathLike[str], *, best: bool = False, encoder: Any = None, trust: bool = False
+    path: PathLike, *, best: bool = False, encoder: UserCode = None, trust: bool = False
 ) -> Any:
     """The policy in a file, or a run folder's last (or `best`) one, on the CPU.
 
@@ -49,8 +52,8 @@ def load(
     path = find_checkpoint(path, best)
     content = read_archive(path, CHECKPOINT)
     try:
-        if "ensemble" in content:
-            return build_model_or_planner(content, trust)
+        for key in LOADERS.keys() & content.keys():
+            return LOADERS[key](content, trust)
         return _build_policy(content, encoder, trust)
     except (InputError, RunError):
         raise
@@ -58,7 +61,7 @@ def load(
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
 
 
-def describe_policy(policy: Any, tensors: Any = None) -> dict[str, Any]:
+def describe_policy(policy: Any, tensors: Mapping[str, torch.Tensor] | None = None) -> State:
     """A checkpoint's content, which later training leaves alone.
 
     A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
@@ -70,24 +73,25 @@ def describe_policy(policy: Any, tensors: Any = None) -> dict[str, Any]:
         "observation_space": encode_space(policy.observation_space),
         "action_space": encode_space(policy.action_space),
         "architecture": policy.provenance.architecture,
+        "policy": None if type(policy) is ActorCritic else name_of(type(policy)),
         "trained_steps": policy.trained_steps,
         "needs_mask": policy.provenance.needs_mask,
         "weights": describe_weights(tensors or policy.state_dict()),
     }
 
 
-def describe_weights(tensors: Any) -> dict[str, Any]:
+def describe_weights(tensors: Mapping[str, torch.Tensor]) -> State:
     return {name: to_numpy(value).copy() for name, value in tensors.items()}
 
 
-def load_weights(policy: ActorCritic, content: dict[str, Any]) -> None:
+def load_weights(policy: ActorCritic, content: State) -> None:
     _check_shapes(policy, content["weights"])
     policy.load_state_dict({k: torch.tensor(v) for k, v in content["weights"].items()})
     policy.trained_steps = int(content["trained_steps"])
     policy.provenance.needs_mask = bool(content["needs_mask"])
 
 
-def _build_policy(content: dict[str, Any], encoder: Any, trust: bool) -> ActorCritic:
+def _build_policy(content: State, encoder: UserCode, trust: bool) -> ActorCritic:
     spaces = [decode_space(content[name]) for name in ("observation_space", "action_space")]
     architecture = dict(content["architecture"])
     named = architecture.pop("encoder")
@@ -96,14 +100,16 @@ def _build_policy(content: dict[str, Any], encoder: Any, trust: bool) -> ActorCr
         encoder = str(named)
     if encoder is None:
         _check_sizes(spaces, architecture, content["weights"])
+    if content.get("policy"):
+        notice(f"warning: this policy was a {content['policy']}, and loads as a plain ActorCritic.")
     policy = ActorCritic(*spaces, **architecture, encoder=encoder, seed=0)
     load_weights(policy, content)
     policy.provenance.run_settings, policy.provenance.from_file = content["config"], True
-    policy._reseed(None)
+    policy.predictor.reseed(None)
     return policy
 
 
-def _check_sizes(spaces: list[Any], architecture: dict[str, Any], weights: dict[str, Any]) -> None:
+def _check_sizes(spaces: list[Space], architecture: State, weights: State) -> None:
     """Refuse sizes that the file's own weights don't bear out, before anything is allocated."""
     numbers = sum(array.size for array in weights.values())
     actions = ActionLayout(spaces[1])
@@ -118,7 +124,7 @@ def _check_sizes(spaces: list[Any], architecture: dict[str, Any], weights: dict[
         _check_shapes(ActorCritic(*spaces, **architecture, seed=0), weights)
 
 
-def _check_shapes(policy: ActorCritic, weights: dict[str, Any]) -> None:
+def _check_shapes(policy: ActorCritic, weights: State) -> None:
     ours = {name: tuple(value.shape) for name, value in policy.state_dict().items()}
     theirs = {name: value.shape for name, value in weights.items()}
     for name in sorted(ours.keys() | theirs.keys()):

@@ -7,13 +7,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ppo.config.settings import Config
+from ppo.config.settings import Config, parse_settings
+from ppo.interfaces import Settings
+from ppo.methods import method_for
+from ppo.runs.opening import Request
 from ppo.runs.run import Run
-from ppo.runs.supervisor import Supervisor
+from ppo.runs.session import Options
 from ppo.studies.job_pool import JobPool
-from ppo.training import train
+from ppo.training import train_run
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
@@ -43,16 +46,16 @@ class SeedResult:
 
 @dataclass
 class TrainingJob:
-    """Reports (steps, total steps, recent return), and stops early if the answer is True."""
+    """Reports how far it has come, and stops early if the answer is True."""
 
-    keywords: dict[str, Any]
-    callback: Callable[[Run], Any] | None = None
+    keywords: Settings
+    callback: Callable[[Run], object] | None = None
     by_stages: bool = False  # and not by the clock
 
-    def __call__(self, report: Callable[[Any], Any]) -> SeedResult:
+    def __call__(self, report: Callable[[Report], object]) -> SeedResult:
         last = -math.inf
 
-        def after_update(run: Run) -> Any:
+        def after_update(run: Run) -> object:
             nonlocal last
             stage = STAGES * run.steps // run.total_steps
             now = stage if self.by_stages else time.monotonic() // REPORT_SECONDS
@@ -62,18 +65,22 @@ class TrainingJob:
                     run.stop()
             return self.callback(run) if self.callback else None
 
-        Supervisor.notes_rounding = False  # or each of many runs would print the same note
-        run = train(**self.keywords, quiet=True, callback=after_update)
+        given = dict(self.keywords)
+        request = Request(
+            {}, given.pop("out"), given.pop("resume", False), not given.pop("no_preset")
+        )
+        options = Options(given.pop("pause_at", None), True, after_update, notes_rounding=False)
+        run = train_run(request._replace(given=parse_settings(given)), options, method_for)
         ending = run.status, run.steps, run.seconds, run.eval_return, tuple(run.advice)
-        return SeedResult(run.config.seed, run.dir, *ending)
+        return SeedResult(given["seed"], run.dir, *ending)
 
 
 def score_settings(
     pool: JobPool,
     base: Config,
-    changes: dict[str, Any],
+    changes: Settings,
     seed: int,
-    answer: Callable[[Any], Any] = lambda _: False,
+    answer: Callable[[Report], object] = lambda _: False,
 ) -> float | None:
     """The closing evaluation of a run that is not kept, or None if `answer` stopped it."""
     keywords = vars(base) | share_of_workers(base, pool.cores) | changes
@@ -83,7 +90,7 @@ def score_settings(
     return None if result.status == "stopped" else result.eval_return
 
 
-def share_of_workers(config: Config, cores: int) -> dict[str, Any]:
+def share_of_workers(config: Config, cores: int) -> Settings:
     """The `workers` setting of a run that has only `cores`, unless it has one already."""
     if config.workers is not None or config.backend != "subprocess" or os.name != "posix":
         return {}

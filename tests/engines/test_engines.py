@@ -92,7 +92,9 @@ def test_gradients_and_adam_steps_equal_autograds(observations, actions, masked,
     assert 0 < figures["clip_fraction"] < 1
     names = {parameter: name for name, parameter in ours.policy.named_parameters()}
     # After one unclipped step, Adam's first moment is a tenth of the gradient.
-    for parameter, gradient in ours._engine.network.views(10 * ours._engine.moments[0]):
+    for parameter, gradient in ours.engine_choice.engine.network.views(
+        10 * ours.engine_choice.engine.moments[0]
+    ):
         expected = theirs.policy.get_parameter(names[parameter]).grad
         if parameter.numel():
             assert np.allclose(gradient, expected, rtol=1e-3, atol=1e-5 * figures["grad_norm"])
@@ -116,9 +118,9 @@ def test_a_minibatch_in_parts_equals_autograds_on_any_number_of_threads(size):
     expected, learners = reference.update(rollout), []
     for threads in (1, 2, 4):
         learners.append(learner := PPO(copy.deepcopy(policy), **options))
-        learner._engine.gradient.threads = threads
+        learner.engine_choice.engine.gradient.threads = threads
         assert learner.update(rollout) == pytest.approx(expected, rel=1e-2, abs=1e-3)
-        assert learner._engine.gradient._parts(size) > 1
+        assert learner.engine_choice.engine.gradient._parts(size) > 1
         assert same_weights(learner.policy, learners[0].policy)
     for a, b in zip(learner.policy.parameters(), reference.policy.parameters(), strict=True):
         assert torch.allclose(a, b, atol=1e-4)

@@ -41,6 +41,7 @@ def test_products_of_any_shape_equal_numpys():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"])
+@pytest.mark.slow
 def test_products_on_narrower_registers(features, tmp_path):
     if features and not np._core._multiarray_umath.__cpu_features__["AVX2"]:
         pytest.skip("needs AVX2")

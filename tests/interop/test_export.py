@@ -33,6 +33,7 @@ def named_leaves(root, space, batch):
     return {".".join([root, *map(str, path)]): pick(batch, root, path) for path in paths}
 
 
+@pytest.mark.slow
 def test_it_solves_cartpole_in_a_process_without_torch():
     from ppo.cli import export
 
@@ -42,6 +43,7 @@ def test_it_solves_cartpole_in_a_process_without_torch():
     assert str(ROOT).encode() not in open("out/policy.onnx", "rb").read()  # noqa: SIM115
 
 
+@pytest.mark.slow
 def test_every_space_with_masks_and_memory_matches_predict_over_steps():
     observations = spaces.Dict(OBSERVATION_SPACES | {"image": box(0, 255, (9, 10, 3), np.uint8)})
     actions = spaces.Dict(ACTION_SPACES)

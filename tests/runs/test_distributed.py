@@ -28,6 +28,7 @@ def torchrun(*words):
     return finish(start(*launcher, *address, ROOT / "train.py", *words))
 
 
+@pytest.mark.slow
 def test_two_ranks_take_the_step_of_one_keep_equal_weights_and_resume_exactly():
     for status, output, errors in map(finish, start_ranks(ROOT / "tests/runs/ranks.py")):
         assert status == 0, errors
@@ -36,6 +37,7 @@ def test_two_ranks_take_the_step_of_one_keep_equal_weights_and_resume_exactly():
         assert "gloo runs at exit: False" in output
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_promptly_and_torchrun_resumes_it():
     flags = "--env toys:Slow --num-envs 1 --rollout-length 8 --workers 0 --out run --seed 0"
     first, second = start_ranks(ROOT / "train.py", *flags.split(), "--eval-episodes", 1)

@@ -126,12 +126,13 @@ def test_an_interrupt_in_a_notebook_returns_the_run(monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         train(toys.Match, out="script", callback=interrupt, **SMALL)
-    monkeypatch.setattr("ppo.runs.supervisor.in_notebook", lambda: True)
+    monkeypatch.setattr("ppo.runs.session.in_notebook", lambda: True)
     run = train(toys.Match, callback=interrupt, **SMALL)
     assert run.status == "interrupted" and same_weights(run.policy, ppo.load("script"))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.slow
 def test_signals_and_a_kill_change_nothing():
     env = toys.named("Slow")
     flags = [

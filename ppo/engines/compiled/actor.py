@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -59,9 +58,14 @@ class CompiledActor:
 
         return act
 
-    def values(self, leaves: list[np.ndarray], steps: Any = None, envs: Any = None) -> np.ndarray:
+    def values(
+        self, leaves: list[np.ndarray], steps: object = None, envs: object = None
+    ) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
         return self._values(self.observations.features(leaves))
+
+    def memory_into(self, t: int) -> None:
+        return None
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""

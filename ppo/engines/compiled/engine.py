@@ -1,22 +1,23 @@
 """PPO's update on the compiled kernels."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.engines.base import METRICS, Batch, Objective, Pool
+from ppo.config.constants import FEATURE_CLIP
+from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.compiled.alignment import aligned
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.kernels.jit import announcing_compilation
-from ppo.engines.compiled.kernels.learning import adam
+from ppo.engines.compiled.kernels.learning import METRICS, adam
 from ppo.engines.compiled.sharing import SharedGradient
+from ppo.interfaces import Numbers, State
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import flat_actions, to_numpy
-from ppo.networks.normalizers import CLIP
 
 
 class CompiledEngine:
@@ -30,46 +31,60 @@ class CompiledEngine:
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
+        settings = (
+            objective.clip,
+            objective.value_coef,
+            objective.entropy_coef,
+            objective.max_grad_norm,
+        )
         before = self.moments.copy(), self.steps
         try:
-            with self._working_on(self._prepare(batch), objective):
+            with self._working_on(self._prepare(batch), settings):
                 yield
         except BaseException:
             self.moments, self.steps = before
             raise
         self.network.write(self.params)
 
-    def step(self, indices: Tensor, lr: float, pool: Pool | None = None) -> None:
-        grads, metrics = self.gradient.compute(indices.numpy())
+    def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
+        grads, metrics = self.gradient.compute(rows.numpy())
         if pool:
             pool(torch.from_numpy(grads))
         self.steps += 1
         adam(self.params, grads, self.moments, self.steps, lr, self._settings, metrics)
         self._totals += metrics
 
-    def totals(self) -> np.ndarray:
-        return self._totals.copy()
+    def totals(self) -> Numbers:
+        return dict(zip(METRICS, self._totals.tolist(), strict=True))
 
-    def is_healthy(self, indices: Tensor) -> bool:
-        _, probe = self.gradient.compute(indices.numpy())
+    def is_healthy(self, rows: Tensor) -> bool:
+        _, probe = self.gradient.compute(rows.numpy())
         return all(np.isfinite(a).all() for a in (probe, self.params, self.moments))
 
-    def state(self) -> dict[str, Any]:
-        names = {parameter: name for name, parameter in self.policy.named_parameters()}
+    def state_dict(self) -> State:
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self.policy.named_parameters()
+        }
         first, second = (self.network.views(moment) for moment in self.moments)
         pairs = zip(first, second, strict=True)
-        return {names[p]: [self.steps, m.copy(), v.copy()] for (p, m), (_, v) in pairs}
+        return {
+            names[p]: [self.steps, m.copy(), v.copy()] for (p, m), (_, v) in pairs if p in names
+        }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        saved = {p: state[name] for name, p in self.policy.named_parameters() if name in state}
+    def load_state_dict(self, state: State) -> None:
+        saved: dict[Tensor, Any] = {
+            p: state[name] for name, p in self.policy.named_parameters() if name in state
+        }
         for index, moment in enumerate(self.moments, 1):
             for parameter, view in self.network.views(moment):
                 view[...] = saved[parameter][index] if parameter in saved else 0
         self.steps = max((entry[0] for entry in saved.values()), default=0)
 
-    def _working_on(self, rows: tuple[np.ndarray, ...], objective: Objective) -> Any:
+    def _working_on(
+        self, rows: tuple[np.ndarray, ...], settings: Sequence[float]
+    ) -> contextlib.AbstractContextManager[None]:
         self.params, self._totals = aligned(self.network.read()), np.zeros(len(METRICS))
-        self._settings = np.array(objective, np.float64)
+        self._settings = np.array(settings, np.float64)
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))
 
@@ -80,7 +95,7 @@ class CompiledEngine:
         features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
         features -= shift[:-1]
         features /= scale[:-1]
-        np.clip(features, -CLIP, CLIP, out=features)
+        np.clip(features, -FEATURE_CLIP, FEATURE_CLIP, out=features)
         rows = len(features)
         # The kernels index by these without checking.
         actions = to_numpy(flat_actions(layout, batch.actions, rows))
@@ -89,14 +104,14 @@ class CompiledEngine:
         if batch.masks is not None:
             masks[:] = to_numpy(batch.masks)
         targets = np.empty((rows, 3), np.float32)
-        targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs), batch.advantages
-        targets[:, 2] = (batch.returns - shift[-1]) / scale[-1]
+        targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs_old), to_numpy(batch.advantages)
+        targets[:, 2] = (to_numpy(batch.returns) - shift[-1]) / scale[-1]
         return features, np.ascontiguousarray(actions, np.float32), masks, targets
 
     def _load_kernels(self) -> None:
         """Take a step on no rows, so that the first update is no slower than the others."""
         empty = np.zeros((0, 0), np.float32)
         rows = empty, empty, empty.astype(bool), empty
-        with announcing_compilation(), self._working_on(rows, Objective(0, 0, 0, 0)):
-            self.step(torch.zeros(0, dtype=torch.long), 0.0)
-        self.restore({})
+        with announcing_compilation(), self._working_on(rows, [0] * 4):
+            self.step(torch.zeros(0, dtype=torch.long), 0.0, None)
+        self.load_state_dict({})

@@ -8,7 +8,6 @@ import functools
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -82,7 +81,7 @@ class SharedGradient:
         # Views are taken anew for each queue: they would come apart in a copy of the learner.
         grads, totals = self._buffers[-2:]
         self._result = grads[0, : self._size], totals[0, : GRAD_NORM + 1]
-        self._work: Any = functools.partial(share_gradient, *arrays)
+        self._work = functools.partial(share_gradient, *arrays)
         with contextlib.suppress(RuntimeError):  # no thread can be started
             for _ in range(0 if self._is_crowded else min(self.threads, parts) - 1):
                 _helpers().submit(self._work, 0, 0)

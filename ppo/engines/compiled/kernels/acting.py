@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ppo.config.constants import FEATURE_CLIP, LOG_ROOT_TWO_PI
 from ppo.engines.compiled.kernels.jit import Array, F, kernel
 from ppo.engines.compiled.kernels.network import (
     ACTION_HEAD,
@@ -18,8 +19,6 @@ from ppo.engines.compiled.kernels.network import (
 
 # The rows of the table of action columns: see `ActionLayout`.
 CHOICES, OFFSET, SCALE = range(3)
-FEATURE_CLIP = F(10.0)
-LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @kernel()
@@ -71,13 +70,13 @@ def sample(
 @kernel()
 def normalize(raw: Array, norms: Array, features: Array) -> float:
     """Returns zero, unless it meets NaN or infinity."""
-    poison = F(0)
+    poison, limit = F(0), F(FEATURE_CLIP)
     for r in range(len(raw)):
         for i in range(raw.shape[1]):
             poison += raw[r, i] * F(0)
             x = (raw[r, i] - norms[0, i]) / norms[1, i]
-            x = FEATURE_CLIP if x > FEATURE_CLIP else x
-            features[r, i] = -FEATURE_CLIP if x < -FEATURE_CLIP else x
+            x = limit if x > limit else x
+            features[r, i] = -limit if x < -limit else x
     return float(poison)
 
 

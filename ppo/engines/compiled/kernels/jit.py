@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,20 @@ import numba
 import numpy as np
 from numba.core import event
 
+from ppo.config import constants
 from ppo.errors import notice
 
 F = np.float32
-Array = Any
-SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+Array = Any  # numba's view of an array, a tuple of them or a scalar, which it types itself
+# Kernels take in the constants when they compile.
+FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(constants.__file__)]
+SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, FILES)))
 
 
-def kernel(*fastmath: str) -> Callable[[Any], Any]:
+def kernel(*fastmath: str) -> Callable[[Callable[..., object]], Any]:
     """Compile with the given liberties. Full fastmath would make the checks for NaN vanish."""
 
-    def decorate(function: Any) -> Any:
+    def decorate(function: Callable[..., object]) -> object:
         # The name keys numba's cache, which would miss a change to a callee in another file.
         function.__qualname__ += f"_{SOURCES:08x}"
         options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
@@ -37,7 +41,7 @@ def kernel(*fastmath: str) -> Callable[[Any], Any]:
 view: Any = numba.njit(inline="always")
 
 
-def announcing_compilation() -> Any:
+def announcing_compilation() -> AbstractContextManager[object]:
     """A context that tells the user why it is slow, if numba starts to compile."""
     return event.install_listener("numba:compile", _ANNOUNCER)
 
@@ -45,12 +49,12 @@ def announcing_compilation() -> Any:
 class _Announcer(event.Listener):
     told = False
 
-    def on_start(self, event: Any) -> None:
+    def on_start(self, event: event.Event) -> None:
         if not self.told:
             self.told = True
             notice("Compiling the engine for this machine. It takes some seconds, and is cached.")
 
-    def on_end(self, event: Any) -> None:
+    def on_end(self, event: event.Event) -> None:
         pass
 
 

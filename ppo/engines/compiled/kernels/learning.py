@@ -1,10 +1,11 @@
-"""PPO's gradient, and Adam."""
+"""The gradient of `algorithm/losses.py`, worked out by hand, and Adam."""
 
 import math
 
 import numpy as np
 
-from ppo.engines.compiled.kernels.acting import CHOICES, LOG_ROOT_TWO_PI, OFFSET, SCALE, softmax
+from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, LOG_ROOT_TWO_PI
+from ppo.engines.compiled.kernels.acting import CHOICES, OFFSET, SCALE, softmax
 from ppo.engines.compiled.kernels.jit import Array, F, kernel
 from ppo.engines.compiled.kernels.network import (
     ACTION_HEAD,
@@ -21,8 +22,8 @@ from ppo.engines.compiled.kernels.network import (
 
 # The entries of `settings` and of `totals`.
 CLIP, VALUE_COEF, ENTROPY_COEF, MAX_GRAD_NORM = range(4)
-POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(6)
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-5
+METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
+POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(len(METRICS))
 
 
 @kernel()
@@ -154,14 +155,14 @@ def adam(
     totals[GRAD_NORM] += norm
     shrink = F(settings[MAX_GRAD_NORM] / (norm + 1e-6))
     shrink = F(1) if shrink > 1 else shrink
-    rate = F(lr / (1 - math.pow(BETA1, float(step))))
-    correction = F(1 / math.sqrt(1 - math.pow(BETA2, float(step))))
+    rate = F(lr / (1 - math.pow(ADAM_BETA1, float(step))))
+    correction = F(1 / math.sqrt(1 - math.pow(ADAM_BETA2, float(step))))
     first, second = moments[0], moments[1]
     for i in range(len(params)):
         g = grads[i] * shrink
-        m = F(BETA1) * first[i] + F(1 - BETA1) * g
-        v = F(BETA2) * second[i] + F(1 - BETA2) * g * g
+        m = F(ADAM_BETA1) * first[i] + F(1 - ADAM_BETA1) * g
+        v = F(ADAM_BETA2) * second[i] + F(1 - ADAM_BETA2) * g * g
         # A weight that gets no gradient would decay into denormal numbers, which are very slow.
         first[i] = F(0) if abs(m) < F(1e-30) else m
         second[i] = F(0) if v < F(1e-30) else v
-        params[i] -= rate * m / (np.sqrt(v) * correction + F(EPSILON))
+        params[i] -= rate * m / (np.sqrt(v) * correction + F(ADAM_EPSILON))

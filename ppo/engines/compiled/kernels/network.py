@@ -5,7 +5,7 @@ and then its bias; the last two are the action and value heads, and the log stds
 Activations lie in one buffer, as (rows, width) blocks: the features, and then each layer's outputs.
 """
 
-from typing import Any
+import numpy as np
 
 from ppo.engines.compiled.kernels.jit import Array, F, kernel, view
 from ppo.engines.compiled.kernels.products import multiply
@@ -22,7 +22,7 @@ Q1, Q2, Q3, Q4 = 4.67831858e-01, 2.61887835e-02, 3.42215104e-04, 8.59000726e-07
 
 
 @kernel()
-def tanh(x: Any) -> Any:
+def tanh(x: np.float32) -> np.float32:
     """Within 1e-6 of tanh. Unlike libm's, a clamped ratio of polynomials vectorizes."""
     x = F(TANH_LIMIT) if x > F(TANH_LIMIT) else x  # comparisons, so that NaN passes through
     x = F(-TANH_LIMIT) if x < F(-TANH_LIMIT) else x

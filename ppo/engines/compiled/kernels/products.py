@@ -4,11 +4,14 @@ Each entry is one running sum, in order. So unlike BLAS, a row's result doesn't 
 beside it. Numba can't keep a tile of sums in registers, so that step is written in LLVM's terms.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from ppo.engines.compiled.kernels.jit import Array, kernel
@@ -38,54 +41,58 @@ class _Emitter:
 
     def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
         self.builder, self.lanes, self.vector = builder, lanes, ir.VectorType(FLOAT, lanes)
-        self.mask: Any = None
+        self.mask: ir.Value | None = None
 
-    def keep_lanes(self, count: Any) -> None:
+    def keep_lanes(self, count: ir.Value) -> None:
         lanes = ir.Constant(ir.VectorType(INT, self.lanes), list(range(self.lanes)))
         limit = self.spread(self.builder.trunc(count, INT))
         self.mask = self.builder.icmp_signed("<", lanes, limit)
 
-    def spread(self, value: Any) -> Any:
+    def spread(self, value: ir.Value) -> ir.Value:
         empty = ir.Constant(ir.VectorType(value.type, self.lanes), None)
         first = self.builder.insert_element(empty, value, INT(0))
         return self.builder.shuffle_vector(first, empty, ir.VectorType(INT, self.lanes)(None))
 
-    def row(self, array: Any, wanted: Any) -> Any:
+    def row(self, array: Array, wanted: ir.Value) -> ir.Value:
         """The last row stands in for those past it, so a tile at the edge only repeats work."""
         last = self.builder.sub(self.builder.extract_value(array.shape, 0), INDEX(1))
         return self.builder.select(self.builder.icmp_signed("<", wanted, last), wanted, last)
 
-    def address(self, array: Any, row: Any, column: Any, kind: Any = None) -> Any:
+    def address(
+        self, array: Array, row: ir.Value, column: ir.Value, kind: ir.Type | None = None
+    ) -> ir.Value:
         down, right = map(self.builder.mul, (row, column), self.strides(array))
         start = self.builder.bitcast(array.data, cgutils.voidptr_t)
         entry = self.builder.gep(start, [self.builder.add(down, right)])
         return self.builder.bitcast(entry, (kind or self.vector).as_pointer())
 
-    def strides(self, array: Any) -> list[Any]:
+    def strides(self, array: Array) -> list[ir.Value]:
         return cgutils.unpack_tuple(self.builder, array.strides)
 
-    def load(self, address: Any) -> Any:
+    def load(self, address: ir.Value) -> ir.Value:
         if self.mask is None:
             return self.builder.load(address, align=4)
         return self.call("masked.load", self.vector, address, INT(4), self.mask, self.vector(None))
 
-    def store(self, value: Any, address: Any) -> None:
+    def store(self, value: ir.Value, address: ir.Value) -> None:
         if self.mask is None:
             self.builder.store(value, address, align=4)
         else:
             self.call("masked.store", ir.VoidType(), value, address, INT(4), self.mask)
 
-    def call(self, name: str, result: Any, *args: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         name = f"llvm.{name}.v{self.lanes}f32" + ".p0" * name.startswith("masked")
         kind = ir.FunctionType(result, [arg.type for arg in args])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, args)
 
 
-def _tile(height: int, across: int, lanes: int) -> Any:
+def _tile(height: int, across: int, lanes: int) -> Callable[..., None]:
     """An intrinsic for the tile of `multiply` whose corner is (top, left)."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> None:
         out, start, a, b = (
             context.make_array(kind)(context, builder, value)
             for kind, value in zip(signature.args[:4], args, strict=False)
@@ -110,7 +117,7 @@ def _tile(height: int, across: int, lanes: int) -> Any:
             for column, total in zip(columns, totals, strict=True):
                 emit.store(builder.load(total), emit.address(out, row, column))
 
-    def tile(_: Any, out: Any, start: Any, a: Any, b: Any, top: Any, left: Any) -> Any:
+    def tile(_: object, out: Type, start: Type, a: Type, b: Type, top: Type, left: Type) -> object:
         return numba.void(out, start, a, b, numba.int64, numba.int64), generate
 
     return intrinsic(tile)

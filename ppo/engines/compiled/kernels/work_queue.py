@@ -3,6 +3,10 @@
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from ppo.engines.compiled.kernels.jit import Array, kernel
@@ -14,10 +18,12 @@ DONE, POSTED, TAKEN, CLOSED = range(4)
 IDLE_LOOKS = 1_000_000  # some milliseconds, after which a helper leaves
 
 
-def _swap_if(_: Any, row: Any, old: Any, new: Any) -> Any:
+def _swap_if(_: object, row: Type, old: Type, new: Type) -> object:
     """If `row[0]` is `old`, make it `new` and return True, in one step for all threads."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         first = context.make_array(signature.args[0])(context, builder, args[0]).data
         return builder.extract_value(builder.cmpxchg(first, args[1], args[2], "seq_cst"), 1)
 
@@ -29,7 +35,7 @@ swap_if: Any = intrinsic(_swap_if)
 
 @kernel()
 def share_gradient(
-    work_queue: Array, order: Array, data: Any, buffers: Any, rows: int, parts: int
+    work_queue: Array, order: Array, data: Array, buffers: Array, rows: int, parts: int
 ) -> None:
     """Work on the gradient of `order[:rows]`, in parts that any thread may take.
 

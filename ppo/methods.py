@@ -1,0 +1,16 @@
+"""Which way of learning a run's settings ask for. Each loads only when it is asked for."""
+
+from ppo.config.settings import Config
+from ppo.runs.method import Method
+
+
+def method_for(config: Config) -> Method:
+    if config.method:
+        from ppo.world.methods import ModelBased, Offline, Planning
+
+        return {"plan": Planning, "model-based": ModelBased, "offline": Offline}[config.method]()
+    if config.pretrain:
+        from ppo.episodes.cloning import Pretraining
+
+        return Pretraining()
+    return Method()

@@ -1,0 +1,85 @@
+"""Deploying a policy: from raw observations, checked, to actions that are in the space."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo.errors import InputError, RunError
+from ppo.interfaces import Action, Observation
+from ppo.networks.batches import states_tensor, to_numpy
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+from ppo.utils.nested import map_leaves
+from ppo.utils.seeds import derive_seed
+
+# From states, masks, memory and noise to flat actions and the next memory.
+Choose = Callable[
+    [Observation, np.ndarray | None, Tensor | None, np.ndarray], tuple[np.ndarray, Tensor | None]
+]
+
+
+class Predictor:
+    """Keeps what `predict` needs between calls: a memory and a random stream."""
+
+    def __init__(
+        self, observations: ObservationLayout, actions: ActionLayout, seed: int | None
+    ) -> None:
+        self.observations, self.actions = observations, actions
+        self.memory: Tensor | None = None
+        self.reseed(seed)
+
+    def reseed(self, seed: int | None) -> None:
+        self.rng = np.random.default_rng(derive_seed(seed, "sampling"))
+
+    @torch.no_grad()
+    def predict(
+        self, choose: Choose, obs: Observation, deterministic: bool, mask: object, needs_mask: bool
+    ) -> Action:
+        if needs_mask and mask is None:
+            raise InputError(
+                "this policy was trained with action masks: call predict(obs, mask=mask)."
+            )
+        try:
+            leaves, batch = self._read_observation(obs)
+            allowed = self._read_mask(mask, batch)
+        except InputError as error:
+            raise InputError(f"predict() got {error}.") from None
+        rows, layout = len(leaves[0]), self.actions
+        if self.memory is not None and len(self.memory) != rows:
+            raise InputError(
+                f"the policy remembers {len(self.memory)} episodes and got {rows} observations: "
+                "call reset() first."
+            )
+        noise = layout.no_noise((rows,)) if deterministic else layout.draw_noise(self.rng, (rows,))
+        states = states_tensor(self.observations, leaves)
+        flat, self.memory = choose(states, allowed, self.memory, noise)
+        if np.isnan(flat).any():
+            raise RunError("the policy's output is not finite: its weights have diverged.")
+        flat = layout.bound(flat)
+        return layout.to_batch(flat) if batch else layout.to_list(flat)[0]
+
+    def _read_observation(self, obs: Observation) -> tuple[list[np.ndarray], tuple[int, ...]]:
+        """Checked leaves with a batch axis, and the batch's shape: () for one observation."""
+        layout = self.observations
+        if isinstance(obs, Tensor | dict):
+            obs = map_leaves(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, obs)
+        first = layout.split(obs)[0]
+        try:
+            shape = np.shape(first)
+        except ValueError:
+            raise InputError("a ragged observation (is it the pair from reset()?)") from None
+        batch = shape[:1] if shape and shape[1:] == layout.leaves[0].shape else ()
+        leaves = layout.convert(obs, batch)
+        if complaint := layout.complaint(leaves):
+            raise InputError(complaint)
+        return leaves if batch else [leaf[None] for leaf in leaves], batch
+
+    def _read_mask(self, mask: object, batch: tuple[int, ...]) -> np.ndarray | None:
+        if mask is None or not self.actions.mask_size:
+            return None
+        allowed = self.actions.convert_mask(mask, batch).reshape(-1, self.actions.mask_size)
+        if not self.actions.has_choice(allowed).all():
+            raise InputError("an action mask that allows no action")
+        return allowed

@@ -1,0 +1,69 @@
+"""The recent episodes of a run, from which its metrics come."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from ppo.interfaces import Numbers, State
+from ppo.report.metrics import mean, mean_by_key
+
+if TYPE_CHECKING:
+    from ppo.algorithm.rollout import Rollout
+
+# The fewest episodes behind the recent mean return. A rollout in which more end counts them all.
+RECENT_EPISODES = 20
+
+
+class Episode(NamedTuple):
+    earned: float
+    length: int
+    numbers: Numbers  # in its last info
+
+
+class RolloutStats(NamedTuple):
+    """What the metrics need of a rollout."""
+
+    episodes: list[Episode]
+    lowest_reward: float
+    highest_reward: float
+
+    @classmethod
+    def of(cls, rollout: "Rollout") -> "RolloutStats":
+        ended = rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos
+        rewards = rollout.rewards[rollout.valid]
+        lowest, highest = rewards.min(initial=math.inf), rewards.max(initial=-math.inf)
+        return cls(list(map(Episode, *ended)), float(lowest), float(highest))
+
+
+class History:
+    def __init__(self) -> None:
+        self.recent: list[Episode] = []
+        self.lowest_reward, self.highest_reward = math.inf, -math.inf
+
+    def add(self, each_rank: list[RolloutStats]) -> None:
+        ended = [episode for stats in each_rank for episode in stats.episodes]
+        self.recent = (self.recent + ended)[-max(RECENT_EPISODES, len(ended)) :]
+        self.lowest_reward = min(self.lowest_reward, *(s.lowest_reward for s in each_rank))
+        self.highest_reward = max(self.highest_reward, *(s.highest_reward for s in each_rank))
+
+    def means(self) -> Numbers:
+        return {
+            "episode_return": mean([episode.earned for episode in self.recent]),
+            "episode_length": mean([episode.length for episode in self.recent]),
+        }
+
+    def info_means(self) -> Numbers:
+        # The prefix also keeps a spreadsheet from reading a key as a formula.
+        means = mean_by_key([episode.numbers for episode in self.recent])
+        return {f"info_{key}": value for key, value in means.items()}
+
+    def settled_return(self) -> float | None:
+        """The recent mean return, once it has enough episodes: the first to end are the short."""
+        return self.means()["episode_return"] if len(self.recent) >= RECENT_EPISODES else None
+
+    def state_dict(self) -> State:
+        rewards = [self.lowest_reward, self.highest_reward]
+        return {"recent": list(map(tuple, self.recent)), "reward_range": rewards}
+
+    def load_state_dict(self, state: State) -> None:
+        self.recent = [Episode(*episode) for episode in state["recent"]]
+        self.lowest_reward, self.highest_reward = state.get("reward_range", [-math.inf, math.inf])
