@@ -3,11 +3,13 @@
 import itertools
 import math
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from ppo.algorithm.minibatch import random_sample
+from ppo.algorithm.ppo import PPO
 from ppo.episodes.arrays import convert_trajs
 from ppo.episodes.storage import load_episodes
 from ppo.episodes.trajectory import lay_out
@@ -36,7 +38,7 @@ class Pretraining(Method):
         """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
         updates = run.steps // run.steps_per_update
         if updates <= WARM_UP_UPDATES:
-            run.learner.lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
+            cast(PPO, run.learner).lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
 
 
 def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:

@@ -11,8 +11,8 @@ import torch
 from ppo.engines.select import make_actor
 from ppo.errors import InputError
 from ppo.interfaces import Action, Actor, Observation, UserCode
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import device_of, on_device, states_tensor, to_numpy
+from ppo.networks.actor_critic import ActorCritic, choose
+from ppo.networks.batches import device_of, states_tensor, to_numpy
 from ppo.networks.fit import check_fit
 from ppo.utils.importing import accepts
 from ppo.utils.nested import map_leaves, rows
@@ -95,12 +95,11 @@ class NetworkPlayer(Player):
 
     @torch.no_grad()
     def choose(self, turn: Turn) -> np.ndarray:
-        outputs, _, memory = self.policy(self.states(turn.leaves), self._memory[turn.envs])
-        if memory is not None:
-            self._memory[turn.envs] = memory
-        mask, noise = on_device(turn.mask, outputs.device), on_device(turn.noise, outputs.device)
-        flat = to_numpy(self.policy.head.choose(outputs, mask, noise))
-        return flat if outputs.isfinite().all() else np.full(flat.shape, np.nan)
+        states, memory = self.states(turn.leaves), self._memory[turn.envs]
+        flat, kept = choose(self.policy, states, turn.mask, memory, turn.noise)
+        if kept is not None:
+            self._memory[turn.envs] = kept
+        return flat
 
 
 class CompiledPlayer(NetworkPlayer):

@@ -87,6 +87,6 @@ def _unusual_weights(policy: ActorCritic) -> str | None:
         return "its layers have other weights than usual"
     if any(not p.is_cpu or p.dtype != torch.float32 for p in weights):
         return "it is not in float32 on the CPU"
-    if any(not p.requires_grad or p._backward_hooks for p in weights):
+    if any(not p.requires_grad or p._backward_hooks for p in weights):  # noqa: SLF001
         return "some of its weights are frozen or hooked"
     return None
