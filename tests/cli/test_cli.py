@@ -42,11 +42,11 @@ def test_json_is_alone_on_standard_output_whatever_the_env_prints(no_curve):
     same = ppo.train(config="run/config.toml", quiet=True)
     assert result.pop("eval_return") == same.eval_return > 0
     assert result == {"run_dir": "run", "steps": 64, "engine": "compiled", "workers": 0}
-    flags = "run --trust --json --episodes 8 --seed 1"
+    flags = "run --trust --json --episodes 8 --seed 1 --stochastic"
     status, output, _ = finish(start(ROOT / "evaluate.py", *flags.split()))
     result = json.loads(output)
     assert result["lengths"] == [5] * 8 and result["env"] == toys.named("Untidy")
-    returns = ppo.evaluate("run", episodes=8, seed=1, trust=True).returns
+    returns = ppo.evaluate("run", episodes=8, seed=1, deterministic=False, trust=True).returns
     assert status == 0 and result["returns"] == returns and len(set(returns)) > 1
     assert [result["mean"], result["std"]] == pytest.approx([np.mean(returns), np.std(returns)])
 
