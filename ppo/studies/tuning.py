@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ppo.config.files import read_settings, record
 from ppo.config.parsing import count
@@ -118,7 +118,8 @@ def _check(study: "Study", pool: JobPool, winner: Numbers, repeats: int) -> list
         for seed in seeds
         for values in ({}, winner)
     }
-    scores = dict(pool.each(lambda name: study.remembered(name, jobs[name]), jobs))
+    earned = dict(pool.each(lambda name: study.remembered(name, jobs[name]), jobs))
+    scores = cast(Numbers, earned)  # only a pruned trial has no score
     return [[scores[key(_flags(values), seed)] for seed in seeds] for values in (winner, {})]
 
 
