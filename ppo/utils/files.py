@@ -1,4 +1,4 @@
-"""Write a file so that a crash or a full disk leaves the old one whole."""
+"""Users' paths, and writing a file so that a crash or a full disk leaves the old one whole."""
 
 import contextlib
 import os
@@ -8,6 +8,17 @@ from pathlib import Path
 from ppo.errors import InputError
 
 PARTIAL = ".partial"
+
+
+def expand_path(path: str | os.PathLike[str]) -> Path:
+    """The path, with a home folder in place of a leading `~` or `~user`."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"can't find the home folder {Path(path).parts[0]} in {path}. Give the full path, "
+            f"or write ./{path} if the name really starts with ~."
+        ) from None
 
 
 @contextlib.contextmanager

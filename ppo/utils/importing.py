@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ppo.errors import InputError, suggest, user_code
+from ppo.utils.files import expand_path
 
 # Stands, in a saved config, for an object that only the user's program can supply again.
 PLACEHOLDER = "<python "
@@ -30,7 +31,7 @@ def absolute_name(name: str) -> str:
     place, attribute = split_name(name)
     if not place.endswith(".py"):
         return name
-    return f"{Path(place).expanduser().resolve()}:{attribute}"
+    return f"{expand_path(place).resolve()}:{attribute}"
 
 
 def name_of(thing: object) -> str:
@@ -84,7 +85,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
+    path = expand_path(path).resolve()
     if not path.is_file():
         neighbors = (file.name for file in path.parent.glob("*.py"))
         raise InputError(f"there is no file {path}.{suggest(path.name, neighbors)}")
