@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ppo.config.files import read_settings
-from ppo.config.parsing import count, function, optional
+from ppo.config.parsing import count, optional
 from ppo.config.settings import parse_settings, parse_value
 from ppo.interfaces import EnvSource, PathLike
 from ppo.methods import method_for
@@ -38,7 +38,6 @@ def train(
     given = read_settings(config) if config else {}
     given |= parse_settings(settings if env is None else {"env": env, **settings})
     request = Request(given, out, resume, not no_preset)
-    parse_value("callback", callback, optional(function))
     pause = parse_value("pause_at", pause_at, optional(count(0)))
     if seeds is not None or resumes_a_set(resume, out):
         return train_seeds(request, seeds, pause, quiet, callback)

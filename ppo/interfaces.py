@@ -21,6 +21,7 @@ State: TypeAlias = dict[str, Any]  # arrays and plain data, as a checkpoint hold
 Settings: TypeAlias = dict[str, Any]  # by name; each has the type that `Config` gives it
 EnvSource: TypeAlias = Any  # a name, class, function or spec, or environments already made
 UserCode: TypeAlias = Any  # a class, function or object of the user's, or `file.py:Name`
+Schedule: TypeAlias = float | Callable[[float], float]  # a function is of progress, from 0 to 1
 Numbers: TypeAlias = dict[str, float]  # metrics, by name
 
 BufferT = TypeVar("BufferT", contravariant=True)

@@ -5,7 +5,7 @@ from ppo.cli.train import run_and_report, with_run_flags
 from ppo.config.files import method_defaults, read_settings
 from ppo.config.settings import LEARNING, NETWORK, SETTINGS
 
-FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates"
+FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates", "info_keys"
 NAMES = [
     name
     for name, about in SETTINGS.items()

@@ -8,12 +8,19 @@ from ppo.config.settings import RUN, SETTINGS, flag
 from ppo.interfaces import Settings
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "hidden": {"nargs": "*", "metavar": "N"},
-    "model_hidden": {"nargs": "*", "metavar": "N"},
-    "wrapper": {"action": "append", "metavar": "NAME"},
-    "env_kwargs": {"metavar": "JSON"},
+    **{name: {"nargs": "*", "metavar": "N"} for name in SETTINGS if name.endswith("hidden")},
+    **{name: {"metavar": "JSON"} for name in SETTINGS if name.endswith("kwargs")},
+    **{name: {"action": "append", "metavar": "NAME"} for name in ("wrapper", "callback")},
+    **{
+        name: {"nargs": "+", "action": "extend", "metavar": "KEY"}
+        for name in ("info_keys", "critic_only")
+    },
+    "raw_observations": {"nargs": "*", "metavar": "KEY"},
     "init_from": {"metavar": "RUN"},
-    **{name: {"metavar": "NAME"} for name in ("env", "encoder", "reward", "planner")},
+    **{
+        name: {"metavar": "NAME"}
+        for name in ("env", "eval_env", "policy", "learner", "encoder", "reward", "planner")
+    },
     **{name: {"metavar": "FILE"} for name in ("pretrain", "offline")},
 }
 
@@ -55,4 +62,6 @@ class SettingsParser(Parser):
             if "env" in given:
                 self.error(f"didn't expect {given['env_name']!r}")
             given["env"] = given.pop("env_name")
+        for name in given.keys() & {"info_keys", "critic_only", "raw_observations"}:
+            given[name] = ",".join(given[name]) or True  # the flag alone means all
         return given

@@ -6,7 +6,14 @@ from ppo.cli.output import reserve_stdout
 from ppo.cli.settings import SettingsParser
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS
 
-LEFT_OUT = {*WORLD_SETTINGS, "tensorboard", "stop_at_return"}
+LEFT_OUT = {
+    *WORLD_SETTINGS,
+    "tensorboard",
+    "stop_at_return",
+    "eval_every",
+    "patience",
+    "keep_every",
+}
 
 
 def make_parser(prog: str) -> SettingsParser:

@@ -2,19 +2,17 @@
 
 import contextlib
 import io
-import json
-import os
 import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import tomli_w
 
+from ppo.config.literals import recorded
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
-from ppo.interfaces import EnvSource, PathLike, Settings
+from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
 from ppo.utils.files import write_atomically
 from ppo.utils.importing import PLACEHOLDER, name_of
 
@@ -60,12 +58,23 @@ def _read_preset(file: Path) -> Settings:
 def record(config: Config) -> Settings:
     """The settings as plain data, with names in place of Python objects."""
     settings = dict(vars(config))
-    for name in ("env", "encoder", "reward"):
+    for name in ("env", "eval_env", "policy", "learner", "encoder", "reward"):
         settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
+    for name in ("lr", "clip", "entropy_coef"):
+        settings[name] = f"{PLACEHOLDER}function>" if callable(settings[name]) else settings[name]
     settings["wrapper"] = [name_of(wrapper) for wrapper in config.wrapper]
-    settings["hidden"] = list(config.hidden)
-    settings["env_kwargs"] = _plain(config.env_kwargs)
+    settings["callback"] = [name_of(one) for one in config.callback if is_recorded(one)]
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            settings[name] = recorded(value)
+        elif isinstance(value, tuple):
+            settings[name] = list(value)
     return settings
+
+
+def is_recorded(callback: UserCode) -> bool:
+    """A plain function is no part of a run's settings, unless it is given by name."""
+    return isinstance(callback, str) or hasattr(callback, "on_rollout")
 
 
 def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
@@ -73,25 +82,9 @@ def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) 
     has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
     names = [n for n in SETTINGS if n in settings and (has_model or n not in WORLD_SETTINGS)]
     flat = {name: "none" if settings[name] is None else settings[name] for name in names}
-    try:
-        text = tomli_w.dumps(flat)
-    except TypeError:  # a null inside the environment's arguments
-        text = tomli_w.dumps(flat | {"env_kwargs": json.dumps(flat["env_kwargs"])})
+    text = tomli_w.dumps(flat)
     comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)
     write_atomically(path, (comments + text).encode())
-
-
-def _plain(value: object) -> object:
-    """`value` as JSON can hold it, with a placeholder for each part that it can't."""
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    if isinstance(value, os.PathLike | np.generic):
-        return os.fspath(value) if isinstance(value, os.PathLike) else value.item()
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    return f"{PLACEHOLDER}{type(value).__name__}>"
 
 
 def decode(data: bytes) -> str:
@@ -123,7 +116,9 @@ def _ungroup(table: Settings) -> Settings:
     """Settings may stand under headings such as [learning]."""
     flat: Settings = {}
     for key, value in table.items():
-        is_heading = isinstance(value, dict) and not re.fullmatch(r"(?i)env.?kw?a\w*", key.strip())
+        is_heading = isinstance(value, dict) and not re.fullmatch(
+            r"(?i)(env.?kw?a|.*kwa)\w*", key.strip()
+        )
         for name, inner in _ungroup(value).items() if is_heading else [(key, value)]:
             if name in flat:
                 raise InputError(f"{name} is set twice.")

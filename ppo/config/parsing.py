@@ -1,6 +1,5 @@
 """Read values as people type them. Each parser raises ValueError with what it expected."""
 
-import ast
 import json
 import math
 import numbers
@@ -13,8 +12,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from ppo.errors import suggest
+from ppo.config.literals import read_literal
+from ppo.errors import notice, suggest
 from ppo.interfaces import UserCode
+from ppo.utils.importing import PLACEHOLDER
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -96,14 +97,41 @@ def truth(value: object) -> bool:
 def sizes(value: object) -> tuple[int, ...]:
     """Layer widths: [64, 64], "64 64", "64,64", "64x64" or 64."""
     items = value if isinstance(value, list | tuple | np.ndarray) else [value]
-    words = [word for item in items for word in re.split(r"[\s,;x\[\]()]+", str(item)) if word]
-    return tuple(count(1, 65_536)(word) for word in words)
+    # No layer is 1 wide, and no width begins with 0, so such a comma marks thousands.
+    text = re.sub(
+        r"\b(?:(1),(\d{3})|(\d\d?),(0\d\d))(?!\d)", r"\1\2\3\4", " ".join(map(str, items))
+    )
+    if doubtful := re.search(r"\b(\d),(\d{3})(?!\d)", text):
+        notice(f"note: {doubtful[0]} means two layers. For one, write {doubtful[1]}{doubtful[2]}.")
+    return tuple(count(1, 65_536)(word) for word in re.split(r"[\s,;x\[\]()]+", text) if word)
+
+
+def keys(value: object) -> tuple[str, ...]:
+    """A list of names, or one text with commas between them."""
+    items = value.split(",") if isinstance(value, str) else [] if value is None else value
+    if not isinstance(items, list | tuple | set) or not all(isinstance(key, str) for key in items):
+        raise ValueError("a list of keys")
+    names = [key.strip() for key in (sorted(items) if isinstance(items, set) else items)]
+    return () if names == ["none"] else tuple(dict.fromkeys(filter(None, names)))
+
+
+def truth_or_keys(value: object) -> bool | tuple[str, ...]:
+    """True for all keys. False is the same as none."""
+    word = str(value).strip().lower()
+    return (TRUTHS[word] or ()) if word in TRUTHS else keys(value)
+
+
+def or_function(parser: Parser[float]) -> Parser[UserCode]:
+    """A number, a function, or what stands for a function in a saved config."""
+    return lambda value: (
+        value if callable(value) or str(value).startswith(PLACEHOLDER) else parser(value)
+    )
 
 
 def mapping(value: object) -> dict[str, object]:
     """A table, or JSON, or a Python dict written out."""
     if isinstance(value, str):
-        for read in (json.loads, ast.literal_eval):
+        for read in (json.loads, read_literal):
             try:
                 value = read(value.strip() or "{}")
                 break
@@ -115,10 +143,9 @@ def mapping(value: object) -> dict[str, object]:
     return dict(value)
 
 
-def function(value: object) -> UserCode:
-    if not callable(value):
-        raise ValueError("a function")
-    return value
+def environment(value: object) -> UserCode:
+    """One environment, or a list of them with one for each copy."""
+    return names_or_objects(value) if isinstance(value, list | tuple) else name_or_object(value)
 
 
 def name_or_object(value: object) -> UserCode:
@@ -130,7 +157,8 @@ def name_or_object(value: object) -> UserCode:
 
 
 def names_or_objects(value: object) -> tuple[UserCode, ...]:
-    items = value if isinstance(value, list | tuple) else [value] if value else []
+    is_unset = value in (None, False, "", "none")
+    items = value if isinstance(value, list | tuple) else [] if is_unset else [value]
     return tuple(map(name_or_object, items))
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ppo.config import parsing
-from ppo.config.parsing import Parser, T, choice, count, name_or_object, real, truth
+from ppo.config.parsing import Parser, T, choice, count, name_or_object, or_function, real, truth
 from ppo.errors import InputError, suggest
-from ppo.interfaces import EnvSource, Settings, UserCode
+from ppo.interfaces import EnvSource, Schedule, Settings, UserCode
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
 MODEL, PLANNER = "learned model", "planner"
@@ -25,11 +25,23 @@ def setting(default: object, parse: Parser[object], group: str, text: str) -> An
 class Config:
     """The settings of a run. Each is a flag, a key in a TOML file, and a keyword of `train`."""
 
-    env: EnvSource = setting(None, name_or_object, RUN, "an id, module:Id or path/file.py:Class")
+    env: EnvSource = setting(
+        None, parsing.environment, RUN, "an id, module:Id or path/file.py:Class"
+    )
     steps: int = setting(100_000, count(0), RUN, "total over all copies: 5000, 50k, 1e6")
     seed: int | None = setting(None, count(0, 2**63 - 1), RUN, "drawn and recorded if not given")
     stop_at_return: float | None = setting(None, real(), RUN, "stop at this mean training return")
     eval_episodes: int = setting(10, count(0), RUN, "fresh episodes that score the final policy")
+    eval_every: int | None = setting(None, count(1), RUN, "also score it every so many steps")
+    eval_env: EnvSource = setting(
+        None, parsing.environment, RUN, "a held-out environment to score in"
+    )
+    eval_env_kwargs: dict[str, Any] = setting({}, parsing.mapping, RUN, "its arguments, as JSON")
+    patience: int | None = setting(None, count(1), RUN, "stop after so many scores with no gain")
+    keep_every: int | None = setting(None, count(1), RUN, "keep the policy every so many steps")
+    callback: tuple[UserCode, ...] = setting(
+        (), parsing.names_or_objects, RUN, "a Callback or a function: file.py:Name; repeatable"
+    )
     init_from: str | None = setting(
         None, name_or_object, RUN, "start from this run's or file's policy"
     )
@@ -60,18 +72,30 @@ class Config:
         None, real(0, above=True), ENVIRONMENT, "seconds before a step counts as hung"
     )
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
+    info_keys: tuple[str, ...] = setting(
+        (), parsing.keys, ENVIRONMENT, "numbers in the infos to keep for each step, as extras"
+    )
 
+    learner: UserCode = setting(None, name_or_object, LEARNING, "a subclass of PPO: file.py:Class")
+    learner_kwargs: dict[str, Any] = setting(
+        {}, parsing.mapping, LEARNING, "its arguments, as JSON"
+    )
     rollout_length: int = setting(256, count(1), LEARNING, "steps of each copy between updates")
     minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
-    lr: float = setting(7e-4, real(0), LEARNING, "Adam's learning rate")
+    lr: Schedule = setting(7e-4, or_function(real(0)), LEARNING, "Adam's learning rate")
     lr_schedule: str = setting(
-        "linear", choice("linear", "constant"), LEARNING, "linear (to zero) or constant"
-    )
+        "linear", choice("linear", "cosine", "constant", "adaptive"), LEARNING,
+ "linear or cosine (to zero), constant, or adaptive (steered by the KL)",
+    )  # fmt: skip
     gamma: float = setting(0.995, real(0, 1), LEARNING, "discount")
     gae_lambda: float = setting(0.95, real(0, 1), LEARNING, "GAE's lambda")
-    clip: float = setting(0.2, real(0, above=True), LEARNING, "clip range of the probability ratio")
-    entropy_coef: float = setting(0.0, real(0), LEARNING, "weight of the entropy bonus")
+    clip: Schedule = setting(
+        0.2, or_function(real(0, above=True)), LEARNING, "clip range of the probability ratio"
+    )
+    entropy_coef: Schedule = setting(
+        0.0, or_function(real(0)), LEARNING, "weight of the entropy bonus"
+    )
     noise_correlation: float | None = setting(
         None, real(0, 1), LEARNING,
         "how much exploration noise lasts to the next step; if not given, 0.5 for discrete "
@@ -83,8 +107,27 @@ class Config:
         None, real(0, above=True), LEARNING, "end an update once an epoch's KL passes this"
     )
 
-    hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the tanh layers")
+    policy: UserCode = setting(None, name_or_object, NETWORK, "your own network: file.py:Class")
+    policy_kwargs: dict[str, Any] = setting({}, parsing.mapping, NETWORK, "its arguments, as JSON")
+    hidden: tuple[int, ...] = setting((64, 64), parsing.sizes, NETWORK, "widths of the layers")
+    activation: str = setting(
+        "tanh", choice("tanh", "relu", "elu", "silu"), NETWORK, "tanh, relu, elu or silu"
+    )
+    layer_norm: bool = setting(False, truth, NETWORK, "put a LayerNorm before each activation")
     separate_critic: bool = setting(False, truth, NETWORK, "give the value its own trunk")
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, parsing.sizes, NETWORK, "give the value its own trunk, of these widths"
+    )
+    critic_only: tuple[str, ...] = setting(
+        (), parsing.keys, NETWORK, "keys of the observation that only the critic sees"
+    )
+    raw_observations: bool | tuple[str, ...] = setting(
+        (), parsing.truth_or_keys, NETWORK, "don't standardize the observation, or these keys of it"
+    )
+    distribution: str = setting(
+        "normal", choice("normal", "beta", "squashed"), NETWORK,
+        "of continuous actions: normal, or for bounded ones beta or squashed",
+    )  # fmt: skip
     recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
     initial_std: float = setting(
         0.6, real(1e-4, 100), NETWORK, "first noise, for actions in [-1, 1]"
@@ -92,6 +135,7 @@ class Config:
     encoder: UserCode = setting(
         None, name_or_object, NETWORK, "your own first layers: file.py:Class"
     )
+    encoder_kwargs: dict[str, Any] = setting({}, parsing.mapping, NETWORK, "its arguments, as JSON")
     engine: str = setting(
         "auto", choice("auto", "compiled", "torch"), NETWORK, "auto, compiled or torch"
     )
@@ -138,6 +182,11 @@ class Config:
 SETTINGS = {item.name: item.metadata for item in fields(Config)}
 DEFAULTS = Config()
 WORLD_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] in (MODEL, PLANNER)]
+# The keywords of `ActorCritic` that a checkpoint needs to make it again.
+ARCHITECTURE = (
+    *("hidden", "activation", "layer_norm", "separate_critic", "critic_hidden", "critic_only"),
+    *("raw_observations", "distribution", "recurrent", "encoder", "encoder_kwargs"),
+)
 
 # What other trainers call the same things, for error messages only.
 OTHER_NAMES = {
@@ -150,7 +199,9 @@ OTHER_NAMES = {
     "vf_coef": "value_coef",
     "clip_range": "clip",
     "net_arch": "hidden",
-    "policy_kwargs": "hidden",
+    "activation_fn": "activation",
+    "eval_freq": "eval_every",
+    "callbacks": "callback",
     "log_std_init": "initial_std",
     "use_sde": "noise_correlation",
     "environment": "env",

@@ -3,15 +3,16 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gymnasium.vector import VectorEnv
 
 from ppo.config.files import record
-from ppo.config.settings import DEFAULTS, Config, flag
+from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag
 from ppo.errors import InputError
-from ppo.runs.spec import ARCHITECTURE, RunSpec
+from ppo.interfaces import Settings
+from ppo.runs.spec import RunSpec
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 from ppo.vector.limits import check_memory, check_rollout_fits
@@ -84,7 +85,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> "PPO"
         check_spaces(
             [decode_space(saved[k]) for k in ("observation_space", "action_space")], spaces
         )
-    shape = {name: getattr(config, name) for name in ARCHITECTURE}
+    shape = changed(config, ARCHITECTURE)
     policy = ActorCritic(*spaces, **shape, initial_std=config.initial_std, seed=config.seed)
     if spec.initial:
         load_weights(policy, spec.initial)
@@ -95,6 +96,12 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> "PPO"
     learner.ranks = ranks
     make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be
     return learner
+
+
+def changed(config: Config, names: Iterable[str]) -> Settings:
+    """Those of these settings that aren't at their defaults."""
+    values = {name: getattr(config, name) for name in names}
+    return {name: value for name, value in values.items() if value != getattr(DEFAULTS, name)}
 
 
 def useful_threads(policy: "nn.Module", ranks: ProcessGroup) -> int:

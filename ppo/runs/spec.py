@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 
 from ppo.config.files import method_defaults, preset_for, read_settings, record
 from ppo.config.settings import (
+    ARCHITECTURE,
     DEFAULTS,
     PLANNER,
     SETTINGS,
@@ -24,7 +25,6 @@ from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER, split_name
 from ppo.vector.parallel import parallelEnv
 
-ARCHITECTURE = "hidden", "separate_critic", "recurrent", "encoder"
 # What a run is. Any other setting may change when it resumes.
 MODEL_SHAPE = "model_based", "offline", "members", "model_hidden"
 BEGINNING = "seed", "initial_std", "init_from", "pretrain"
@@ -118,10 +118,11 @@ def _inherit(given: Settings, initial: State) -> Settings:
     """--init-from brings the network's shape, and the environment's id if none is named."""
     if "architecture" not in initial:
         raise InputError("--init-from needs a trained network, and a planner has none.")
-    shape = parse_settings(initial["architecture"])
+    shape = {name: getattr(DEFAULTS, name) for name in ARCHITECTURE}
+    shape |= parse_settings(initial["architecture"])
     _require_named_again(shape, given, named_code(shape))
-    for name in ARCHITECTURE[:-1]:
-        if given.get(name, shape[name]) != shape[name]:
+    for name in ARCHITECTURE:
+        if not name.startswith("encoder") and given.get(name, shape[name]) != shape[name]:
             raise InputError(
                 f"{flag(name)} is {given[name]}, but the policy of --init-from has {shape[name]}."
             )

@@ -14,12 +14,12 @@ from ppo.utils.files import write_atomically
 from ppo.utils.plain import pack, unpack
 
 METADATA_KEY = "ppo"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A file has the oldest version that can hold it.
 
 
-def write_archive(path: Path, kind: str, content: State) -> None:
+def write_archive(path: Path, kind: str, content: State, version: int = 1) -> None:
     arrays: dict[str, np.ndarray] = {}
-    header = {"format_version": FORMAT_VERSION, "kind": kind, **pack(content, "", arrays)}
+    header = {"format_version": version, "kind": kind, **pack(content, "", arrays)}
     text = json.dumps(header | {"checksum": _checksum(header, arrays)}, allow_nan=False)
     # Not `save_file`, which is not atomic and makes the file private to its owner.
     write_atomically(path, safetensors.numpy.save(arrays, {METADATA_KEY: text}))

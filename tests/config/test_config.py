@@ -111,3 +111,32 @@ def test_given_settings_beat_the_preset_which_beats_the_defaults():
     config = new_run_spec({"env": "ALE/Pong-v5", "epochs": 7}, use_preset=True).config
     assert config.epochs == 7 != preset["epochs"] and config.lr == preset["lr"] != Config().lr
     assert new_run_spec({"env": "ALE/Pong-v5"}, use_preset=False).config.lr == Config().lr
+
+
+@pytest.mark.parametrize(
+    ("text", "widths"),
+    [("1,024", (1024,)), ("2,048, 1,536", (2048, 1536)), ("64,128", (64, 128)), ("1,64", (1, 64))],
+)
+def test_a_comma_in_a_width_marks_thousands_where_it_can_mean_nothing_else(text, widths):
+    assert parse_settings({"hidden": text})["hidden"] == widths
+
+
+def test_a_doubtful_comma_is_pointed_out(capsys):
+    assert parse_settings({"hidden": "2,560"})["hidden"] == (2, 560)
+    assert "write 2560" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["env_kwargs", "policy_kwargs", "learner_kwargs"])
+@pytest.mark.parametrize(
+    "value",
+    [(1, [2, (3,)]), Path("maps/a b.xml"), {1: None, (0, 1): -np.inf}, "Path('x')", {"a": 1}],
+)
+def test_arguments_come_back_as_they_were_given(name, value):
+    write_settings(Path("f.toml"), record(Config(**{name: {"x": value}})))
+    assert repr(read_settings("f.toml")[name]) == repr({"x": value})
+
+
+def test_arguments_run_no_code():
+    with pytest.raises(InputError, match="JSON object"):
+        parse_settings({"env_kwargs": "{'x': Path(open('made', 'w').name)}"})
+    assert not Path("made").exists()
