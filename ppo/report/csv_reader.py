@@ -9,29 +9,20 @@ from pathlib import Path
 from ppo.config.files import decode
 from ppo.errors import InputError, suggest
 from ppo.interfaces import Numbers
+from ppo.report.names import column_name
 
+NUMERAL = re.compile(r"[-+\d.,eE]+")
 GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # 2,048 may be about two, or two thousand
 
 
 def read_rows(path: Path, *wanted: str) -> Iterator[Numbers]:
     """The `wanted` columns of each row, or all. An empty cell is NaN."""
-    try:
-        text = decode(path.read_bytes())
-        # From the first names alone: later ones are the user's, and may hold any punctuation.
-        delimiter = csv.Sniffer().sniff(text[:100].partition("\n")[0], ",;\t").delimiter
-        header, *rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error.strerror}.") from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not a table with names in its first line: {error}.") from None
-    names = [name.strip() for name in header]
+    names, rows = _read_table(path)
     columns = {name: _column(path, names, name) for name in wanted or filter(None, names)}
-    if rows and len(rows[-1]) < len(names) and not text.endswith("\n"):
-        rows.pop()  # it is still being written
-    values = "".join(cells[k] for cells in rows for k in columns.values() if k < len(cells))
-    mixed = "." in values and "," in values  # so one of the two may mark thousands
+    numerals = "".join(cell for cells in rows for cell in cells if NUMERAL.fullmatch(cell))
+    mixed = "." in numerals and "," in numerals  # so one of the two may mark thousands
     for line, cells in enumerate(rows, 2):
-        cells = [cell.strip() for cell in cells] + [""] * (len(names) - len(cells))
+        cells += [""] * (len(names) - len(cells))
         try:
             if any(cells[len(names) :]):
                 raise ValueError("it has more cells than there are names")
@@ -41,7 +32,29 @@ def read_rows(path: Path, *wanted: str) -> Iterator[Numbers]:
             raise InputError(f"{path}, line {line}: {error}.") from None
 
 
+def read_names(path: Path) -> list[str]:
+    return _read_table(path)[0]
+
+
+def _read_table(path: Path) -> tuple[list[str], list[list[str]]]:
+    try:
+        text = decode(path.read_bytes())
+        # The one after the first name: later names are the user's, and may hold any punctuation.
+        if not (first := re.match(r"[^\r\n]*?([,;\t])", text)):
+            raise csv.Error("it has no comma, semicolon or tab")
+        lines = csv.reader(io.StringIO(text, ""), delimiter=first[1], skipinitialspace=True)
+        header, *rows = ([cell.strip() for cell in cells] for cells in lines)
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}.") from None
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table with names in its first line: {error}.") from None
+    if rows and len(rows[-1]) < len(header) and not text.endswith("\n"):
+        rows.pop()  # it is still being written
+    return list(map(column_name, header)), rows
+
+
 def _column(path: Path, names: list[str], name: str) -> int:
+    name = column_name(name)
     if name not in names:
         hint = suggest(name, names) or f" It has {', '.join(names):.300}."
         raise InputError(f"{path} has no column {name!r}.{hint}")

@@ -2,17 +2,20 @@
 
 import csv
 import io
+import itertools
 import math
 import os
 from array import array
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers
 from ppo.report.csv_reader import read_rows
-from ppo.utils.files import write_atomically
+from ppo.report.growing_file import GrowingFile
+from ppo.report.names import column_name
 
 
 class Metrics:
@@ -33,7 +36,7 @@ class Metrics:
 
     def __getitem__(self, key: int | slice | str) -> Any:
         if isinstance(key, str):
-            return [_typed(key, value) for value in self._columns[key]]
+            return [_typed(key, value) for value in self._columns[column_name(key)]]
         rows = range(len(self))[key]
         if isinstance(rows, range):
             return [self[i] for i in rows]
@@ -43,12 +46,21 @@ class Metrics:
         return f"Metrics({len(self)} rows of {', '.join(self._columns)})"
 
     def append(self, row: Mapping[str, float], most_columns: float = math.inf) -> None:
-        length = len(self)
-        for name in row:
-            if name not in self._columns and len(self._columns) < most_columns:
-                self._columns[name] = array("d", [math.nan]) * length
-        for name, column in self._columns.items():
-            column.append(row.get(name, math.nan))
+        for column in self._columns.values():
+            column.append(math.nan)
+        self._columns.setdefault("steps", array("d", [math.nan]))
+        for name, value in row.items():
+            if len(self._columns) < most_columns or column_name(name) in self._columns:
+                self.set_last(name, value)
+
+    def set_last(self, name: str, value: float) -> None:
+        """Set a cell of the last row. A new column is empty in the rows before."""
+        if not len(self):
+            raise IndexError("there are no rows yet")
+        name = column_name(name)
+        if name not in self._columns:
+            self._columns[name] = array("d", [math.nan]) * len(self)
+        self._columns[name][-1] = value
 
 
 class MetricsFile:
@@ -56,48 +68,57 @@ class MetricsFile:
 
     def __init__(self, path: Path, metrics: Metrics) -> None:
         self.path, self.metrics = path, metrics
-        self._columns: list[str] | None = None
-        self._rows = 0
+        self._file = GrowingFile(path)
+        self._rows, self._ends = 0, b""
 
     def read(self, steps: int) -> None:
         """Take in the rows up to `steps`. Later ones are from work that a kill has undone."""
         rows: list[Numbers] = []
-        fault = f"{self.path} lacks some of the run's rows."
+        fault = ""
         try:
             for row in read_rows(self.path):
-                if row.get("steps", math.nan) <= steps:
+                if 0 <= row.get("steps", math.nan) <= steps:
                     rows.append(row)
         except InputError as error:
-            fault += f"\n{error}"
+            fault = f"\n{error}"
         for row in sorted(rows, key=lambda row: row["steps"]):  # a spreadsheet may have sorted it
             self.metrics.append(row)
-        if not rows or self.metrics[-1]["steps"] < steps:
-            if self.path.is_file() and self.path.stat().st_size:
-                kept = self.path.replace(self.path.with_suffix(".old.csv"))
-                fault += f" It is kept as {kept.name}."
-            notice(f"warning: {fault}")
+        if fault or not rows or self.metrics[-1]["steps"] < steps:
+            notice(f"warning: {self.path} lacks some of the run's rows.{fault}{self._set_aside()}")
 
     def write(self, sync: bool = False) -> None:
-        columns, written = self.metrics.columns, self._columns
-        self._columns = None  # if this write fails, the next must start over
-        if columns != written:
-            write_atomically(self.path, self._csv(0, header=True))
+        if self._file.is_as_left() and self._ends == self._header_and_last_row():
+            self._file.append(_csv(map(_cells, self.metrics[self._rows :])), sync)
         else:
-            with self.path.open("ab") as file:
-                file.write(self._csv(self._rows))
-                if sync:
-                    file.flush()
-                    os.fsync(file.fileno())
-        self._columns, self._rows = columns, len(self.metrics)
+            self._file.replace(_csv([self.metrics.columns]) + _csv(map(_cells, self.metrics)))
+        self._rows = len(self.metrics)
+        self._ends = self._header_and_last_row()
 
-    def _csv(self, start: int, header: bool = False) -> bytes:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.metrics.columns, lineterminator="\n")
-        if header:
-            writer.writeheader()
-        for row in self.metrics[start:]:
-            writer.writerow({name: value for name, value in row.items() if not math.isnan(value)})
-        return text.getvalue().encode(errors="replace")
+    def _header_and_last_row(self) -> bytes:
+        """Of the lines that are written, the two that `Metrics` may change afterwards."""
+        last = self.metrics[self._rows - 1 : self._rows]
+        return _csv([self.metrics.columns, *map(_cells, last)])
+
+    def _set_aside(self) -> str:
+        """Move the file to a name that nothing has, and say which."""
+        endings = itertools.chain([".old.csv"], (f".old-{k}.csv" for k in itertools.count(2)))
+        free = next(p for p in map(self.path.with_suffix, endings) if not os.path.lexists(p))
+        try:
+            if self.path.is_file() and self.path.stat().st_size:
+                return f" It is kept as {self.path.rename(free).name}."
+        except OSError as error:
+            return f" It can't be kept as {free.name}: {error.strerror}."
+        return ""
+
+
+def _cells(row: Numbers) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in row.values()]
+
+
+def _csv(lines: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue().encode()
 
 
 def _typed(name: str, value: float) -> float:
@@ -106,8 +127,11 @@ def _typed(name: str, value: float) -> float:
 
 def mean_by_key(infos: list[Numbers]) -> Numbers:
     """Each key's mean over the infos that have it."""
-    keys = dict.fromkeys(key for info in infos for key in info)
-    return {key: mean([info[key] for info in infos if key in info]) for key in keys}
+    values = defaultdict[str, list[float]](list)
+    for info in infos:
+        for key, value in info.items():
+            values[key].append(value)
+    return {key: mean(each) for key, each in values.items()}
 
 
 def mean(values: list[float]) -> float:
