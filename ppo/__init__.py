@@ -56,6 +56,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("ppo.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'ppo' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"ppo.{_HOMES[name]}"), name)

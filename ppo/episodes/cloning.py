@@ -16,7 +16,8 @@ from ppo.episodes.trajectory import lay_out
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import actions_tensor, states_tensor
+from ppo.networks.batches import actions_tensor, flat_actions, states_tensor
+from ppo.networks.bounded import BoundedHead
 from ppo.runs.method import Method
 from ppo.runs.run import Run
 from ppo.utils.seeds import derive_seed
@@ -25,6 +26,8 @@ MINIBATCH, LR = 256, 3e-3
 LEAST_STEPS, EPOCHS, MOST_STEPS = 1000, 20, 20_000
 # Fitted to an expert that never hesitates, the spread would shrink until PPO couldn't explore.
 CLONED_STD = 0.25
+# A bounded distribution reaches a bound only by an infinite output, from which PPO can't return.
+CLONED_REACH = 0.98
 # So many rows that the run's own hardly move the statistics under the cloned weights.
 SETTLED_COUNT = 10**9
 WARM_UP_UPDATES = 20
@@ -67,6 +70,11 @@ def _fit(
     policy: ActorCritic, states: Observation, actions: Action, lengths: list[int], seed: int | None
 ) -> float:
     total = sum(lengths)
+    if isinstance(policy.head, BoundedHead):
+        layout = policy.action_layout
+        reach = np.where(layout.choices, np.inf, CLONED_REACH * layout.scale).astype(np.float32)
+        limits = map(torch.from_numpy, (layout.offset - reach, layout.offset + reach))
+        actions = actions_tensor(layout, flat_actions(layout, actions, total).clamp(*limits))
     starts = torch.cat([torch.arange(length) == 0 for length in lengths])
     rows = np.split(np.arange(total), np.cumsum(lengths)[:-1]) if policy.memory_size else total
     rng = np.random.default_rng(derive_seed(seed, "cloning"))

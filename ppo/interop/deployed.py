@@ -20,7 +20,8 @@ class Deployed(nn.Module):
         self.policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
         for trunk in self.policy.trunks:
             trunk.lstm = trunk.lstm and OneStep(trunk.lstm)  # type: ignore[assignment]
-        self.leaves, self.layout = policy.observation_layout.leaves, policy.action_layout
+        self.observations = policy.predictor.observations  # without those for the critic only
+        self.leaves, self.layout = self.observations.leaves, policy.action_layout
         # Not in `forward`, where the unused tensors would trip older exporters.
         self.dtypes = [_torch_dtype(leaf.dtype) for leaf in self.layout.leaves]
         self.inputs = _names("observation", [leaf.path for leaf in self.leaves])
@@ -34,7 +35,9 @@ class Deployed(nn.Module):
         given = dict(zip(self.inputs, tensors, strict=True))
         head = self.policy.head
         layout = self.layout
-        states = nest(self.policy.observation_space, tensors[: len(self.leaves)], batch=True)
+        states = nest(self.observations.space, tensors[: len(self.leaves)], batch=True)
+        if self.policy.actor_view:
+            states = self.policy.actor_view.with_blanks(states)
         outputs, _, memory = self.policy(states, given.get("memory"))
         # In float64, as in `predict`, so that rounding can't carry an action past its bound.
         flat = head.likeliest(outputs, given.get("mask")).double()

@@ -108,6 +108,8 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
     """Inputs like those that the policy has seen. The same `rows` give the same ones."""
     policy, rng, arrays, column = deployed.policy, np.random.default_rng(0), [], 0
     shift, scale = policy.inputs.vector.shift.numpy(), policy.inputs.vector.scale.numpy()
+    if policy.actor_view:
+        shift, scale = (values[policy.actor_view.columns.numpy()] for values in (shift, scale))
     for leaf in deployed.leaves:
         space, part = copy.deepcopy(leaf.space), slice(column, column + leaf.width)
         space.seed(0)
@@ -129,7 +131,7 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
 def _compare(policy: ActorCritic, deployed: Deployed, results: list[np.ndarray]) -> None:
     given, twin = _samples(deployed, CHECKED_ROWS), copy.deepcopy(policy).cpu()
     twin.predictor.memory = torch.from_numpy(given["memory"]) if policy.memory_size else None
-    obs = twin.observation_layout.nest(list(given.values())[: len(deployed.leaves)])
+    obs = deployed.observations.nest(list(given.values())[: len(deployed.leaves)])
     expected = twin.action_layout.split(twin.predict(obs, mask=given.get("mask")))
     expected += [] if twin.predictor.memory is None else [twin.predictor.memory.numpy()]
     for name, ours, theirs in zip(deployed.outputs, expected, results, strict=True):

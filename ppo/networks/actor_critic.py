@@ -1,7 +1,6 @@
 """The policy and value network."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,25 +8,21 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from ppo.config.literals import recorded
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
-from ppo.interfaces import Action, Observation, UserCode
-from ppo.networks.batches import (
-    ArrayLike,
-    actions_tensor,
-    flat_actions,
-    module_list,
-    on_device,
-    to_numpy,
-)
-from ppo.networks.distributions import ActionHead
+from ppo.interfaces import Action, Observation, Settings, UserCode
+from ppo.networks.actor_view import ActorView
+from ppo.networks.batches import ArrayLike, module_list, on_device, to_numpy
+from ppo.networks.bounded import HEADS
 from ppo.networks.encoders import DefaultEncoder, UserEncoder
 from ppo.networks.inputs import Inputs
+from ppo.networks.keys import named_paths
 from ppo.networks.normalizers import Moments, ValueNormalizer
 from ppo.networks.predictor import Predictor
 from ppo.networks.provenance import Provenance
 from ppo.networks.threads import seeded
-from ppo.networks.trunk import Trunk
+from ppo.networks.trunk import ACTION_GAIN, HIDDEN_GAIN, VALUE_GAIN, Trunk, initialize
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
@@ -39,7 +34,8 @@ class ActorCritic(nn.Module):
     """One trunk with an action head and a value head, for any supported pair of spaces.
 
     It takes raw observations, and gives actions in the environment's units and values in reward
-    units. Its normalizers change only in `update_normalizers`.
+    units. Its normalizers change only in `update_normalizers`. The keywords mean what the flags of
+    `ppo train` do; `critic_hidden` and `critic_only` each give the value its own trunk.
     """
 
     def __init__(
@@ -48,9 +44,16 @@ class ActorCritic(nn.Module):
         action_space: spaces.Space,
         *,
         hidden: Sequence[int] = DEFAULTS.hidden,
+        activation: str = DEFAULTS.activation,
+        layer_norm: bool = False,
         separate_critic: bool = False,
+        critic_hidden: Sequence[int] | None = None,
+        critic_only: Sequence[str] = (),
+        raw_observations: bool | Sequence[str] = False,
+        distribution: str = DEFAULTS.distribution,
         recurrent: bool = False,
         encoder: UserCode = None,
+        encoder_kwargs: Mapping[str, object] | str | None = None,
         initial_std: float = DEFAULTS.initial_std,
         seed: int | None = None,
     ) -> None:
@@ -58,31 +61,44 @@ class ActorCritic(nn.Module):
         self.observation_layout = observations = ObservationLayout(observation_space)
         self.action_layout = actions = ActionLayout(action_space)
         self.observation_space, self.action_space = observations.space, actions.space
-        hidden, seed = parse_argument("hidden", hidden), parse_argument("seed", seed)
-        architecture = {
-            "hidden": list(hidden),
-            "separate_critic": bool(separate_critic),
-            "recurrent": bool(recurrent),
-            "encoder": None if encoder is None else name_of(encoder),
-        }
+        shape = _checked_shape(
+            encoder,
+            hidden=hidden,
+            activation=activation,
+            layer_norm=layer_norm,
+            separate_critic=bool(separate_critic),
+            critic_hidden=critic_hidden,
+            critic_only=critic_only,
+            raw_observations=raw_observations,
+            distribution=distribution,
+            recurrent=bool(recurrent),
+            encoder_kwargs=encoder_kwargs,
+        )
+        raw = named_paths(observations, "raw_observations", shape["raw_observations"])
+        unseen = named_paths(observations, "critic_only", shape["critic_only"])
+        self.actor_view = ActorView(observations, unseen) if unseen else None
+        seen = self.actor_view.layout if self.actor_view else observations
+        seed = parse_argument("seed", seed)
         if seed is None:  # so that torch.manual_seed serves as well
             seed = int(torch.randint(2**62, (), device="cpu"))
         with seeded(derive_seed(seed, "weights")):
-            self.inputs = Inputs(observations)
-            trunks = [
-                Trunk(self._make_encoder(encoder), hidden, recurrent)
-                for _ in range(2 if separate_critic else 1)
-            ]
+            self.inputs = Inputs(observations, raw)
+            trunks = [self._make_trunk(seen, shape["hidden"], shape)]
+            if separate_critic or unseen or shape["critic_hidden"] is not None:
+                widths = shape["hidden" if shape["critic_hidden"] is None else "critic_hidden"]
+                trunks.append(self._make_trunk(observations, widths, shape))
             self.trunks = module_list(trunks)
             self.actor = nn.Linear(trunks[0].size, actions.num_outputs)
             self.critic = nn.Linear(trunks[-1].size, 1)
             self._initialize()
-        self.head = ActionHead(actions, parse_argument("initial_std", initial_std))
+        self.head = HEADS[shape["distribution"]](
+            actions, parse_argument("initial_std", initial_std)
+        )
         self.value_normalizer = ValueNormalizer()
         self.memory_size = sum(2 * trunk.size for trunk in trunks) if recurrent else 0
         self.trained_steps = 0
-        self.provenance = Provenance(architecture)
-        self.predictor = Predictor(observations, actions, seed)
+        self.provenance = Provenance(_architecture(shape))
+        self.predictor = Predictor(seen, actions, seed)
 
     def forward(
         self, states: Observation, memory: Tensor | None = None, starts: Tensor | None = None
@@ -93,11 +109,12 @@ class ActorCritic(nn.Module):
         if self.memory_size:
             if memory is None:
                 memory = normalized.vector.new_zeros(len(normalized.vector), self.memory_size)
-            memories = self._here(memory).chunk(len(self.trunks), dim=1)
+            memories = self._here(memory).split([2 * trunk.size for trunk in self.trunks], dim=1)
+        views = self.actor_view(normalized) if self.actor_view else normalized, normalized
         features, kept = zip(
             *(
-                trunk(normalized, part, self._here(starts))
-                for trunk, part in zip(self.trunks, memories, strict=True)
+                trunk(view, part, self._here(starts))
+                for trunk, view, part in zip(self.trunks, views, memories, strict=False)
             ),
             strict=True,
         )
@@ -123,16 +140,9 @@ class ActorCritic(nn.Module):
         one's first row is read. `noise` replaces the policy's own random draws.
         """
         outputs, values, memory = self(states, memory, starts)
-        mask = None if mask is None else self._here(mask).bool()
-        if actions is None:
-            if noise is None:
-                noise = self.action_layout.draw_noise(self.predictor.rng, (len(outputs),))
-            flat = self.head.choose(outputs.detach(), mask, self._here(noise)).detach()
-            actions = actions_tensor(self.action_layout, flat)
-        else:
-            flat = self._here(flat_actions(self.action_layout, actions, len(outputs)))
-        log_prob, entropy = self.head.score(outputs, mask, flat)
-        result = {"a": actions, "log_pi_a": log_prob, "ent": entropy, "v": values}
+        if actions is None and noise is None:
+            noise = self.action_layout.draw_noise(self.predictor.rng, (len(outputs),))
+        result = self.head.act(outputs, actions, mask, noise) | {"v": values}
         return result if memory is None else result | {"memory": memory}
 
     def predict(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
@@ -152,21 +162,47 @@ class ActorCritic(nn.Module):
         """Take in a rollout's states and returns. Call it after the epochs on that rollout."""
         take_in(self, measure(self, states, returns))
 
-    def _make_encoder(self, encoder: UserCode) -> DefaultEncoder | UserEncoder:
-        return DefaultEncoder(self.inputs) if encoder is None else UserEncoder(self.inputs, encoder)
+    def _make_trunk(
+        self, layout: ObservationLayout, widths: Sequence[int], shape: Settings
+    ) -> Trunk:
+        encoder = (
+            DefaultEncoder(layout)
+            if shape["encoder"] is None
+            else UserEncoder(
+                layout, self.inputs.raw_paths, shape["encoder"], shape["encoder_kwargs"]
+            )
+        )
+        return Trunk(encoder, widths, shape["activation"], shape["layer_norm"], shape["recurrent"])
 
     def _initialize(self) -> None:
-        """Orthogonal weights, with heads that start out even in actions and zero in value."""
-        if self.actor.weight.is_meta:
-            return
-        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 0.0}
+        gains: dict[nn.Module, float] = {self.actor: ACTION_GAIN, self.critic: VALUE_GAIN}
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d) and ".encoder.module" not in name:
-                nn.init.orthogonal_(module.weight, gains.get(module, math.sqrt(2)))
-                nn.init.zeros_(module.bias)  # type: ignore[arg-type]
+                initialize(module, gains.get(module, HIDDEN_GAIN))
 
     def _here(self, values: ArrayLike | None) -> Nested:
         return on_device(values, self.value_normalizer.scale.device)
+
+
+def _checked_shape(encoder: UserCode, **given: object) -> Settings:
+    shape = {name: parse_argument(name, value) for name, value in given.items()}
+    if shape["encoder_kwargs"] and encoder is None:
+        raise InputError("encoder_kwargs are the arguments of an encoder: name one, or drop them.")
+    for name in ("activation", "layer_norm"):
+        if shape[name] != getattr(DEFAULTS, name) and not (
+            shape["hidden"] or shape["critic_hidden"]
+        ):
+            raise InputError(f"{name} is for the hidden layers, and there are none: set hidden.")
+    return shape | {"encoder": encoder}
+
+
+def _architecture(shape: Settings) -> Settings:
+    """The keywords as plain data. Version 0.1 knows four, and reads a file that has no others."""
+    plain = {name: list(value) if type(value) is tuple else value for name, value in shape.items()}
+    plain["encoder"] = None if shape["encoder"] is None else name_of(shape["encoder"])
+    plain["encoder_kwargs"] = recorded(shape["encoder_kwargs"])
+    always = "hidden", "separate_critic", "recurrent", "encoder"
+    return {k: v for k, v in plain.items() if k in always or shape[k] != getattr(DEFAULTS, k)}
 
 
 def choose(
@@ -177,6 +213,8 @@ def choose(
     noise: np.ndarray,
 ) -> tuple[np.ndarray, Tensor | None]:
     """Flat actions, which are NaN if the weights have diverged, and the next memory."""
+    if policy.actor_view:
+        states = policy.actor_view.with_blanks(states)
     outputs, _, memory = policy(states, memory)
     device = outputs.device
     flat = to_numpy(policy.head.choose(outputs, on_device(mask, device), on_device(noise, device)))

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ppo.config.constants import LOG_ROOT_TWO_PI
+from ppo.interfaces import Action
+from ppo.networks.batches import ArrayLike, actions_tensor, flat_actions, on_device
 from ppo.spaces.actions import ActionLayout
+from ppo.utils.nested import Nested
 
 # Finite, so that a forbidden action's probability times its log is 0 and not NaN.
 FORBIDDEN = -1e30
@@ -17,9 +20,11 @@ class ActionHead(nn.Module):
     """Turns a network's outputs into actions, log-probs and entropies.
 
     Sampling is a function of `noise`, one number a column from `draw_noise`, so that both engines
-    and any number of workers make the same choices.
+    and any number of workers make the same choices. A subclass changes the distribution of the
+    continuous columns, which are "numbers" here, with the bounds mapped to [-1, 1].
     """
 
+    name = "normal"
     gaussian: Tensor
     categorical: Tensor
     order: Tensor
@@ -57,6 +62,21 @@ class ActionHead(nn.Module):
         for name, table in tables.items():
             self.register_buffer(name, torch.from_numpy(table), persistent=False)
 
+    def act(
+        self, outputs: Tensor, actions: Action, mask: ArrayLike | None, noise: ArrayLike | None
+    ) -> dict[str, Nested]:
+        """`a`, `log_pi_a` and `ent`, of the `actions` given or else of those that `noise` picks."""
+        device = outputs.device
+        allowed = None if mask is None else on_device(mask, device).bool()
+        if actions is None:
+            flat = self.choose(outputs.detach(), allowed, on_device(noise, device)).detach()
+            actions = actions_tensor(self.layout, flat)
+        else:
+            flat = on_device(flat_actions(self.layout, actions, outputs.shape[0]), device)
+        # Always of the action as it is stored, so that the update finds the same log-prob.
+        log_prob, entropy = self.score(outputs, allowed, flat)
+        return {"a": actions, "log_pi_a": log_prob, "ent": entropy}
+
     def choose(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         """Flat actions in the environment's units."""
         parts = []
@@ -64,7 +84,7 @@ class ActionHead(nn.Module):
             log_p = self._log_softmax(outputs, mask)
             parts.append(self.start + _pick(log_p, noise[:, self.categorical]))
         if self.layout.num_gaussian:
-            z = outputs[:, self.mean_outputs] + self.log_std.exp() * noise[:, self.gaussian]
+            z = self.sample_numbers(outputs[:, self.mean_outputs], noise[:, self.gaussian])
             parts.append(self.center + self.scale * z)
         return self._join(parts)
 
@@ -74,24 +94,37 @@ class ActionHead(nn.Module):
         if self.layout.mask_size:
             parts.append(self.start + self._log_softmax(outputs, mask).argmax(2))
         if self.layout.num_gaussian:
-            parts.append(self.center + self.scale * outputs[:, self.mean_outputs])
+            z = self.likeliest_numbers(outputs[:, self.mean_outputs])
+            parts.append(self.center + self.scale * z)
         return self._join(parts)
 
     def score(self, outputs: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The log-prob of flat `actions` and the entropy, both (rows,)."""
-        log_prob = entropy = outputs.new_zeros(len(outputs))
+        log_prob = entropy = outputs.new_zeros(outputs.shape[0])
         if self.layout.mask_size:
             log_p = self._log_softmax(outputs, mask)
             index = (actions[:, self.categorical] - self.start).long()
             log_prob = log_p.gather(2, index[..., None]).sum((1, 2))
             entropy = -(log_p.exp() * log_p).sum((1, 2))
         if self.layout.num_gaussian:
-            z = (actions[:, self.gaussian] - self.center) / self.scale
-            deviation = (z - outputs[:, self.mean_outputs]) / self.log_std.exp()
-            log_width = (self.log_std + self.scale.log() + LOG_ROOT_TWO_PI).sum()
-            log_prob = log_prob - 0.5 * deviation.square().sum(1) - log_width
-            entropy = entropy + log_width + 0.5 * self.layout.num_gaussian
+            numbers = outputs[:, self.mean_outputs], actions[:, self.gaussian]
+            return self.add_scores(log_prob, entropy, *numbers)
         return log_prob, entropy
+
+    def sample_numbers(self, means: Tensor, noise: Tensor) -> Tensor:
+        return means + self.log_std.exp() * noise
+
+    def likeliest_numbers(self, means: Tensor) -> Tensor:
+        return means
+
+    def add_scores(
+        self, log_prob: Tensor, entropy: Tensor, means: Tensor, actions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Add those of the continuous `actions`, which are in the environment's units."""
+        deviation = ((actions - self.center) / self.scale - means) / self.log_std.exp()
+        log_width = (self.log_std + self.scale.log() + LOG_ROOT_TWO_PI).sum()
+        log_prob = log_prob - 0.5 * deviation.square().sum(1) - log_width
+        return log_prob, entropy + log_width + 0.5 * self.layout.num_gaussian
 
     def _join(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=1)[:, self.order] if len(parts) > 1 else parts[0]

@@ -2,17 +2,19 @@
 
 import copy
 import inspect
+from collections.abc import Collection
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from ppo.errors import InputError, user_code
-from ppo.interfaces import UserCode
-from ppo.networks.inputs import Inputs, Normalized, structured
-from ppo.utils.importing import PLACEHOLDER, import_object
-from ppo.utils.nested import nest
+from ppo.errors import InputError, suggest, user_code
+from ppo.interfaces import Settings, UserCode
+from ppo.networks.inputs import Inputs, Normalized, image_shape, in_own_shapes
+from ppo.spaces.observations import ObservationLayout
+from ppo.utils.importing import PLACEHOLDER, accepts, import_object
+from ppo.utils.nested import KeyPath, nest
 
 
 def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
@@ -39,11 +41,11 @@ def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int
 class DefaultEncoder(nn.Module):
     """The features as they are, beside what a convolutional network makes of each image."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, layout: ObservationLayout) -> None:
         super().__init__()
-        nets = [conv_net(*image.shape) for image in inputs.images]
+        nets = [conv_net(*image_shape(leaf)) for leaf in layout.leaves if leaf.is_image]
         self.convs = nn.ModuleList(net for net, _ in nets)
-        self.size = inputs.layout.num_features + sum(size for _, size in nets)
+        self.size = layout.num_features + sum(size for _, size in nets)
 
     def forward(self, obs: Normalized) -> Tensor:
         if not obs.images:
@@ -53,30 +55,46 @@ class DefaultEncoder(nn.Module):
 
 
 class UserEncoder(nn.Module):
-    """The user's module. It gets normalized observations in the structure of their space."""
+    """The user's module. It gets normalized observations in the structure of their space.
 
-    def __init__(self, inputs: Inputs, encoder: UserCode) -> None:
+    Categories are long and start at 0. All else is float.
+    """
+
+    def __init__(
+        self,
+        layout: ObservationLayout,
+        raw_paths: Collection[KeyPath],
+        encoder: UserCode,
+        kwargs: Settings,
+    ) -> None:
         super().__init__()
-        self.layout = inputs.layout
+        self.layout, self.raw_paths = layout, raw_paths
         with user_code("the encoder"):
             # Dropout or batch statistics would keep the update from reproducing the log-probs.
-            self.module = _build(encoder, inputs.layout.space).eval()
+            self.module = _build(encoder, layout.space, kwargs).eval()
             zeros = [
                 torch.as_tensor(np.broadcast_to(getattr(leaf, "start", 0), (2, *leaf.shape)).copy())
-                for leaf in inputs.layout.leaves
+                for leaf in layout.leaves
             ]
             with torch.no_grad():
-                features = self(inputs(nest(self.layout.space, zeros)))
+                features = self(Inputs(layout)(nest(layout.space, zeros)))
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise InputError(f"the encoder gave {found} for 2 rows, where (2, features) is due.")
         self.size = features.shape[1]
 
     def forward(self, obs: Normalized) -> Tensor:
-        return self.module(structured(self.layout, obs))
+        parts = in_own_shapes(self.layout, obs, self.raw_paths)
+        leaves = [
+            x - torch.as_tensor(leaf.start, device=x.device)
+            if leaf.is_categorical
+            else x.to(obs.vector.dtype)
+            for leaf, x in zip(self.layout.leaves, parts, strict=True)
+        ]
+        return self.module(nest(self.layout.space, leaves, batch=True))
 
 
-def _build(encoder: UserCode, space: spaces.Space) -> nn.Module:
+def _build(encoder: UserCode, space: spaces.Space, kwargs: Settings) -> nn.Module:
     if isinstance(encoder, str):
         if encoder.startswith(PLACEHOLDER):
             raise InputError(
@@ -85,12 +103,35 @@ def _build(encoder: UserCode, space: spaces.Space) -> nn.Module:
             )
         encoder = import_object(encoder)
     if isinstance(encoder, nn.Module):
+        if kwargs:
+            raise InputError(
+                "encoder_kwargs can't be applied to a module that is already made: pass its class."
+            )
         return copy.deepcopy(encoder)
-    takes_space = any(
-        p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    named = [
+        p
         for p in inspect.signature(encoder).parameters.values()
-    )
-    module = encoder(space) if takes_space else encoder()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    kwargs = _usable(encoder, kwargs, [p.name for p in named])
+    takes_space = named and named[0].name not in kwargs and named[0].kind != named[0].KEYWORD_ONLY
+    module = encoder(space, **kwargs) if takes_space else encoder(**kwargs)
     if not isinstance(module, nn.Module):
         raise InputError(f"the encoder must be a torch.nn.Module, not {type(module).__name__}.")
     return module
+
+
+def _usable(encoder: UserCode, kwargs: Settings, known: list[str]) -> Settings:
+    """The arguments, less those that a file couldn't hold and a `functools.partial` now brings."""
+    lost = [name for name, value in kwargs.items() if PLACEHOLDER in repr(value)]
+    for name in kwargs:
+        if not accepts(encoder, name):
+            raise InputError(
+                f"the encoder takes no {name!r}, which encoder_kwargs has.{suggest(name, known)}"
+            )
+        if name in lost and name not in getattr(encoder, "keywords", {}):
+            raise InputError(
+                f"the encoder's argument {name} was an object in a Python program, and wasn't "
+                f"saved.\nPass it again, as in encoder=functools.partial(MyEncoder, {name}=...)."
+            )
+    return {name: value for name, value in kwargs.items() if name not in lost}

@@ -1,6 +1,7 @@
 """From raw observations to normalized ones."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ppo.interfaces import Observation
 from ppo.networks.batches import module_list, to_numpy
 from ppo.networks.normalizers import NO_ROWS, Moments, Normalizer
 from ppo.spaces.observations import Leaf, ObservationLayout, channels_last
-from ppo.utils.nested import nest
+from ppo.utils.nested import KeyPath
 
 # Image statistics come from this many frames of a rollout: all of them would not fit as floats.
 SAMPLED_PIXELS = 250_000
@@ -29,45 +30,37 @@ class Normalized(NamedTuple):
 
 
 class Inputs(nn.Module):
-    """Normalizes observations: each number on its own, and images by channel."""
+    """Normalizes observations: each number on its own, and images by channel.
 
-    def __init__(self, layout: ObservationLayout) -> None:
+    The leaves at `raw_paths` are neither standardized nor clipped.
+    """
+
+    is_raw: Tensor | None  # for each feature, if any is
+
+    def __init__(self, layout: ObservationLayout, raw_paths: Collection[KeyPath] = ()) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.raw_paths = layout, raw_paths
         self.vector = Normalizer(layout.num_features)
-        self.images = module_list(ImageInput(leaf) for leaf in layout.leaves if leaf.is_image)
-        # Scaling a one-hot or binary feature would blow up the rare ones.
+        self.images = module_list(
+            ImageInput(leaf, leaf.path in raw_paths) for leaf in layout.leaves if leaf.is_image
+        )
         leaves = [leaf for leaf in layout.leaves if not leaf.is_image]
+        widths = [leaf.width for leaf in leaves]
+        is_raw = np.array([leaf.path in raw_paths for leaf in leaves], bool).repeat(widths)
+        flags = torch.from_numpy(is_raw) if is_raw.any() else None
+        self.register_buffer("is_raw", flags, persistent=False)
+        # Scaling a one-hot or binary feature would blow up the rare ones.
         is_box = np.array([isinstance(leaf.space, spaces.Box) for leaf in leaves], bool)
-        self._scaled = is_box.repeat([leaf.width for leaf in leaves])
-
-    def _leaves(self, states: Observation) -> list[Tensor]:
-        """The leaves of a batch as tensors on this module's device, their shapes checked."""
-        tensors = []
-        for leaf, values in zip(self.layout.leaves, self.layout.split(states), strict=True):
-            tensor = torch.as_tensor(values, device=self.vector.shift.device)
-            if tensor.ndim == 0 or tensor.shape[1:] != leaf.shape:
-                raise InputError(
-                    f"got {leaf.name} of shape {tuple(tensor.shape)}, where a batch of "
-                    f"{leaf.shape} is due. For one observation, use predict()."
-                )
-            tensors.append(tensor)
-        return tensors
+        self._scaled = is_box.repeat(widths) & ~is_raw
 
     def forward(self, states: Observation) -> Normalized:
-        leaves = self._leaves(states)
-        # Never `len`, which would fix the batch size of an exported policy.
-        rows, dtype = leaves[0].shape[0], self.vector.shift.dtype
-        parts, frames = [], []
-        for leaf, values in zip(self.layout.leaves, leaves, strict=True):
-            if leaf.is_image:
-                frames.append(values)
-            else:
-                parts.append(_features(leaf, values.reshape(rows, leaf.size), dtype))
+        shift = self.vector.shift
+        leaves = checked_leaves(self.layout, states, shift.device)
+        features, frames = vector_and_frames(self.layout, leaves, shift.dtype)
         images = [normalize(batch) for normalize, batch in zip(self.images, frames, strict=True)]
-        if not parts:
-            return Normalized(images[0].new_zeros(rows, 0), images, leaves)
-        vector = self.vector(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
+        vector = self.vector(features) if self.layout.num_features else features
+        if (is_raw := self.is_raw) is not None:
+            vector = torch.where(is_raw, features, vector)
         return Normalized(vector, images, leaves)
 
     def measure(self, states: Observation) -> list[Moments]:
@@ -84,43 +77,96 @@ class Inputs(nn.Module):
 
 
 class ImageInput(Normalizer):
-    def __init__(self, leaf: Leaf) -> None:
-        shape = _channels_first(torch.empty(1, *leaf.shape, device="meta"), leaf.shape).shape[1:]
+    """A raw image is only divided by its upper bound, as convolutions need."""
+
+    def __init__(self, leaf: Leaf, is_raw: bool) -> None:
+        shape = image_shape(leaf)
         super().__init__(shape[0])
-        self.leaf, self.shape = leaf, shape
-        high = float(np.abs(leaf.space.high).max())
-        self.scale.fill_(high if 0 < high < 1e6 else 1.0)  # until there are statistics
+        self.leaf, self.shape, self.is_raw = leaf, shape, is_raw
+        self.scale.fill_(brightest(leaf))  # until there are statistics
 
     def forward(self, x: Tensor) -> Tensor:
-        # Convolutions are quickest channels-last. Reorder while still bytes, then work in place.
-        x = _channels_first(x, self.leaf.shape).contiguous(memory_format=torch.channels_last)
-        x = x.to(self.shift.dtype, copy=True).sub_(self._along_row(self.shift))
-        return x.div_(self._along_row(self.scale)).clamp_(-FEATURE_CLIP, FEATURE_CLIP)
+        # Reorder while still bytes, then work in place.
+        x = for_convolutions(x, self.leaf).to(self.shift.dtype, copy=True)
+        x = x.sub_(self._along_row(self.shift)).div_(self._along_row(self.scale))
+        return x if self.is_raw else x.clamp_(-FEATURE_CLIP, FEATURE_CLIP)
 
     def _along_row(self, values: Tensor) -> Tensor:
         """(C, 1, W), laid out as a row of pixels is. A few channels alone wouldn't vectorize."""
         return values.repeat(self.shape[2], 1).T[:, None]
 
     def measure(self, rows: np.ndarray) -> Moments:
+        if self.is_raw:
+            return NO_ROWS
         count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
         sample = torch.from_numpy(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
         pixels = _channels_first(sample, self.leaf.shape).movedim(1, -1)
         return Moments.of(pixels.reshape(-1, self.shape[0]).numpy())
 
 
-def structured(layout: ObservationLayout, obs: Normalized) -> Observation:
-    """Normalized observations in the structure and shapes of their space. Categories start at 0."""
+def checked_leaves(
+    layout: ObservationLayout, states: Observation, device: torch.device
+) -> list[Tensor]:
+    """The leaves of a batch as tensors on that device, their shapes checked."""
+    tensors = []
+    for leaf, values in zip(layout.leaves, layout.split(states), strict=True):
+        tensor = torch.as_tensor(values, device=device)
+        if tensor.ndim == 0 or tensor.shape[1:] != leaf.shape:
+            raise InputError(
+                f"got {leaf.name} of shape {tuple(tensor.shape)}, where a batch of "
+                f"{leaf.shape} is due. For one observation, use predict()."
+            )
+        tensors.append(tensor)
+    return tensors
+
+
+def vector_and_frames(
+    layout: ObservationLayout, leaves: list[Tensor], dtype: torch.dtype
+) -> tuple[Tensor, list[Tensor]]:
+    """(rows, features) of all that is no image, and the images as they are."""
+    rows = leaves[0].shape[0]  # never `len`, which would fix the batch size of an exported policy
+    parts, frames = [], []
+    for leaf, values in zip(layout.leaves, leaves, strict=True):
+        if leaf.is_image:
+            frames.append(values)
+        else:
+            parts.append(_features(leaf, values.reshape(rows, leaf.size), dtype))
+    if not parts:
+        return frames[0].new_zeros(rows, 0, dtype=dtype), frames
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], frames
+
+
+def in_own_shapes(
+    layout: ObservationLayout, obs: Normalized, raw_paths: Collection[KeyPath]
+) -> list[Tensor]:
+    """Each normalized leaf in its own shape. Categories and raw images are as they came."""
     images, parts, column = iter(obs.images), [], 0
     for leaf, raw in zip(layout.leaves, obs.raw, strict=True):
         if leaf.is_image:
-            parts.append(_restore_shape(next(images), leaf.shape).contiguous())
+            image = _restore_shape(next(images), leaf.shape)
+            parts.append(raw if leaf.path in raw_paths else image.contiguous())
             continue
         if leaf.is_categorical:
-            parts.append(raw.long() - torch.as_tensor(leaf.start, device=raw.device))
+            parts.append(raw.long())
         else:
             parts.append(obs.vector[:, column : column + leaf.width].reshape(raw.shape))
         column += leaf.width
-    return nest(layout.space, parts, batch=True)
+    return parts
+
+
+def image_shape(leaf: Leaf) -> tuple[int, ...]:
+    """(C, H, W)."""
+    return _channels_first(torch.empty(1, *leaf.shape, device="meta"), leaf.shape).shape[1:]
+
+
+def brightest(leaf: Leaf) -> float:
+    high = float(np.abs(leaf.space.high).max())
+    return high if 0 < high < 1e6 else 1.0
+
+
+def for_convolutions(frames: Tensor, leaf: Leaf) -> Tensor:
+    """(rows, C, H, W), and channels-last in memory, on which convolutions are quickest."""
+    return _channels_first(frames, leaf.shape).contiguous(memory_format=torch.channels_last)
 
 
 def _restore_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,8 @@
-"""An encoder, tanh layers and, if asked for, memory."""
+"""An encoder, hidden layers and, if asked for, memory."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,24 +11,46 @@ from ppo.networks.batches import module_list
 from ppo.networks.encoders import DefaultEncoder, UserEncoder
 from ppo.networks.inputs import Normalized
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    "silu": nn.functional.silu,
+}
+# The heads start out even in actions and zero in value.
+HIDDEN_GAIN, ACTION_GAIN, VALUE_GAIN = math.sqrt(2), 0.01, 0.0
+
+
+def initialize(layer: nn.Linear | nn.Conv2d, gain: float = HIDDEN_GAIN) -> None:
+    """Orthogonal weights, and a bias of zero."""
+    if not layer.weight.is_meta:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
 
 class Trunk(nn.Module):
     def __init__(
-        self, encoder: DefaultEncoder | UserEncoder, hidden: Sequence[int], recurrent: bool
+        self,
+        encoder: DefaultEncoder | UserEncoder,
+        hidden: Sequence[int],
+        activation: str,
+        layer_norm: bool,
+        recurrent: bool,
     ) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.activation = encoder, activation
         sizes = [encoder.size, *hidden]
         self.layers = module_list(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
+        self.norms = module_list(map(nn.LayerNorm, hidden)) if layer_norm else None
         self.size: int = sizes[-1]
         self.lstm = nn.LSTM(self.size, self.size) if recurrent else None
 
     def forward(
         self, obs: Normalized, memory: Tensor, starts: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        x = self.encoder(obs)
-        for layer in self.layers:
-            x = layer(x).tanh()
+        x, activate, norms = self.encoder(obs), ACTIVATIONS[self.activation], self.norms
+        for index, layer in enumerate(self.layers):
+            x = activate(norms[index](layer(x)) if norms else layer(x))
         if self.lstm is None:
             return x, None
         recalled, kept = _unroll(self.lstm, x, memory, starts)

@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_hooks
 
 from ppo.engines.compiled.flat import linear_layers
 from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.bounded import BoundedHead
 from ppo.networks.distributions import ActionHead
 from ppo.networks.encoders import DefaultEncoder
 from ppo.networks.inputs import Inputs
@@ -34,7 +35,10 @@ PARTS: dict[type, dict[str, type]] = {
 }
 ITEMS = {"trunks": Trunk, "layers": nn.Linear}
 # The methods that the kernels stand in for.
-METHODS = "__call__", "forward", "act", "value_loss", "choose", "score", "loss"
+METHODS = (
+    *("__call__", "forward", "act", "value_loss", "loss"),
+    *("choose", "score", "sample_numbers", "add_scores"),
+)
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
@@ -48,6 +52,11 @@ def unsupported_reason(policy: object) -> str | None:
         return "it takes images"
     if policy.provenance.architecture["encoder"]:
         return "it has a custom encoder"
+    if isinstance(policy.head, BoundedHead):
+        return f"its distribution is {policy.head.name}"
+    for name in ("activation", "layer_norm", "critic_hidden", "critic_only", "raw_observations"):
+        if name in policy.provenance.architecture:
+            return f"it has {name}"
     # Torch has no public way to ask for hooks.
     if any(getattr(torch_hooks, f"_global{name}") for name in HOOKS):
         return "all modules have hooks"
