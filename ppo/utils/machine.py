@@ -7,17 +7,19 @@ import os
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def available_cores() -> int:
-    """The cores left by the affinity mask and a container's quota."""
+    """The cores left by the affinity mask and the quota of a container or a scheduler's job."""
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
     else:
         cores = os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if len(limit := _positive_numbers(files)) == 2:
-            cores = min(cores, math.ceil(limit[0] / limit[1]))
+    for folder in _cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            if len(limit := _positive_numbers(folder, files)) == 2:
+                cores = min(cores, math.ceil(limit[0] / limit[1]))
     return cores
 
 
@@ -27,15 +29,29 @@ def total_memory() -> float:
     limits: list[float] = [math.inf]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        limits += _positive_numbers([file])
+    for folder in _cgroups("memory"):
+        for file in ("memory.max", "memory.limit_in_bytes"):
+            limits += _positive_numbers(folder, [file])
     return min(limits)
 
 
-def _positive_numbers(files: list[str]) -> list[int]:
+def _cgroups(controller: str) -> set[Path]:
+    """The folders of this process's groups and all their ancestors, each of which may limit it."""
+    folders = {CGROUP, CGROUP / controller}
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode(MEMBERSHIP.read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            # Version 1 has a tree for each controller. Version 2 has one, and names none.
+            if not controllers or controller in controllers.split(","):
+                root, group = CGROUP / controller if controllers else CGROUP, Path(path.lstrip("/"))
+                folders.update(root / part for part in (group, *group.parents))
+    return folders
+
+
+def _positive_numbers(folder: Path, files: list[str]) -> list[int]:
     # No limit is written as "max" or as -1.
     try:
-        words = [word for file in files for word in (CGROUP / file).read_text().split()]
+        words = [word for file in files for word in (folder / file).read_text().split()]
     except OSError:
         return []
     return [int(word) for word in words if word.isdigit()]
