@@ -1,14 +1,17 @@
 """How kernels are compiled and cached."""
 
+import contextlib
+import pickle
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import caching, event, serialize
+from numba.core.base import BaseContext
+from numba.core.compiler import CompileResult
 
 from ppo.config import constants
 from ppo.errors import notice
@@ -29,19 +32,51 @@ def kernel(*fastmath: str) -> Callable[[Callable[..., object]], Any]:
         options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
         # With no runtime, a view costs no count of references.
         options |= {"nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # no folder is writable
-            return numba.njit(**options)(function)
+        compiled = numba.njit(**options)(function)
+        with contextlib.suppress(RuntimeError):  # no folder is writable
+            compiled._cache = _ForgivingCache(function)  # noqa: SLF001 (as cache=True does)
+        return compiled
 
     return decorate
+
+
+class _Checksummed(caching.CompileResultCacheImpl):
+    """Damaged machine code may load without complaint, and then crash or compute nonsense."""
+
+    def reduce(self, cres: CompileResult) -> tuple[int, bytes]:
+        data = serialize.dumps(super().reduce(cres))
+        return zlib.crc32(data), data
+
+    def rebuild(self, target_context: BaseContext, payload: tuple[int, bytes]) -> CompileResult:
+        checksum, data = payload
+        if zlib.crc32(data) != checksum:
+            raise ValueError("the cached kernel is damaged")
+        return super().rebuild(target_context, pickle.loads(data))
+
+
+class _ForgivingCache(caching.FunctionCache):
+    """An entry that can't be read or written costs a compilation, and never the run."""
+
+    _impl_class = _Checksummed
+
+    def load_overload(self, sig: object, target_context: BaseContext) -> CompileResult | None:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()  # an empty index, so that the new entry can be saved
+            return None
+
+    def save_overload(self, sig: object, data: CompileResult) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(sig, data)
 
 
 # With no runtime, only a function that is inlined may return a view.
 view: Any = numba.njit(inline="always")
 
 
-def announcing_compilation() -> AbstractContextManager[object]:
+def announcing_compilation() -> contextlib.AbstractContextManager[object]:
     """A context that tells the user why it is slow, if numba starts to compile."""
     return event.install_listener("numba:compile", _ANNOUNCER)
 
