@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, ClassVar, NoReturn, Self
 
+from ppo.utils.processes import kill_awaited
+
 # `make`, `timeout` and the like pass on a signal that the process has just had from the terminal.
 ECHO_SECONDS = 0.05
 
@@ -62,6 +64,7 @@ class SignalGuard:
                 raise KeyboardInterrupt
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
             if self.owns_process:
-                os._exit(128 + number)  # the workers watch their parent, and follow
+                kill_awaited()
+                os._exit(128 + number)
             self.forced = True
             raise KeyboardInterrupt

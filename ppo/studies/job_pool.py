@@ -3,6 +3,7 @@
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Self, TypeVar, cast
@@ -11,7 +12,7 @@ from ppo.errors import InputError, RunError
 from ppo.studies import job_process
 from ppo.utils.machine import available_cores
 from ppo.utils.messages import dumps, dumps_by_value
-from ppo.utils.processes import Child
+from ppo.utils.processes import Child, await_ends, within_limits
 
 Item = TypeVar("Item")
 News = TypeVar("News")
@@ -43,12 +44,18 @@ class JobPool:
         with self._lock:
             self._stopping = True
         for child in self._children:
-            child.dismiss()
+            child.channel.send(b"")
+        seconds = job_process.GRACE_SECONDS
+        deadline = time.monotonic() + seconds
         try:
+            await_ends(
+                dict.fromkeys(self._children, lambda: time.monotonic() > deadline),
+                lambda left: f"{len(left)} run{'s' * (len(left) > 1)}",
+                f"save and close the environments, for up to {seconds:g} s",
+            )
+        finally:
             self._threads.shutdown(cancel_futures=True)
-        finally:  # by now every job has saved, unless a second Ctrl-C came
             for child in self._children:
-                child.kill()
                 child.channel.close()
 
     def each(
@@ -91,6 +98,7 @@ class JobPool:
             if self._stopping:
                 raise StoppedError
             if self._idle.empty():
-                self._children.append(Child(job_process.__name__, self.cores))
+                with within_limits("a process for a run", "Train one run at a time"):
+                    self._children.append(Child(job_process.__name__, self.cores))
                 return self._children[-1]
             return self._idle.get()

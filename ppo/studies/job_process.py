@@ -9,11 +9,12 @@ import threading
 import time
 from typing import NamedTuple
 
+from ppo.runs.signals import SignalGuard
+from ppo.utils.child import connect_to_parent, end_group, reply_of, wind_up
 from ppo.utils.messages import Channel, dumps
-from ppo.utils.processes import connect_to_parent, reply_of
 
-# How long a job may take to save once the parent has gone.
-GRACE_SECONDS = 60
+# How long a job may take to save and to close its environments, once it is told to stop.
+GRACE_SECONDS = 120
 
 
 class Report(NamedTuple):
@@ -22,32 +23,43 @@ class Report(NamedTuple):
     value: object
 
 
-def listen(channel: Channel, inbox: queue.SimpleQueue[bytes]) -> None:
+def listen(channel: Channel, inbox: queue.SimpleQueue[bytes], dismissed: threading.Event) -> None:
     """Pass on the parent's messages. When it dismisses us or dies, stop as on a signal."""
     with contextlib.suppress(EOFError):
         while True:
             inbox.put(channel.receive())
+    dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
-    os._exit(1)
+    time.sleep(GRACE_SECONDS + 1)  # a parent that lives is first, and says so
+    end_group()
 
 
 def main() -> None:
-    channel, inbox = connect_to_parent(), queue.SimpleQueue[bytes]()
-    threading.Thread(target=listen, args=(channel, inbox), daemon=True).start()
+    channel = connect_to_parent("train a single seed, with --workers 0")
+    inbox, dismissed = queue.SimpleQueue[bytes](), threading.Event()
 
-    def exchange(message: bytes) -> bytes:
-        channel.send(message)
-        while True:  # in slices, since a signal may land on another thread and not wake this one
+    def receive(is_idle: bool) -> bytes:
+        # A run that was about to finish has swallowed the signal.
+        while not (is_idle and dismissed.is_set()):
+            # In slices, since a signal may land on another thread and not wake this one.
             with contextlib.suppress(queue.Empty):
-                return inbox.get(timeout=0.1)
+                return inbox.get(timeout=0.02)
+        raise KeyboardInterrupt
+
+    def report(value: object) -> object:
+        channel.send(dumps(Report(value)))
+        return pickle.loads(receive(is_idle=False))
 
     def run_job() -> bytes:
-        return dumps(pickle.loads(job)(lambda value: pickle.loads(exchange(dumps(Report(value))))))
+        return dumps(pickle.loads(job)(report))
 
-    job = inbox.get()
-    try:
-        while True:
-            job = exchange(reply_of(run_job, "it"))
-    except (KeyboardInterrupt, SystemExit):
-        os._exit(128 + signal.SIGTERM)  # saved by now, and the listener holds a file's lock
+    with SignalGuard() as guard:
+        with contextlib.suppress(KeyboardInterrupt, SystemExit), guard.interruptible():
+            threading.Thread(target=listen, args=(channel, inbox, dismissed), daemon=True).start()
+            while True:
+                job = receive(is_idle=True)
+                channel.send(reply_of(run_job, "it"))
+        wind_up()
+        if dismissed.is_set():
+            end_group()
+        os._exit(128 + signal.SIGTERM)  # Python's own exit would trip over the listener's lock

@@ -48,9 +48,25 @@ def name_of(thing: object) -> str:
 
 
 def import_place(place: str) -> ModuleType:
-    """Import a module by its dotted name or its path."""
-    with user_code(f"importing {place}"):
-        return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    """Import a module by its dotted name or its path.
+
+    One that parses the command line finds it empty, as it does in a worker: the flags are not its.
+    """
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        with user_code(f"importing {place}"):
+            return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    except SystemExit as error:
+        raise exit_on_import(place, error) from None
+    finally:
+        sys.argv = arguments
+
+
+def exit_on_import(place: str, error: SystemExit) -> InputError:
+    return InputError(
+        f"importing {place} called sys.exit({error.code!r}). It is given no command line.\n"
+        'Move the code that runs it as a script under `if __name__ == "__main__":`.'
+    )
 
 
 def import_object(name: str) -> Any:

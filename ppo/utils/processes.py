@@ -1,25 +1,33 @@
-"""Child processes, for workers and jobs alike: the parent's handle, and the child's side of it."""
+"""The parent's handle on a child process, for workers and jobs alike."""
 
 import contextlib
-import ctypes
-import multiprocessing
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
-from ppo.errors import InputError, RunError, blame
-from ppo.utils.messages import Channel, dumps
+from ppo.errors import InputError, notice
+from ppo.utils.messages import Channel
 
 # Left alone, every maths library would take every core in every process.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-PR_SET_PDEATHSIG = 1
 POSIX = os.name == "posix"
+QUIET_SECONDS = 1.0  # a longer wait for children to end is explained
+LIMITS = {
+    errno.EMFILE: "raise the limit on open files (ulimit -n)",
+    errno.ENFILE: "close other programs",
+    errno.EAGAIN: "raise the limit on processes (ulimit -u)",
+    errno.ENOMEM: "free some memory",
+}
+
+SomeChild = TypeVar("SomeChild", bound="Child")
+_awaited: set["Child"] = set()
 
 
 class Child:
@@ -39,22 +47,33 @@ class Child:
             start_new_session=True,  # Ctrl-C is for the parent
             env=dict.fromkeys(THREAD_VARIABLES, str(threads)) | dict(os.environ),
         )
+        self._killed = False
         if POSIX:
-            ours, theirs = multiprocessing.Pipe()
+            ours, theirs = socket.socketpair()
             with ours, theirs:
+                for end in (ours, theirs):  # whatever the user's socket.setdefaulttimeout says
+                    end.setblocking(True)
                 self.process = start(stdin=theirs.fileno(), stdout=2, pass_fds=files)
-                self.channel = _channel_on(ours.fileno(), ours.fileno())
+                file = ours.detach()
+            self.channel = Channel(os.fdopen(file, "rb"), os.fdopen(file, "wb", closefd=False))
         else:
             self.process = process = start(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self.channel = Channel(cast(IO[bytes], process.stdout), cast(IO[bytes], process.stdin))
 
-    def dismiss(self) -> None:
-        """Ask it to end in good order."""
-        self.channel.send(b"")
-
     def kill(self) -> None:
-        self.process.kill()
+        """End it, and any process that it started."""
+        self.signal_kill()
         self.process.wait()
+
+    def signal_kill(self) -> None:
+        """The same without waiting, which in a signal's handler could deadlock."""
+        if not self._killed:  # afterwards, its number may be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if POSIX:
+                    os.killpg(self.process.pid, signal.SIGKILL)
+                else:
+                    self.process.kill()
+            self._killed = True
 
     def cause_of_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -68,39 +87,43 @@ class Child:
         return f"its process was killed by {name} ({signal.strsignal(-code)}){hint}"
 
 
-def _channel_on(source: int, sink: int) -> Channel:
-    """On copies of two descriptors. No program that this process starts inherits the copies."""
-    return Channel(os.fdopen(os.dup(source), "rb"), os.fdopen(os.dup(sink), "wb"))
-
-
-def connect_to_parent() -> Channel:
-    """Take the channel off the standard streams: an environment may print, or read its input."""
-    channel = _channel_on(0, 0 if POSIX else 1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    return channel
-
-
-def reply_of(work: Callable[[], bytes], who: str) -> bytes:
-    """The reply that `work` makes, or the error that it ended in, for the parent to raise."""
+@contextlib.contextmanager
+def within_limits(what: str, other_way: str) -> Iterator[None]:
+    """Explain a failure to start `what` that is due to one of the system's limits."""
     try:
-        return work()
-    except (InputError, RunError) as error:
-        return dumps(error)
-    except Exception as error:
-        return dumps(RunError(blame(error, f"{who} raised")))
+        yield
+    except OSError as error:
+        if error.errno not in LIMITS:
+            raise
+        ways = f"{other_way}, or {LIMITS[error.errno]}"
+        raise InputError(f"can't start {what}: {error.strerror}.\n{ways}.") from None
 
 
-def die_with_parent(parent: int, from_main_thread: bool) -> None:
-    """End even while stuck in a user's code, where the channel's end would go unseen."""
+def await_ends(
+    out_of_time: Mapping[SomeChild, Callable[[], bool]],
+    name: Callable[[list[SomeChild]], str],
+    allowance: str,
+) -> None:
+    """Wait for children that were told to end. However this ends, none of them is left."""
+    left, quiet_until = list(out_of_time), time.monotonic() + QUIET_SECONDS
+    _awaited.update(left)
+    try:
+        while left := [child for child in left if child.process.poll() is None]:
+            if late := [child for child in left if out_of_time[child]()]:
+                for child in late:
+                    child.kill()
+                notice(f"warning: killed {name(late)}, which did not end in time.")
+            elif time.monotonic() > quiet_until:
+                quiet_until = float("inf")
+                notice(f"waiting for {name(left)} to {allowance}. A second Ctrl-C kills them.")
+            time.sleep(0.002)
+    finally:
+        for child in out_of_time:
+            child.kill()
+            _awaited.discard(child)
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
-    # That thread needs the GIL, which C code may hold. The kernel doesn't, but it signals when
-    # the starting *thread* ends, so it serves only if that is the main one.
-    if sys.platform == "linux" and from_main_thread:
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+def kill_awaited() -> None:
+    """For an exit that can't wait. Any other child sees that its parent has gone, and follows."""
+    for child in list(_awaited):
+        child.signal_kill()

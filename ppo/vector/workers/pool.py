@@ -18,11 +18,12 @@ from numpy.typing import NDArray
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Actor, Info
 from ppo.utils.messages import dumps, dumps_by_value
+from ppo.utils.processes import within_limits
 from ppo.vector.buffer import Events, Flags, History, StepBuffer, buffer_bytes
 from ppo.vector.group import CrashError, EnvShard
 from ppo.vector.status import IDLE, Status
 from ppo.vector.stepper import BaseStepper, FinishStep, Seeds, agreed
-from ppo.vector.workers.process import WorkerProcess, close_workers, shared_file
+from ppo.vector.workers.process import WorkerProcess, close_workers, end_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
 from ppo.vector.workers.worker import Replayed, Request, Service, request
 
@@ -41,21 +42,28 @@ class WorkerPool(BaseStepper):
         shards = [replace(whole, envs=envs) for envs in slices]
         self._builds = [_pickled(request(Service.build, shard=shard)) for shard in shards]
         self._attributes: dict[str, Sequence[object]] = {}
-        self._files = files = shared_file(sizeof(Status) * workers), shared_file(0)
-        status_file, buffer_file = files
-        statuses = (Status * workers).from_buffer(mmap.mmap(status_file, 0))
+        self._files: list[int] = []
         self.processes: list[WorkerProcess] = []
-        self._finalize = weakref.finalize(self, close_workers, self.processes, files, os.getpid())
+        held = self.processes, self._files, os.getpid()
+        self._finalize = weakref.finalize(self, close_workers, *held)
         try:
-            for w, envs in enumerate(slices):
-                self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
-            self.env_info = info = agreed(self._exchange(self._builds))
-            os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, n))
-            self._shared = self.shared_buffer(buffer_file)
-            self._shared.masks[:] = True
+            with within_limits(f"{workers} workers", "Use fewer --workers"):
+                self._start(slices)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, slices: Sequence[slice]) -> None:
+        for size in (sizeof(Status) * self.workers, 0):
+            self._files.append(shared_file(size))
+        status_file, buffer_file = self._files
+        statuses = (Status * self.workers).from_buffer(mmap.mmap(status_file, 0))
+        for w, envs in enumerate(slices):
+            self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
+        self.env_info = info = agreed(self._exchange(self._builds))
+        os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, self.num_envs))
+        self._shared = self.shared_buffer(buffer_file)
+        self._shared.masks[:] = True
 
     def warm_up(self, module: str) -> None:
         self.settle()
@@ -192,7 +200,7 @@ class WorkerPool(BaseStepper):
                     with contextlib.suppress(EOFError):
                         worker.receive()
                 elif worker.status.phase != IDLE:
-                    worker.kill()
+                    end_workers([worker], are_hung=True)
             worker.status.stop = False
             if not worker.intact:
                 self._replace(worker.index)
@@ -200,9 +208,10 @@ class WorkerPool(BaseStepper):
     def _replace(self, w: int) -> Events:
         """Start a worker in place of a lost one. Its first states land in the shared row 0."""
         lost, s = self.processes[w], self.processes[w].envs
-        lost.kill()
-        lost.status.phase = IDLE
-        self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
+        end_workers([lost])
+        lost.status.phase, lost.status.stop = IDLE, False
+        with within_limits("a new worker", "Use fewer --workers"):
+            self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
         seeds = [self.whole.restart_seed(i, self.ticks) for i in range(s.start, s.stop)]
         self._ask(worker, self._builds[w])
         for name, values in self._attributes.items():

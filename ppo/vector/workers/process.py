@@ -3,18 +3,15 @@
 import contextlib
 import os
 import pickle
-import signal
+import socket
 import tempfile
 import threading
-import time
 from collections.abc import Sequence
-from multiprocessing.connection import wait
 from typing import Any
 
-from ppo.utils.processes import Child
+from ppo.utils.processes import Child, await_ends
 from ppo.vector.status import Status
-
-CLOSE_SECONDS = 3
+from ppo.vector.workers import ending
 
 
 class WorkerProcess(Child):
@@ -41,15 +38,33 @@ class WorkerProcess(Child):
         self.owes_reply, self.intact = False, True
         return pickle.loads(reply)
 
-    def kill(self) -> None:
-        """End the worker, and any process that its environments started."""
+    def hang_up(self) -> None:
+        """Tell it to end. This never blocks, and holds even if a forked child shares the socket."""
         self.intact = self.owes_reply = False
-        if self.socket >= 0:
-            self.socket = -1
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-            self.channel.close()
+        ours = socket.socket(fileno=self.socket)
+        with contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
+        ours.detach()
+        self.channel.close()
+        self.socket = -1
+
+
+def end_workers(workers: Sequence[WorkerProcess], are_hung: bool = False) -> None:
+    """Let workers close their environments, and then end whatever is left of them."""
+    countdowns = {
+        worker: ending.Countdown(worker.status, worker.process.pid, are_hung).is_over
+        for worker in workers
+        if worker.socket >= 0
+    }
+    for worker in countdowns:
+        worker.hang_up()
+    await_ends(countdowns, _name, f"close, for up to {ending.CLOSE_SECONDS:g} s each")
+
+
+def _name(workers: list[WorkerProcess]) -> str:
+    spans = [sorted({worker.envs.start, worker.envs.stop - 1}) for worker in workers]
+    plural = "s" * (sum(map(len, spans)) > 1)
+    return f"environment{plural} " + ", ".join(" to ".join(map(str, span)) for span in spans)
 
 
 def shared_file(size: int) -> int:
@@ -64,18 +79,8 @@ def shared_file(size: int) -> int:
 
 
 def close_workers(workers: list[WorkerProcess], files: Sequence[int], owner: int) -> None:
-    """Let idle workers close their environments, and then end them all."""
     for file in files:
         os.close(file)
-    if os.getpid() != owner:  # a forked child inherits this finalizer
-        return
-    deadline = time.monotonic() + CLOSE_SECONDS
-    idle = [worker for worker in workers if worker.intact and not worker.owes_reply]
-    try:
-        for worker in idle:
-            worker.dismiss()
-        for worker in idle:  # each closes its own end once its environments are closed
-            wait([worker.socket], max(0, deadline - time.monotonic()))
-    finally:
-        while workers:
-            workers.pop().kill()
+    ending_now, workers[:] = list(workers), []
+    if os.getpid() == owner:  # a forked child inherits this finalizer
+        end_workers(ending_now)

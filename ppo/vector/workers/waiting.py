@@ -10,7 +10,8 @@ from typing import Any
 from ppo.errors import notice
 from ppo.vector.group import CrashError
 from ppo.vector.status import BUILD, CALL, IDLE, RESET, STEP
-from ppo.vector.workers.process import WorkerProcess
+from ppo.vector.workers.ending import CLOSING
+from ppo.vector.workers.process import WorkerProcess, end_workers
 
 POLL_SECONDS = 0.1
 SILENCE_SECONDS = 20.0
@@ -46,7 +47,7 @@ class Watch:
             what = self._sentence("timed out")  # first, since the signal below may wake it
             process.send_signal(signal.SIGUSR1)  # it shows its stack
             time.sleep(0.1)
-            self.worker.kill()
+            end_workers([self.worker], are_hung=True)
             return WorkerLostError(f"{what}: no answer in {self.timeout:g} s (--step-timeout).")
         if self.seconds >= self.tell_at:
             self.tell_at *= 3
@@ -56,7 +57,7 @@ class Watch:
 
     def _sentence(self, verb: str) -> str:
         envs, status = self.worker.envs, self.worker.status
-        if (phase := status.phase) == IDLE:
+        if (phase := status.phase) in (IDLE, CLOSING):
             return f"the worker of environments {envs.start} to {envs.stop - 1} {verb}"
         after = f" after {self.moment(status.tick)}" if status.tick else ""
         when = {

@@ -18,14 +18,16 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypedDict
 import numpy as np
 
 from ppo.interfaces import Actor, Info
+from ppo.utils.child import connect_to_parent, end_group, reply_of, wind_up
+from ppo.utils.importing import exit_on_import
 from ppo.utils.machine import available_cores
-from ppo.utils.messages import dumps
-from ppo.utils.processes import connect_to_parent, die_with_parent, reply_of
+from ppo.utils.messages import Channel, dumps
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import Events, Flags, History, StepBuffer
 from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import IDLE, Status
 from ppo.vector.stepper import EnvInfo, Seeds
+from ppo.vector.workers.ending import CLOSING, end_with_parent, heed_countdown
 from ppo.vector.workers.spin_wait import SpinWait
 
 P = ParamSpec("P")
@@ -110,7 +112,10 @@ class Service:
 
     def answer(self, message: bytes) -> bytes:
         """The pickled result of a request. An info's values that can't be pickled go as text."""
-        asked: Request = pickle.loads(message)
+        try:
+            asked: Request = pickle.loads(message)
+        except SystemExit as error:
+            raise exit_on_import("the environment's module in a worker", error) from None
         self.command, self.events = asked["command"], Events()
         result = getattr(self, self.command)(**asked["kwargs"])
         with contextlib.suppress(Exception):
@@ -127,22 +132,34 @@ class Service:
 def main(
     parent: int, from_main_thread: bool, index: int, status_file: int, buffer_file: int
 ) -> None:
-    die_with_parent(parent, from_main_thread)
+    status = Status.from_buffer(mmap.mmap(status_file, 0), index * sizeof(Status))
+    heed_countdown(status)
+    end_with_parent(status, parent, from_main_thread)
     if hasattr(os, "SCHED_BATCH"):
         # Otherwise the first worker to be woken takes its parent's core, and the rest start late.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    # A scheduler signals every process of a job; the parent saves, and then ends its workers.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    status = Status.from_buffer(mmap.mmap(status_file, 0), index * sizeof(Status))
-    service, channel = Service(status, buffer_file), connect_to_parent()
-    spin_wait, poller = SpinWait(), select.poll()
+    service, channel = Service(status, buffer_file), connect_to_parent("use --workers 0")
+    try:
+        # One that stayed awake on its parent's core would hold the parent up.
+        _serve(service, channel, has_own_core=index < available_cores() - 1)
+    except KeyboardInterrupt:
+        if not status.stop:  # the environment's own
+            raise
+    finally:
+        status.phase = CLOSING
+        if hasattr(service, "group"):
+            service.group.close()
+    wind_up()
+    end_group()
+
+
+def _serve(service: Service, channel: Channel, has_own_core: bool) -> None:
+    """Answer requests until the parent hangs up or dies."""
+    spin_wait, poller, status = SpinWait(), select.poll(), service.status
     poller.register(channel.source, select.POLLIN)
-    # One that stayed awake on its parent's core would hold the parent up.
-    has_own_core = index < available_cores() - 1
     with contextlib.suppress(EOFError):
         while True:
             reply = reply_of(partial(service.answer, channel.receive()), "a worker")
@@ -150,6 +167,3 @@ def main(
             channel.send(reply)
             if service.command == "step" and has_own_core:
                 spin_wait.watch(poller)
-    if hasattr(service, "group"):
-        service.group.close()
-    channel.close()
