@@ -16,6 +16,8 @@ from ppo.errors import InputError, RunError, blame, notice
 from ppo.utils.messages import Channel, dumps
 from ppo.utils.processes import POSIX
 
+FILE = io.IOBase.__mro__[1]  # the concrete base of all files, which is far quicker to test for
+
 
 def connect_to_parent(way_to_terminal: str) -> Channel:
     """Take the channel off the standard streams: an environment may print, or read its input."""
@@ -52,7 +54,7 @@ def wind_up() -> None:
     """
     atexit._run_exitfuncs()  # noqa: SLF001 (there is no public way)
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, FILE)}
     for file in sorted((one for one in objects if type(one) in kinds), key=_layer):
         with contextlib.suppress(Exception):
             if file.writable():  # a thread may be stuck in a reader, holding its lock

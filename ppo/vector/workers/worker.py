@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import itertools
 import mmap
@@ -139,6 +140,7 @@ def main(
         # Otherwise the first worker to be woken takes its parent's core, and the rest start late.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # all so far is ours, and need not be searched for open files at the end
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     service, channel = Service(status, buffer_file), connect_to_parent("use --workers 0")
