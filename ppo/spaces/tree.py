@@ -24,7 +24,8 @@ def plain_space(
     """
     kinds = {cls.__name__ for cls in type(space).__mro__}
     if "Box" in kinds:
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        low = _true_low(space) if root == "observation" else space.low
+        return spaces.Box(low, space.high, space.shape, space.dtype)
     if "Discrete" in kinds:
         return spaces.Discrete(space.n, start=getattr(space, "start", 0), **dtype_keyword(space))
     if "MultiDiscrete" in kinds:
@@ -41,6 +42,14 @@ def plain_space(
         "of numbers.\nConvert it to a Box, Discrete, MultiDiscrete or MultiBinary space in a "
         "wrapper, and pass that with --wrapper."
     )
+
+
+def _true_low(box: Any) -> np.ndarray:
+    """For no bounds EnvPool gives C++'s `min()` and `max()`, but a float's `min()` is positive."""
+    if box.low.dtype.kind != "f":
+        return box.low
+    limits = np.finfo(box.low.dtype)
+    return np.where((box.low == limits.tiny) & (box.high == limits.max), limits.min, box.low)
 
 
 def dtype_keyword(space: spaces.Space | np.ndarray) -> dict[str, Any]:
@@ -71,6 +80,8 @@ def as_numbers(value: object, shape: tuple[int, ...], name: str) -> np.ndarray:
         return value
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # it may hold numbers, or rows of them, all the same
+            array = np.asarray(array.tolist())
     except (ValueError, TypeError, RuntimeError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":

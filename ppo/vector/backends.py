@@ -7,7 +7,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from ppo.errors import InputError, describe, missing_package, suggest
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.factory import ATARI_STEP_LIMIT, EnvFactory, is_atari
+from ppo.vector.build.atari import ATARI_STEP_LIMIT, is_atari
+from ppo.vector.build.factory import EnvFactory, is_list
 from ppo.vector.build.registry import find_env
 from ppo.vector.foreign import ForeignStepper
 
@@ -17,6 +18,8 @@ def make_backend(
 ) -> ForeignStepper:
     if factory.wrappers:
         raise InputError(f"--backend {backend} takes no --wrapper: use --backend subprocess.")
+    if is_list(factory.source):
+        raise InputError(f"--backend {backend} takes one id, not a list: use --backend subprocess.")
     make = _native if backend == "native" else _envpool
     try:
         return make(factory, num_envs, seed)
@@ -30,7 +33,7 @@ def _native(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignStep
         raise InputError(
             f"{factory.source} has no vector implementation of its own: use --backend subprocess."
         )
-    kwargs = dict(factory.kwargs)
+    kwargs = factory.arguments()
     limit = factory.max_episode_steps or spec.max_episode_steps
     if is_atari(spec):
         # As on the subprocess backend: whole scores, and the player presses fire.
@@ -47,7 +50,7 @@ def _envpool(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignSte
         import envpool
     except ImportError:
         raise missing_package("--backend envpool", "envpool") from None
-    kwargs = dict(factory.kwargs)
+    kwargs = factory.arguments()
     name = str(factory.source)
     if name.startswith("ALE/"):  # EnvPool drops the prefix, and has no sticky actions by default
         name = name.removeprefix("ALE/")

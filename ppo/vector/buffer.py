@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypedDict
 
@@ -23,8 +22,13 @@ Flags: TypeAlias = np.ndarray | None  # one for each environment, or None for th
 
 
 # What an episode began from: the latest seed and, unless this is that seed's first episode, the
-# states of the environment's own generators and of the global ones.
-Start = TypedDict("Start", {"seed": int | None, "own": list[object], "global": State}, total=False)
+# states of the environment's own generators and of the global ones. Where it has them, also the
+# states of the generators nested in its attributes, and of the wrappers that learn.
+Start = TypedDict(
+    "Start",
+    {"seed": int | None, "own": list[object], "global": State, "nested": State, "wrappers": State},
+    total=False,
+)
 
 
 class History(NamedTuple):
@@ -71,13 +75,6 @@ class Events:
     def step_info(self, i: int) -> Info:
         """The info of an environment's latest step, which may have ended an episode."""
         return self.step_infos.get(i, [{}])[-1]
-
-
-def numbers_in(info: object) -> Numbers:
-    if not info or not isinstance(info, Mapping):
-        return {}
-    numbers = {str(k): float(v) for k, v in info.items() if isinstance(v, NUMBER)}
-    return {key: value for key, value in numbers.items() if math.isfinite(value)}
 
 
 class StepBuffer:

@@ -4,20 +4,22 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, blame
-from ppo.interfaces import Info, Observation
+from ppo.interfaces import Info, Observation, State
 from ppo.spaces.tree import as_numbers
-from ppo.utils.nested import Nested, rows
-from ppo.vector.buffer import Ending, Flags, StepBuffer, numbers_in
+from ppo.utils.nested import Nested
+from ppo.vector.buffer import Ending, Flags, StepBuffer
+from ppo.vector.foreign_layers import InnerCopies, VectorMasks, item_of, vector_layers
+from ppo.vector.infos import numbers_in, row_of
 from ppo.vector.stepper import BaseStepper, Seeds, info_of
+from ppo.vector.wrapper_state import LearningWrappers
 
 # Bookkeeping that EnvPool and ALE put in every info.
-NOT_METRICS = frozenset({"env_id", "elapsed_step"})
+NOT_METRICS = frozenset({"env_id", "elapsed_step", "players/env_id"})
 ALL = slice(None)
 OUTCOMES = "rewards", "terminated flags", "truncated flags"
 
@@ -33,25 +35,27 @@ class ForeignStepper(BaseStepper):
             raise InputError("the vector environment must step all its copies: unset batch_size.")
         self.mode = autoreset_mode(envs)
         spaces = envs.single_observation_space, envs.single_action_space
-        self.env_info = info_of(envs, *spaces, time_limit)
-        self._resetting: list[int] = []  # those whose next step only resets them
-        self._masked = False
-        # Asking for a missing attribute would shut an AsyncVectorEnv down.
-        self._has_mask_method = hasattr(envs, "action_masks") or (
-            isinstance(envs.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
-            and all(self.call("has_wrapper_attr", ("action_masks",), {}))
+        self._copies, self._wrappers = InnerCopies(envs), LearningWrappers(vector_layers(envs))
+        self.env_info = info_of(envs, *spaces, time_limit)._replace(
+            wrappers_learn=bool(self._wrappers) or self._copies.learn,
+            raw_atari_frames=self._copies.give_raw_frames
+            and spaces[0].shape == envs.unwrapped.single_observation_space.shape,
         )
+        self._resetting: list[int] = []  # those whose next step only resets them
+        self.use_released_masks_only(False)
 
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
         with self._watching("in reset()"):
+            self._wrappers.rewind()
+            self._copies.rewind_wrappers()
             # EnvPool takes its seed when it is made, and warns of one given here.
             seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
             self._resetting = []
             self._write_state(obs, info, buffer, 0)
-        buffer.events.infos = {i: _row_of(info, i, self.num_envs) for i in range(self.num_envs)}
+        buffer.events.infos = {i: row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 
     def step(
         self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
@@ -75,7 +79,7 @@ class ForeignStepper(BaseStepper):
         ended = done.nonzero()[0].tolist()
         self._write_state(obs, info, buffer, t + 1)
         for i in range(n if infos else 0):
-            buffer.events.keep_info(i, _row_of(info, i, n))
+            buffer.events.keep_info(i, row_of(info, i, n))
         for i in ended:
             self._end_episode(i, info, buffer, t)
         if self.mode == AutoresetMode.NEXT_STEP:
@@ -93,7 +97,29 @@ class ForeignStepper(BaseStepper):
             return list(self._method("call")(name, *args, **kwargs))
 
     def set_attr(self, name: str, values: Sequence[object]) -> None:
-        self._method("set_attr")(name, list(values))
+        if self._copies.stepper:  # past ProcessVectorEnv's own method, which may warn
+            self._copies.stepper.set_attr(name, values)
+        else:
+            self._method("set_attr")(name, list(values))
+
+    def names_in_place_of(self, name: str) -> set[str] | None:
+        return self._copies.names_in_place_of(name)
+
+    def use_released_masks_only(self, only: bool) -> None:
+        self._masks, self._masked = VectorMasks(self.envs, self.env_info.actions, only), False
+
+    def wrapper_state(self) -> State:
+        with self._watching("in a wrapper's state_dict()"):
+            return {"copies": self._copies.wrapper_state(), "vector": self._wrappers.state()}
+
+    def load_wrapper_state(self, state: State) -> None:
+        with self._watching("in a wrapper's load_state_dict()"):
+            self._copies.load_wrapper_state(state["copies"])
+            self._wrappers.load(state["vector"])
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        self._copies.freeze_wrappers(frozen)
+        self._wrappers.freeze(frozen)
 
     def close(self) -> None:
         self.envs.close()
@@ -105,15 +131,19 @@ class ForeignStepper(BaseStepper):
 
     def _end_episode(self, i: int, info: Info, buffer: StepBuffer, t: int) -> None:
         if self.mode == AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
+            is_batched = isinstance(info, dict)  # and not a list, as from DictInfoToList
+            ended: Nested = info if is_batched else info[i]
+            if "final_obs" not in ended:
                 raise InputError("no info['final_obs'], which same-step autoreset needs,")
             leaves = self.env_info.observations.leaves
-            values = self.env_info.observations.convert(_item(info["final_obs"], i))
+            final = item_of(ended["final_obs"], i) if is_batched else ended["final_obs"]
+            values = self.env_info.observations.convert(final)
             last = [v.astype(leaf.dtype) for leaf, v in zip(leaves, values, strict=True)]
-            info = info.get("final_info", info)
+            last_info: Info = ended.get("final_info", ended)
+            row = row_of(last_info, i, self.num_envs) if is_batched else dict(last_info)
         else:
             last = [leaf[t + 1, i, ...].copy() for leaf in buffer.obs]
-        row = _row_of(info, i, self.num_envs)
+            row = row_of(info, i, self.num_envs)
         if i in buffer.events.step_infos:
             buffer.events.step_infos[i][-1] = row
         numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
@@ -131,23 +161,10 @@ class ForeignStepper(BaseStepper):
         leaves = self.env_info.observations.convert(obs, batch)
         for array, values in zip(buffer.obs, leaves, strict=True):
             array[row, envs] = values[envs]
-        if self.env_info.actions.mask_size and (masks := self._masks(info)) is not None:
+        if self.env_info.actions.mask_size and (masks := self._masks.read(info)) is not None:
             self._masked = True
             buffer.masks[row, envs] = masks[envs]
         buffer.events.masked = self._masked
-
-    def _masks(self, info: Info) -> np.ndarray | None:
-        convert, n = self.env_info.actions.convert_mask, self.num_envs
-        if hasattr(self.envs, "action_masks"):
-            return convert(self.envs.action_masks(), (n,))
-        if self._has_mask_method:
-            return np.stack([convert(mask) for mask in self.call("action_masks", (), {})])
-        if not isinstance(info, dict) or "action_mask" not in info:
-            return None
-        masks = np.ones((n, self.env_info.actions.mask_size), bool)
-        for i in np.flatnonzero(info.get("_action_mask", np.ones(n))).tolist():
-            masks[i] = convert(_item(info["action_mask"], i))
-        return masks
 
     @contextlib.contextmanager
     def _watching(self, when: str) -> Iterator[None]:
@@ -168,26 +185,3 @@ def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
     if envs.metadata is VectorEnv.metadata:
         return AutoresetMode.NEXT_STEP
     return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
-def _item(batch: Nested, i: int) -> Nested:
-    """One environment's part of a batch. In an info, a tuple is itself a batch."""
-    return batch[i] if isinstance(batch, tuple) else rows(batch, i)
-
-
-def _row_of(infos: Info | Sequence[Info], i: int, count: int) -> Info:
-    """One environment's info. `_key`, where present, says which environments have `key`."""
-    if not isinstance(infos, dict):
-        return dict(infos[i] or {})
-    row = {}
-    for key, values in infos.items():
-        is_flags = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_flags or key in ("final_obs", "final_info"):
-            continue
-        if f"_{key}" in infos and not infos[f"_{key}"][i]:
-            continue
-        if isinstance(values, dict):
-            row[key] = _row_of(values, i, count)
-        elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
-            row[key] = values[i].copy() if values.ndim > 1 else values[i]
-    return row

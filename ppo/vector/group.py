@@ -13,16 +13,21 @@ from ppo.errors import InputError, RunError, blame, describe, notice
 from ppo.interfaces import Info, Observation
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, numbers_in, own_info
+from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, own_info
+from ppo.vector.build.atari import gives_raw_frames
 from ppo.vector.build.factory import EnvFactory, layers, time_limit
 from ppo.vector.build.old_gym import five_values
-from ppo.vector.replay.env_copy import EnvCopy
+from ppo.vector.infos import numbers_in
+from ppo.vector.limits import check_rollout_size
+from ppo.vector.masks import MASK_KEYS, mask_in, mask_key
+from ppo.vector.replay.env_copy import MASK_SWITCH, EnvCopy
 from ppo.vector.status import BUILD, CALL, RESET, STEP, Status
-from ppo.vector.stepper import BaseStepper, Seeds, agreed, info_of
+from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds, agreed, info_of
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
 PLAIN_REWARDS = frozenset({float, int, np.float64, np.float32, np.int64})
+SINGULAR, PLURAL = MASK_KEYS
 
 
 class CrashError(RunError):
@@ -37,6 +42,7 @@ class EnvShard:
     envs: slice
     total: int
     seed: int | None
+    rollout_length: int | None = None  # that memory must have room for
 
     def restart_seed(self, env: int, tick: int) -> int:
         return derive_seed(self.seed, "restart", env, tick)
@@ -51,13 +57,14 @@ class EnvGroup(BaseStepper):
         self._everyone = list(range(self.num_envs))
         self.copies: list[EnvCopy] = []
         try:
-            for i in self._everyone:
+            self.copies.append(self._build(0))
+            first = _info_of(self.copies[0])
+            if shard.rollout_length:
+                check_rollout_size(first, shard.total, shard.rollout_length)
+            for i in self._everyone[1:]:
                 self.copies.append(self._build(i))
             self._refuse_shared_instances()
-            envs = [one.env for one in self.copies]
-            self.env_info = agreed(
-                [info_of(e, e.observation_space, e.action_space, time_limit(e)) for e in envs]
-            )
+            self.env_info = agreed([first, *map(_info_of, self.copies[1:])])
         except BaseException:
             self.close()
             raise
@@ -71,6 +78,8 @@ class EnvGroup(BaseStepper):
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
+        if not self._masked:  # a worker's buffer may hold some from before a MASK_SWITCH
+            buffer.masks[:] = True
         for i in self._chosen(only):
             buffer.events.infos[i] = own_info(self._begin_episode(i, buffer, 0, seeds[i], options))
         buffer.events.masked = self._masked
@@ -105,7 +114,7 @@ class EnvGroup(BaseStepper):
                     and obs.dtype is dtype
                     and obs.shape == shape
                     and type(reward) in PLAIN_REWARDS
-                    and "action_mask" not in info
+                    and not (info and (SINGULAR in info or PLURAL in info))
                 ):
                     rewards[i] = reward
                     observations[i] = obs
@@ -146,7 +155,7 @@ class EnvGroup(BaseStepper):
                 if infos:
                     buffer.events.infos[i] = own_info(first_info)
             buffer.events.endings.append(ending)
-        elif self._masked or (isinstance(info, dict) and "action_mask" in info):
+        elif self._masked or mask_key(info, self.copies[i].mask_keys):
             self._write_mask(i, info, buffer, t + 1)
 
     def _write_observation(self, obs: Observation, buffer: StepBuffer, row: int, i: int) -> None:
@@ -164,7 +173,7 @@ class EnvGroup(BaseStepper):
             with self._watching(i, CALL, "in action_masks()"):
                 mask = method()
         else:
-            mask = info.get("action_mask") if isinstance(info, dict) else None
+            mask = mask_in(info, self.copies[i].mask_keys)
         self._masked |= method is not None or mask is not None
         if self._masked:
             buffer.masks[row, i] = True if mask is None else actions.convert_mask(mask)
@@ -229,8 +238,9 @@ class EnvGroup(BaseStepper):
     def set_attr(self, name: str, values: Sequence[object]) -> None:
         for i, one in enumerate(self.copies):
             with self._watching(i, CALL, f"when {name} was set"):
-                one.env.set_wrapper_attr(name, values[i])
+                one.set_attr(name, values[i])
         self._attributes[name] = values
+        self._masked &= name != MASK_SWITCH
 
     def close(self) -> None:
         while self.copies:
@@ -243,9 +253,9 @@ class EnvGroup(BaseStepper):
         return self._everyone if only is None else only.nonzero()[0].tolist()
 
     def _build(self, i: int) -> EnvCopy:
-        seed = self.shard.seed
+        seed, factory = self.shard.seed, self.shard.factory.for_copy(self.first + i)
         with self._watching(i, BUILD, "while being built"):
-            return EnvCopy(self.shard.factory, seed if seed is None else seed + self.first + i)
+            return EnvCopy(factory, seed if seed is None else seed + self.first + i)
 
     def _refuse_shared_instances(self) -> None:
         distinct = {id(layers(one.env)[-1]) for one in self.copies}
@@ -270,7 +280,7 @@ class EnvGroup(BaseStepper):
         try:
             self.copies[i] = self._build(i)
             for name, values in self._attributes.items():
-                self.copies[i].env.set_wrapper_attr(name, values[i])
+                self.copies[i].set_attr(name, values[i])
             self._begin_episode(
                 i, buffer, t + 1, self.shard.restart_seed(self.first + i, self.ticks)
             )
@@ -293,3 +303,9 @@ class EnvGroup(BaseStepper):
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
         return CrashError(blame(error, f"environment {self.first + i} failed {when}:"))
+
+
+def _info_of(one: EnvCopy) -> EnvInfo:
+    env = one.env
+    info = info_of(env, env.observation_space, env.action_space, time_limit(env))
+    return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))

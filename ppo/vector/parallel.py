@@ -13,6 +13,7 @@ from ppo.vector.backends import make_backend
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.build.factory import EnvFactory
 from ppo.vector.foreign import ForeignStepper
+from ppo.vector.limits import check_rollout_fits
 from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each
 from ppo.vector.stepper import BaseStepper
 from ppo.vector.tracker import EpisodeTracker
@@ -22,8 +23,9 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     """`n` copies of an environment that step together. A finished one restarts in the same step.
 
     `env_name` is a registered id, `module:Id`, `module:Class`, `file.py:Class`, any callable that
-    makes an environment, or a Gymnasium vector environment, which then decides `n`. Environment i
-    is seeded with `seed + i`. The keywords mean what the flags of `ppo train` do.
+    makes an environment, a list of these with one for each copy, or a Gymnasium vector environment.
+    The last two decide `n`. Environment i is seeded with `seed + i`. The keywords mean what the
+    flags of `ppo train` do; `rollout_length` serves only to refuse early what memory can't hold.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         max_episode_steps: int | None = None,
         step_timeout: float | None = None,
         max_restarts: int = 0,
+        rollout_length: int | None = None,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
         making: Settings = {
@@ -59,13 +62,17 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
             self.stepper = ours or ForeignStepper(env_name)
         elif backend == "subprocess":
-            self.vector_env = ProcessVectorEnv(env_name, n, seed=seed, **making, **running)
+            self.vector_env = ProcessVectorEnv(
+                env_name, n, seed=seed, rollout_length=rollout_length, **making, **running
+            )
             self.stepper = self.vector_env.stepper
         else:
             _refuse(running, f"--backend {backend}")
             factory = EnvFactory(env_name, env_kwargs or {}, wrappers, max_episode_steps)
             self.stepper = make_backend(backend, factory, parse_argument("num_envs", n), seed)
             self.vector_env = self.stepper.envs
+        if rollout_length is not None:
+            check_rollout_fits(self.stepper, parse_argument("rollout_length", rollout_length))
         self.num_envs = self.stepper.num_envs
         self.ps = tuple(range(self.num_envs))
         self.observation_space = self.stepper.env_info.observations.space
@@ -96,13 +103,13 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         finish, state = self.tracker.pending.take(), self._before
         buffer = self.stepper.next_buffer(state.states, 1)
         finish(buffer, 0)
-        self.tracker.state = state.after_step(buffer)
+        self.tracker.put_back(state.after_step(buffer))
         obs = self.stepper.env_info.observations.nest([array[1] for array in buffer.obs])
         return obs, buffer.rewards[0], buffer.dones[0], self._infos(buffer)
 
     def action_masks(self) -> np.ndarray | None:
         """The (n, choices) masks for the latest observations, or None if there are none."""
-        self.tracker.state = state = self.tracker.take()
+        self.tracker.put_back(state := self.tracker.take())
         return state.states[-1].copy() if state.masked else None
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:

@@ -1,6 +1,7 @@
 """A Gymnasium vector environment on worker processes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.utils.machine import available_cores
 from ppo.utils.processes import POSIX
 from ppo.vector.buffer import StepBuffer
-from ppo.vector.build.factory import EnvFactory
+from ppo.vector.build.arguments import collectors
+from ppo.vector.build.factory import EnvFactory, is_list
 from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import Status
 from ppo.vector.stepper import BaseStepper, FinishStep, Seeds
@@ -44,6 +46,8 @@ class ProcessVectorEnv(VectorEnv):
 
     `workers` defaults to one a core, and 0 steps in this process. `seed` serves only what the
     environments draw from global generators while being built; episodes are seeded by `reset`.
+    `env` may be a list with one for each copy, which then decides `num_envs`. Given
+    `rollout_length`, rollouts too large for memory are refused once a first copy is built.
     """
 
     def __init__(
@@ -58,8 +62,13 @@ class ProcessVectorEnv(VectorEnv):
         step_timeout: float | None = None,
         max_restarts: int = 0,
         seed: int | None = None,
+        rollout_length: int | None = None,
     ) -> None:
-        self.num_envs = n = parse_argument("num_envs", num_envs)
+        if is_list(env) and not env:
+            raise InputError("the list of environments is empty: give one for each copy.")
+        self.num_envs = n = parse_argument("num_envs", len(env) if is_list(env) else num_envs)
+        if rollout_length is not None:
+            rollout_length = parse_argument("rollout_length", rollout_length)
         factory = EnvFactory(
             env,
             dict(env_kwargs or {}),
@@ -67,7 +76,9 @@ class ProcessVectorEnv(VectorEnv):
             parse_argument("max_episode_steps", max_episode_steps),
         )
         self.stepper = _make_stepper(
-            EnvShard(factory.portable(), slice(0, n), n, parse_argument("seed", seed)),
+            EnvShard(
+                factory.portable(), slice(0, n), n, parse_argument("seed", seed), rollout_length
+            ),
             parse_argument("workers", workers),
             parse_argument("step_timeout", step_timeout),
             parse_argument("max_restarts", max_restarts),
@@ -117,7 +128,9 @@ class ProcessVectorEnv(VectorEnv):
         return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
-        self.stepper.set_attr(name, one_each(values, self.num_envs))
+        each = one_each(values, self.num_envs)
+        self.stepper.warn_if_missing(name)
+        self.stepper.set_attr(name, each)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -183,4 +196,5 @@ def _make_stepper(
         return WorkerPool(whole, workers, step_timeout, max_restarts)
     if step_timeout:
         raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")
-    return EnvGroup(whole, Status(max_restarts=max_restarts))
+    factory = replace(whole.factory, shared=collectors(whole.factory.kwargs))
+    return EnvGroup(replace(whole, factory=factory), Status(max_restarts=max_restarts))

@@ -9,13 +9,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ppo.errors import InputError, RunError
-from ppo.interfaces import Action, Actor, Info, Stepper
+from ppo.errors import InputError, RunError, notice, suggest
+from ppo.interfaces import Action, Actor, Info, State, Stepper
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import outline
 from ppo.vector.buffer import Flags, History, StepBuffer, array_specs, padded_bytes
 from ppo.vector.flaws import first_flaw
+from ppo.vector.replay.env_copy import MASK_SWITCH, OURS
 
 Seeds: TypeAlias = Sequence[int | None]
 FinishStep: TypeAlias = Callable[[StepBuffer, int], None]  # waits for a step, and writes it at t
@@ -29,6 +30,8 @@ class EnvInfo(NamedTuple):
     metadata: Info
     render_mode: str | None
     time_limit: int | None
+    wrappers_learn: bool = False  # whether `wrapper_state` has anything to give
+    raw_atari_frames: bool = False  # single screens, neither shrunk nor stacked
 
 
 def info_of(
@@ -39,7 +42,7 @@ def info_of(
 
 
 def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
-    """The first copy's, once it is clear that the others have the same spaces."""
+    """What holds for all the copies, once it is clear that they have the same spaces."""
     first = infos[0]
     for other in infos[1:]:
         for ours, theirs, bounds in (
@@ -51,7 +54,12 @@ def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
                     f"the copies of the environment differ: one has {ours} and another {theirs}.\n"
                     "Give them all the same spaces."
                 )
-    return first
+    limits = [info.time_limit for info in infos if info.time_limit is not None]
+    return first._replace(
+        time_limit=max(limits) if len(limits) == len(infos) else None,
+        wrappers_learn=any(info.wrappers_learn for info in infos),
+        raw_atari_frames=any(info.raw_atari_frames for info in infos),
+    )
 
 
 class BaseStepper(Stepper[StepBuffer]):
@@ -63,6 +71,7 @@ class BaseStepper(Stepper[StepBuffer]):
     workers = 0
     can_pause = True  # whether a step heeds `only`
     ticks = 0  # the steps that each environment has taken
+    _names_checked: frozenset[str] = frozenset()
 
     def begin_step(self, actions: np.ndarray, infos: bool, only: Flags) -> FinishStep:
         """Start a step, and return the function that waits for it."""
@@ -80,6 +89,35 @@ class BaseStepper(Stepper[StepBuffer]):
 
     def settle(self) -> None:
         """Wait until no earlier command is under way."""
+
+    def use_released_masks_only(self, only: bool) -> None:
+        self.set_attr(MASK_SWITCH, [only] * self.num_envs)
+
+    def wrapper_state(self) -> State:
+        """What wrappers have learned: those of each of the `copies`, and the `vector` ones."""
+        return {"copies": self.call(f"{OURS}wrapper_state", (), {}), "vector": {}}
+
+    def load_wrapper_state(self, state: State) -> None:
+        self.set_attr(f"{OURS}load_wrapper_state", state["copies"])
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        self.set_attr(f"{OURS}freeze_wrappers", [frozen] * self.num_envs)
+
+    def names_in_place_of(self, name: str) -> set[str] | None:
+        """The attributes that the environments have, if none of them has `name`."""
+        each = self.call(f"{OURS}names_in_place_of", (name,), {})
+        return None if None in each else set().union(*each)
+
+    def warn_if_missing(self, name: str) -> None:
+        """Before a user sets an attribute. It may be meant to be new, so this is no error."""
+        if name in self._names_checked:
+            return
+        self._names_checked |= {name}
+        if (others := self.names_in_place_of(name)) is not None:
+            notice(
+                f"warning: the environments have no attribute {name!r}, so set_attr() creates it."
+                + suggest(name, sorted(others))
+            )
 
     def new_buffer(self, length: int) -> StepBuffer:
         info = self.env_info

@@ -1,8 +1,11 @@
 """What lasts in a set of environments from one rollout to the next, and through a resume."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
-from ppo.errors import InputError, notice
+from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import State
 from ppo.utils.plain import can_pack
 from ppo.utils.seeds import derive_seed
@@ -16,10 +19,27 @@ class EpisodeTracker:
     def __init__(self, stepper: BaseStepper, seed: int | None) -> None:
         self._stepper = stepper
         # None before the first reset, and whenever an error has left the episodes unknown.
-        self.state: EpisodeState | None = None
+        self._state: EpisodeState | None = None
+        self._wrappers: State | None = None  # as they were when `state` was last set
+        self._has_warned = False
         self.pending = PendingStep()
         self.attributes: dict[str, list[object]] = {}  # those that were set, for each copy
         self.reseed(seed)
+
+    @property
+    def state(self) -> EpisodeState | None:
+        return self._state
+
+    @state.setter
+    def state(self, state: EpisodeState | None) -> None:
+        # The environments have just answered. By the time of a snapshot they may have crashed.
+        if state is not None and self._stepper.env_info.wrappers_learn:
+            self._wrappers = self._stepper.wrapper_state()
+        self._state = state
+
+    def put_back(self, state: EpisodeState) -> None:
+        """Set `state` after a single step, where asking the wrappers would double its cost."""
+        self._state = state
 
     def reseed(self, seed: int | None) -> None:
         """Seed the next reset, and the noise from which actions are sampled."""
@@ -34,8 +54,9 @@ class EpisodeTracker:
         self.abandon()
         buffer = self._stepper.new_buffer(1)
         self._stepper.reset(buffer, seeds)
-        self.first_seed, self.state = None, EpisodeState.at_start(buffer, self._stepper.ticks)
-        return self.state
+        state = EpisodeState.at_start(buffer, self._stepper.ticks)
+        self.first_seed, self.state = None, state
+        return state
 
     def take(self, reset: bool = False) -> EpisodeState:
         """The episodes in progress. Whoever takes them sets `state` once stepping succeeds."""
@@ -50,18 +71,50 @@ class EpisodeTracker:
 
     def set_attr(self, name: str, values: list[object]) -> None:
         self.refuse_while_stepping()
-        self._stepper.set_attr(name, values)
-        self.attributes[name] = values
+        self._stepper.warn_if_missing(name)
+        self._set_attr(name, values)
+
+    def use_released_masks_only(self, only: bool = True) -> None:
+        """Find masks only where the first release did, for a policy that learned without others.
+
+        Call it before `restore` or the first rollout: it gives up any episodes in progress.
+        """
+        self.abandon()
+        self._stepper.use_released_masks_only(only)
+
+    def load_wrapper_state(self, state: State | None) -> None:
+        """Give the wrappers a snapshot's "wrappers", and freeze them. None changes nothing."""
+        if state is not None:
+            self._load_wrappers(state)
+            self.freeze_wrappers(True)
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        if self._stepper.env_info.wrappers_learn:
+            self._stepper.freeze_wrappers(frozen)
+
+    @contextlib.contextmanager
+    def frozen_wrappers(self) -> Iterator[None]:
+        """Wrappers learn nothing from the steps taken inside."""
+        self.freeze_wrappers(True)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(RunError):  # the first error says why they can't answer
+                self.freeze_wrappers(False)
+            raise
+        self.freeze_wrappers(False)
 
     def storable_attributes(self) -> State:
         return {name: values for name, values in self.attributes.items() if can_pack(values)}
 
     def snapshot(self) -> State:
         """Plain data that later steps leave alone. It asks nothing of the environments."""
+        self._warn_of_unsaved_wrappers()
         return {
             "carry": self.state and self.state.as_plain(),  # the key is in stored checkpoints
             "noise": self.noise.bit_generator.state,
             "attributes": self.storable_attributes(),
+            "wrappers": self._wrappers,
         }
 
     def restore(self, snapshot: State, seed: int, replay: bool) -> None:
@@ -69,14 +122,15 @@ class EpisodeTracker:
         stepper, n = self._stepper, self._stepper.num_envs
         self.noise.bit_generator.state = snapshot["noise"]
         for name, values in snapshot["attributes"].items():
-            self.set_attr(name, list(values) if len(values) == n else [values[0]] * n)
+            self._set_attr(name, list(values) if len(values) == n else [values[0]] * n)
         if snapshot["carry"] is None:
-            return
+            return self._load_wrappers(snapshot.get("wrappers"))
         state, buffer = EpisodeState.from_plain(snapshot["carry"]), stepper.new_buffer(1)
         lost = np.ones(n, bool)
         if replay and len(state.histories) == n:
             scores = stepper.replay(buffer, state.histories)
             lost = ~np.array([_reached(state, buffer, i, score) for i, score in enumerate(scores)])
+        self._load_wrappers(snapshot.get("wrappers"))  # after a replay, from which they also learn
         stepper.ticks = state.ticks
         if lost.any():
             notice(
@@ -88,6 +142,40 @@ class EpisodeTracker:
             fresh = EpisodeState.at_start(buffer, state.ticks)
             state = fresh if lost.all() else state.restarted(lost, fresh)
         self.first_seed, self.state = None, state
+
+    def _set_attr(self, name: str, values: list[object]) -> None:
+        self._stepper.set_attr(name, values)
+        self.attributes[name] = values
+
+    def _load_wrappers(self, state: State | None) -> None:
+        """Copy i gets the state of copy i, counting round again where there are more of them."""
+        if state is None:
+            return
+        stepper, saved = self._stepper, state["copies"]
+        if stepper.env_info.wrappers_learn:
+            copies = [saved[i % len(saved)] for i in range(stepper.num_envs)]
+            stepper.load_wrapper_state(state | {"copies": copies})
+            self._wrappers = stepper.wrapper_state()
+        if unused := _wrapper_names(state, True) - _wrapper_names(self._wrappers, True):
+            notice(
+                f"warning: the run kept the statistics of {', '.join(sorted(unused))}, but these "
+                "environments have no such wrapper to take them. Give them the run's wrappers."
+            )
+
+    def _warn_of_unsaved_wrappers(self) -> None:
+        if not self._has_warned and (names := _wrapper_names(self._wrappers, False)):
+            self._has_warned = True
+            notice(
+                f"warning: what {', '.join(sorted(names))} learns can't be kept with the run.\n"
+                "A state_dict() must hold only plain data, arrays and tensors. In place of an "
+                "AsyncVectorEnv, pass its list of functions."
+            )
+
+
+def _wrapper_names(state: State | None, saved: bool) -> set[str]:
+    """Those whose state is there, or those whose state could not be saved."""
+    parts = [] if state is None else [state["vector"], *state["copies"]]
+    return {name for part in parts for name, kept in part.items() if (kept is not None) == saved}
 
 
 def _reached(state: EpisodeState, buffer: StepBuffer, i: int, score: float | None) -> bool:

@@ -1,7 +1,6 @@
 """Everything needed to make one environment, in a form that can travel to a worker."""
 
 import contextlib
-import importlib.util
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,22 +13,28 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ppo.errors import InputError, missing_package, suggest
 from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, absolute_name, accepts, split_name
+from ppo.vector.build.arguments import own_data
+from ppo.vector.build.atari import is_atari, make_atari, with_ranges
 from ppo.vector.build.old_gym import OldGymEnv, is_modern
 from ppo.vector.build.registry import find_env, find_wrapper
-
-ATARI_STEP_LIMIT = 27_000  # ALE's 108,000 frames, four to a step
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    source: EnvSource
+    source: EnvSource  # or a list, with one for each copy
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[UserCode] = ()
     max_episode_steps: int | None = None
+    shared: frozenset[str] = frozenset()  # the arguments that no copy gets its own of
+
+    def for_copy(self, i: int) -> "EnvFactory":
+        return replace(self, source=self.source[i]) if is_list(self.source) else self
 
     def portable(self) -> "EnvFactory":
         """The same factory, checked, and independent of this process's registry."""
-        found = find_env(self.source)
+        found = (
+            list(map(_portable, self.source)) if is_list(self.source) else _portable(self.source)
+        )
         for wrapper in self.wrappers:
             find_wrapper(wrapper)
         if PLACEHOLDER in repr(self.kwargs):
@@ -37,9 +42,12 @@ class EnvFactory:
                 f"this run's env_kwargs held Python objects, which are not saved: {self.kwargs}.\n"
                 "Pass them again as `env_kwargs`."
             )
-        # A worker imports a file itself, since the classes in it may not pickle by reference.
-        in_file = isinstance(self.source, str) and split_name(self.source)[0]
-        return replace(self, source=absolute_name(self.source) if in_file else found)
+        return replace(self, source=found)
+
+    def arguments(self) -> dict[str, Any]:
+        """`kwargs`, for one copy to keep and change."""
+        shared = {name: self.kwargs[name] for name in self.shared}
+        return own_data({k: v for k, v in self.kwargs.items() if k not in shared}) | shared
 
     def build(self) -> gym.Env:
         source = find_env(self.source)
@@ -58,30 +66,19 @@ class EnvFactory:
         return env
 
     def _from_spec(self, spec: EnvSpec) -> gym.Env:
-        if is_atari(spec) and self.kwargs.get("obs_type") != "ram":
-            return self._atari(spec)
+        kwargs = with_ranges(spec, self.arguments())
+        if is_atari(spec) and kwargs.get("obs_type") != "ram":
+            return make_atari(spec, kwargs, self.max_episode_steps)
         creator = _creator(spec)
         if isinstance(creator, type) and not is_modern(creator):
             spec = replace(spec, entry_point=lambda **kwargs: _modernize(creator(**kwargs)))
         # The checker would warn about the loose habits that are handled when stepping, and the
         # wrapper that enforces a first reset would only cost time.
         spec = replace(spec, order_enforce=False)
-        return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **self.kwargs)
-
-    def _atari(self, spec: EnvSpec) -> gym.Env:
-        if not importlib.util.find_spec("cv2"):
-            raise missing_package("Atari preprocessing", "opencv-python-headless")
-        # The wrapper skips frames itself, to take the maximum of the last two. It also reads the
-        # screen itself, so the game need not color every frame.
-        kwargs = {"obs_type": "grayscale", **self.kwargs}
-        skip = kwargs.pop("frameskip", 4)
-        env = gym.make(spec, disable_env_checker=True, frameskip=1, **kwargs)
-        env = gym.wrappers.AtariPreprocessing(env, frame_skip=skip)
-        env = gym.wrappers.FrameStackObservation(env, 4)
-        return gym.wrappers.TimeLimit(env, self.max_episode_steps or ATARI_STEP_LIMIT * 4 // skip)
+        return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
 
     def _call(self, creator: Callable[..., object]) -> gym.Env:
-        env = _modernize(creator(**self.kwargs))
+        env = _modernize(creator(**self.arguments()))
         if self.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
         return env
@@ -89,7 +86,7 @@ class EnvFactory:
     def render_modes(self) -> Sequence[str] | None:
         """The modes that the environment declares, or None if it takes no `render_mode`."""
         try:
-            creator = _creator(find_env(self.source))
+            creator = _creator(find_env(self.for_copy(0).source))
         except (gym.error.DependencyNotInstalled, ImportError):
             return ()  # building it will say what to install
         if not accepts(creator, "render_mode"):
@@ -99,7 +96,7 @@ class EnvFactory:
 
     def holds(self, env: gym.Env) -> bool:
         """Whether the source is a function that keeps `env`, and so would give it to every copy."""
-        function = find_env(self.source)
+        function = None if is_list(self.source) else find_env(self.source)
         if not inspect.isfunction(function):
             return False
         with contextlib.suppress(ValueError):  # a closure's variable may be unset
@@ -110,8 +107,9 @@ class EnvFactory:
         return False
 
 
-def is_atari(spec: EnvSpec) -> bool:
-    return spec.namespace == "ALE"
+def is_list(source: EnvSource) -> bool:
+    """Whether `source` names an environment for each copy."""
+    return isinstance(source, list | tuple)
 
 
 def layers(env: gym.Env) -> list[gym.Env]:
@@ -119,10 +117,20 @@ def layers(env: gym.Env) -> list[gym.Env]:
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | OldGymEnv) else [env]
 
 
+def attribute_names(env: gym.Env) -> set[str]:
+    return {name for layer in layers(env) for name in dir(layer)}
+
+
 def time_limit(env: gym.Env) -> int | None:
     # Gymnasium shows a wrapper's limit only through a spec, which a user's class lacks.
     wrappers = [layer for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
     return min((wrapper._max_episode_steps for wrapper in wrappers), default=None)  # noqa: SLF001
+
+
+def _portable(source: EnvSource) -> EnvSource:
+    found = find_env(source)
+    # A worker imports a file itself, since the classes in it may not pickle by reference.
+    return absolute_name(source) if isinstance(source, str) and split_name(source)[0] else found
 
 
 def _creator(source: EnvSource) -> UserCode:

@@ -1,5 +1,6 @@
 """Gym's interface before 0.26: `seed()`, a bare observation from `reset()`, four step values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -31,11 +32,27 @@ def five_values(result: object) -> Step:
     return obs, reward, done and not cut, cut, info
 
 
-def two_values(result: object) -> tuple[Observation, Info]:
-    """What `reset()` returned, in today's form."""
+def two_values(result: Observation, space: gym.Space) -> tuple[Observation, Info]:
+    """What `reset()` returned, in today's form. `space` tells an info from half an observation."""
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None):
-        return result
+        is_bare = result[1] and _has_form(result, space) and not _has_form(result[0], space)
+        if not is_bare:
+            return result
     return result, {}
+
+
+def _has_form(value: object, space: gym.Space) -> bool:
+    """Whether `value` is nested as `space` is."""
+    parts = getattr(space, "spaces", None)  # not by class, since it may be old Gym's
+    if isinstance(parts, Mapping):
+        return isinstance(value, Mapping) and all(
+            key in value and _has_form(value[key], part) for key, part in parts.items()
+        )
+    if isinstance(parts, tuple | list):
+        if not isinstance(value, tuple | list) or len(value) != len(parts):
+            return False
+        return all(map(_has_form, value, parts))
+    return not isinstance(value, Mapping)
 
 
 class OldGymEnv(gym.Env):
@@ -61,7 +78,7 @@ class OldGymEnv(gym.Env):
                 self.env.seed(seed)
             elif isinstance(self.env, gym.Env):
                 gym.Env.reset(self.env, seed=seed)
-        return two_values(self.env.reset(**passed))
+        return two_values(self.env.reset(**passed), self.observation_space)
 
     def step(self, action: Action) -> Step:
         return five_values(self.env.step(action))

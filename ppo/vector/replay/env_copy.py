@@ -7,12 +7,26 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ppo.interfaces import Action, Info, Observation
+from ppo.interfaces import Action, Info, Observation, State
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import Start
-from ppo.vector.build.factory import EnvFactory, layers
+from ppo.vector.build.factory import EnvFactory, attribute_names, layers
 from ppo.vector.build.old_gym import two_values
-from ppo.vector.replay.randomness import PrivateGlobals, generator_slots, get_state, set_state
+from ppo.vector.masks import MASK_KEYS, MASK_METHOD, RELEASED_MASK_KEYS
+from ppo.vector.replay.randomness import (
+    PrivateGlobals,
+    follow,
+    generator_slots,
+    get_state,
+    nested_generators,
+    set_state,
+)
+from ppo.vector.wrapper_state import LearningWrappers
+
+# In `call` and `set_attr`, a name with this prefix is that of a method of the copy itself, and not
+# of its environment. So these commands travel to workers, and are repeated for a rebuilt copy.
+OURS = "ppo:"
+MASK_SWITCH = f"{OURS}use_released_masks_only"
 
 
 class EnvCopy:
@@ -20,7 +34,13 @@ class EnvCopy:
         self._globals = PrivateGlobals(derive_seed(seed, "build"))
         self.env: gym.Env = self._globals.call(factory.build)
         self._slots = generator_slots(self.env)
+        self._nested = nested_generators(self.env)
+        self._space = self.env.observation_space
         self._seed: int | None = None
+        self._is_new = True
+        self.wrappers = LearningWrappers(layers(self.env))
+        self.learns = bool(self.wrappers)
+        self.mask_keys: Sequence[str] = MASK_KEYS
         self.step: Callable[[Action], Any] = self._step_with_globals
         self.action_masks: Callable[[], object] | None = None
 
@@ -34,16 +54,24 @@ class EnvCopy:
         else:
             self._seed_everything(seed)
             start = {"seed": seed}
-        obs, info = two_values(self._globals.call(self.env.reset, seed=seed, options=options))
+        if self._nested:
+            start["nested"] = {name: get_state(g) for name, g in follow(self.env, self._nested)}
+        if self.learns:
+            self.wrappers.rewind()
+            start["wrappers"] = self.wrappers.state()
+        result = self._globals.call(self.env.reset, seed=seed, options=options)
+        obs, info = two_values(result, self._space)
         if seed is not None or self._seed is None:
-            self._inspect()
+            self._inspect(thoroughly=seed is not None or self._is_new)
         return obs, info, None if options else start
 
     def replay(self, start: Start) -> tuple[Observation, Info]:
         """Begin the same episode as the `reset` that returned `start`."""
         # The seeded reset comes first in any case: many generators exist only after it.
+        self._restore_inner_state(start)
         obs, info, _ = self.reset(start["seed"])
         if "own" in start:
+            self._restore_inner_state(start)
             for slot, state in zip(self._slots, start["own"], strict=True):
                 set_state(getattr(*slot), state)
             self._globals.restore(start["global"])
@@ -51,8 +79,38 @@ class EnvCopy:
         return obs, info
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if name.startswith(OURS):
+            return getattr(self, name.removeprefix(OURS))(*args)
         attribute = self.env.get_wrapper_attr(name)
         return self._globals.call(attribute, *args, **kwargs) if callable(attribute) else attribute
+
+    def set_attr(self, name: str, value: object) -> None:
+        if name.startswith(OURS):
+            self.call(name, [value], {})
+        else:
+            self.env.set_wrapper_attr(name, value)
+
+    def names_in_place_of(self, name: str) -> set[str] | None:
+        return None if self.env.has_wrapper_attr(name) else attribute_names(self.env)
+
+    def use_released_masks_only(self, only: bool) -> None:
+        self.mask_keys = RELEASED_MASK_KEYS if only else MASK_KEYS
+
+    def wrapper_state(self) -> State:
+        return self.wrappers.state()
+
+    def load_wrapper_state(self, state: State) -> None:
+        self.wrappers.load(state)
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        self.wrappers.freeze(frozen)
+
+    def _restore_inner_state(self, start: Start) -> None:
+        saved = start.get("nested", {})
+        for name, generator in follow(self.env, self._nested):
+            if name in saved:
+                set_state(generator, saved[name])
+        self.wrappers.load(start.get("wrappers", {}))
 
     def _step_with_globals(self, action: Action) -> object:
         if not self._globals.streams:  # it uses none, so later steps can go straight to it
@@ -72,7 +130,9 @@ class EnvCopy:
             if isinstance(space, gym.Space):
                 space.seed(derive_seed(seed, name))
 
-    def _inspect(self) -> None:
+    def _inspect(self, thoroughly: bool) -> None:
         self._slots = generator_slots(self.env)
-        if self.env.has_wrapper_attr("action_masks"):
-            self.action_masks = partial(self.call, "action_masks", (), {})
+        if thoroughly:
+            self._nested, self._is_new = nested_generators(self.env), False
+        if self.env.has_wrapper_attr(MASK_METHOD):
+            self.action_masks = partial(self.call, MASK_METHOD, (), {})

@@ -1,19 +1,29 @@
 """The random state that an environment draws on: its own generators, and the global ones."""
 
+import contextlib
+import itertools
+import logging
 import random
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
+from ppo.utils.nested import KeyPath
 from ppo.utils.seeds import derive_seed
 from ppo.vector.build.factory import layers
 
 # Swapping generators costs more than a CartPole step, so it stops for those that a copy has not
 # touched in this many calls.
 PROBATION_CALLS = 64
+# The search for nested generators takes the nearest objects first, and stops after so many.
+MAX_HOLDERS, MAX_ITEMS = 1000, 100
+CONTAINERS = dict, list, tuple
+ATOMS = frozenset({bool, int, float, str, type(None), np.ndarray})
+NOT_STATE = type, types.ModuleType, types.FunctionType, logging.Logger
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 T = TypeVar("T")
@@ -45,6 +55,48 @@ def generator_slots(env: gym.Env) -> list[tuple[object, str]]:
         for name, value in getattr(holder, "__dict__", {}).items()
         if isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
     ]
+
+
+def nested_generators(env: gym.Env) -> dict[str, KeyPath]:
+    """The paths from `layers(env)` to the generators that lie deeper, by names fit for a file."""
+    roots = layers(env)
+    # The global generators are `PrivateGlobals`' business.
+    known = [np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
+    known += [getattr(*slot) for slot in generator_slots(env)]
+    seen, found = set(map(id, [*known, *roots])), {}
+    # Counted from the inside, so that a wrapper more or less changes few names.
+    queue: list[tuple[KeyPath, object]] = [((-1 - i,), x) for i, x in enumerate(reversed(roots))]
+    for path, holder in itertools.islice(queue, MAX_HOLDERS):  # it grows meanwhile
+        for key, value in _parts(holder):
+            if type(value) in ATOMS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if not issubclass(type(value), Generator):
+                queue.append(((*path, key), value))
+            elif not isinstance(value, random.SystemRandom):
+                found["/".join(map(str, (*path, key)))] = (*path, key)
+    return found
+
+
+def follow(env: gym.Env, paths: Mapping[str, KeyPath]) -> Iterator[tuple[str, Generator]]:
+    """The generators that are at these paths now: a reset may replace one, or its holder."""
+    for name, path in paths.items():
+        value: Any = layers(env)
+        with contextlib.suppress(LookupError, TypeError):
+            for key in path:
+                value = (value if isinstance(value, CONTAINERS) else vars(value))[key]
+            if isinstance(value, Generator):
+                yield name, value
+
+
+def _parts(holder: Any) -> Iterable[tuple[object, object]]:
+    kind = type(holder)  # a proxy may run code, or fail, when asked anything itself
+    if issubclass(kind, CONTAINERS):
+        pairs = holder.items() if issubclass(kind, dict) else enumerate(holder)
+        return itertools.islice(pairs, MAX_ITEMS)
+    if not kind.__dictoffset__ or issubclass(kind, NOT_STATE):
+        return ()
+    return vars(holder).items()
 
 
 class _NumpyStream:
@@ -117,11 +169,13 @@ class PrivateGlobals:
         self._calls = 0
         self._fresh: dict[str, np.ndarray] = {}
         self.seed(seed)
+        self._is_seeded = False  # by a reset, which a replay repeats
 
     def seed(self, seed: int | None) -> None:
         self._note_use()
         self.streams = {name: STREAMS[name](derive_seed(seed, name)) for name in self.streams}
-        self._fresh = self.state()
+        self._fresh = {name: stream.get() for name, stream in self.streams.items()}
+        self._is_seeded = True
 
     def call(self, function: Callable[..., T], *args: object, **kwargs: object) -> T:
         if not self.streams:
@@ -137,7 +191,11 @@ class PrivateGlobals:
                 self.streams = {k: v for k, v in self.streams.items() if k in self._used}
 
     def state(self) -> dict[str, np.ndarray]:
-        return {name: stream.get() for name, stream in self.streams.items()}
+        """It leaves out what seeding again gives: 15 kB an episode, for most environments."""
+        states = {name: stream.get() for name, stream in self.streams.items()}
+        if not self._is_seeded:
+            return states
+        return {k: v for k, v in states.items() if k in self._used or self._differs(k, v)}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         for name in state.keys() & self.streams.keys():
@@ -148,6 +206,9 @@ class PrivateGlobals:
             stream.swap()
 
     def _note_use(self) -> None:
-        for name in self._fresh.keys() & self.streams.keys():
-            if not np.array_equal(self.streams[name].get(), self._fresh[name]):
+        for name in (self._fresh.keys() & self.streams.keys()) - self._used:
+            if self._differs(name, self.streams[name].get()):
                 self._used.add(name)
+
+    def _differs(self, name: str, state: np.ndarray) -> bool:
+        return not np.array_equal(state, self._fresh[name])

@@ -1,0 +1,60 @@
+"""The numbers in an info, and one environment's part of a vector environment's."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ppo.interfaces import Info, Numbers
+from ppo.vector.buffer import NUMBER, PLAIN
+
+MAX_DEPTH = 4  # which also ends the search of an info that holds itself
+
+
+def numbers_in(info: object) -> Numbers:
+    """The finite numbers. Those in a nested dict are named `outer/inner`."""
+    if not info or not isinstance(info, Mapping):
+        return {}
+    if PLAIN.issuperset(map(type, info.values())):
+        numbers = dict(zip(map(str, info), map(float, info.values()), strict=True))
+    else:
+        # Plain numbers go first, so that they have the columns if there are too few.
+        numbers = {str(k): float(v) for k, v in info.items() if isinstance(v, NUMBER)}
+        for key in [k for k, v in info.items() if not isinstance(v, NUMBER)]:
+            for name, number in _numbers_within(str(key), info[key], MAX_DEPTH):
+                numbers.setdefault(name, number)
+    if all(map(math.isfinite, numbers.values())):
+        return numbers
+    return {key: value for key, value in numbers.items() if math.isfinite(value)}
+
+
+def _numbers_within(name: str, value: object, depth: int) -> Iterator[tuple[str, float]]:
+    shape = getattr(value, "shape", None)  # tensors are known by this, without importing torch
+    if isinstance(shape, tuple) and set(shape) <= {1} and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, NUMBER):
+        yield name, float(value)
+    elif isinstance(value, Mapping) and depth:
+        for key, inner in value.items():
+            yield from _numbers_within(f"{name}/{key}", inner, depth - 1)
+
+
+def row_of(infos: Info | Sequence[Info], i: int, count: int) -> Info:
+    """One environment's info. `_key`, where present, says which environments have `key`."""
+    if not isinstance(infos, dict):
+        return dict(infos[i] or {})
+    row: Info = {}
+    for key, values in infos.items():
+        is_flags = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_flags or key in ("final_obs", "final_info"):
+            continue
+        if f"_{key}" in infos and not infos[f"_{key}"][i]:
+            continue
+        if isinstance(values, dict):
+            row[key] = row_of(values, i, count)
+        elif getattr(values, "shape", ())[:1] == (count,):
+            if isinstance(values, np.ndarray):
+                row[key] = values[i].copy() if values.ndim > 1 else values[i]
+            elif hasattr(values, "tolist"):  # a tensor
+                row[key] = np.array(values[i].tolist())[()]
+    return row
