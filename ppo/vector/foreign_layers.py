@@ -47,7 +47,8 @@ class VectorMasks:
     def read(self, info: Info | Sequence[Info]) -> np.ndarray | None:
         convert = self._actions.convert_mask
         if self._layer is not None:
-            return convert(self._layer.action_masks(), (self._count,))
+            given = self._layer.action_masks
+            return convert(given() if callable(given) else given, (self._count,))
         if self._copies_have_method:
             return np.stack([convert(mask) for mask in self._inner.call(MASK_METHOD)])
         if not (found := self._in_infos(info)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ppo.interfaces import Info, Numbers
+from ppo.utils.nested import Nested
 from ppo.vector.buffer import NUMBER, PLAIN
 
 MAX_DEPTH = 4  # which also ends the search of an info that holds itself
@@ -28,9 +29,8 @@ def numbers_in(info: object) -> Numbers:
     return {key: value for key, value in numbers.items() if math.isfinite(value)}
 
 
-def _numbers_within(name: str, value: object, depth: int) -> Iterator[tuple[str, float]]:
-    shape = getattr(value, "shape", None)  # tensors are known by this, without importing torch
-    if isinstance(shape, tuple) and set(shape) <= {1} and hasattr(value, "item"):
+def _numbers_within(name: str, value: Nested, depth: int) -> Iterator[tuple[str, float]]:
+    if _is_array(value) and set(value.shape) <= {1}:
         value = value.item()
     if isinstance(value, NUMBER):
         yield name, float(value)
@@ -52,9 +52,13 @@ def row_of(infos: Info | Sequence[Info], i: int, count: int) -> Info:
             continue
         if isinstance(values, dict):
             row[key] = row_of(values, i, count)
-        elif getattr(values, "shape", ())[:1] == (count,):
-            if isinstance(values, np.ndarray):
-                row[key] = values[i].copy() if values.ndim > 1 else values[i]
-            elif hasattr(values, "tolist"):  # a tensor
-                row[key] = np.array(values[i].tolist())[()]
+        elif isinstance(values, np.ndarray) and values.shape[:1] == (count,):
+            row[key] = values[i].copy() if values.ndim > 1 else values[i]
+        elif _is_array(values) and values.shape == (count,):
+            row[key] = values[i].item()
     return row
+
+
+def _is_array(value: object) -> bool:
+    """Or a tensor, which is known without importing torch."""
+    return hasattr(type(value), "item") and hasattr(type(value), "shape")

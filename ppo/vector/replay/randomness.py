@@ -82,7 +82,7 @@ def follow(env: gym.Env, paths: Mapping[str, KeyPath]) -> Iterator[tuple[str, Ge
     """The generators that are at these paths now: a reset may replace one, or its holder."""
     for name, path in paths.items():
         value: Any = layers(env)
-        with contextlib.suppress(LookupError, TypeError):
+        with contextlib.suppress(LookupError, TypeError, ReferenceError):
             for key in path:
                 value = (value if isinstance(value, CONTAINERS) else vars(value))[key]
             if isinstance(value, Generator):
@@ -90,13 +90,14 @@ def follow(env: gym.Env, paths: Mapping[str, KeyPath]) -> Iterator[tuple[str, Ge
 
 
 def _parts(holder: Any) -> Iterable[tuple[object, object]]:
-    kind = type(holder)  # a proxy may run code, or fail, when asked anything itself
-    if issubclass(kind, CONTAINERS):
-        pairs = holder.items() if issubclass(kind, dict) else enumerate(holder)
-        return itertools.islice(pairs, MAX_ITEMS)
-    if not kind.__dictoffset__ or issubclass(kind, NOT_STATE):
-        return ()
-    return vars(holder).items()
+    kind = type(holder)
+    with contextlib.suppress(Exception):  # it may be anything, such as a proxy for a dead object
+        if issubclass(kind, CONTAINERS):
+            pairs = holder.items() if issubclass(kind, dict) else enumerate(holder)
+            return list(itertools.islice(pairs, MAX_ITEMS))
+        if not issubclass(kind, NOT_STATE):
+            return list(vars(holder).items())
+    return ()
 
 
 class _NumpyStream:
