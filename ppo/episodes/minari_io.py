@@ -1,20 +1,30 @@
 """To and from the local datasets of Minari, the offline-RL library."""
 
+import contextlib
+import itertools
+import os
+import shutil
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from ppo.episodes.storage import checked
+from ppo.episodes.minari_keys import as_stored, restored
+from ppo.episodes.storage import SPACES, checked
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
-from ppo.errors import InputError, missing_package, suggest
-from ppo.interfaces import Info
+from ppo.errors import InputError, RunError, missing_package, suggest
+from ppo.interfaces import Info, Settings
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, map_leaves, nest, rows
+from ppo.utils.plain import pack, unpack
 from ppo.vector.buffer import NUMBER
+
+# Our entry in a dataset's metadata: the environment's name, and the keys as they were, in order.
+NOTES = "brisk_ppo"
 
 
 def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: object) -> Any:
@@ -23,19 +33,17 @@ def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: objec
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author` and so on.
     """
     minari, episodes = _minari(), checked(episodes)
-    spaces = {name: getattr(episodes, name) for name in ("observation_space", "action_space")}
-    keywords = {"jpeg_encoding": False, "data_format": "hdf5", **spaces, **metadata}
-    if keywords.get("env") is None and any(keywords[name] is None for name in spaces):
-        raise InputError(
-            "Minari needs the spaces: pass env, or observation_space and action_space."
-        )
-    buffers = [_buffer(minari, index, episode) for index, episode in enumerate(episodes)]
-    with warnings.catch_warnings():
+    keywords: Settings = {"jpeg_encoding": False, "data_format": "hdf5", **metadata}
+    infos = [_info_arrays(episode.infos or [{}]) for episode in episodes]
+    buffers = [_buffer(minari, k, episode, infos[k]) for k, episode in enumerate(episodes)]
+    with _creating(minari, dataset_id), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is (set to )?None")  # one for each optional field
-        try:
-            return minari.create_dataset_from_buffers(dataset_id, buffers, **keywords)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"Minari refused {dataset_id!r}: {error}") from error
+        notes = {"env": episodes.env, "infos": dict.fromkeys(itertools.chain(*infos))}
+        for name, space in _spaces(episodes, keywords).items():
+            keywords[name], notes[name] = as_stored(space), nest(space, itertools.repeat(None))
+        dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **keywords)
+        dataset.storage.update_metadata({NOTES: pack(notes, "", {})})
+    return dataset
 
 
 def from_minari(dataset: Any) -> Episodes:
@@ -47,23 +55,63 @@ def from_minari(dataset: Any) -> Episodes:
         except (FileNotFoundError, ValueError):
             nearest = suggest(dataset, minari.list_local_datasets())
             raise InputError(f"Minari has no local dataset {dataset!r}.{nearest}") from None
-    observations = ObservationLayout(dataset.observation_space)
-    actions = ActionLayout(dataset.action_space)
+    notes = unpack(dataset.storage.metadata.get(NOTES, {}), {})
+    obs_keys, action_keys = map(notes.get, SPACES)
+    observations = ObservationLayout(restored(dataset.observation_space, obs_keys))
+    actions = ActionLayout(restored(dataset.action_space, action_keys))
     episodes = Episodes(observation_space=observations.space, action_space=actions.space)
-    episodes.env = dataset.env_spec and dataset.env_spec.id
+    episodes.env = dataset.env_spec.id if dataset.env_spec else notes.get("env")
     metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
     for index, (data, about) in enumerate(zip(dataset.iterate_episodes(), metadata, strict=True)):
         with in_episode(index):
             episode = Trajectory(
-                nest(observations.space, observations.split(data.observations)),
-                nest(actions.space, actions.split(data.actions)),
+                nest(observations.space, observations.split(restored(data.observations, obs_keys))),
+                nest(actions.space, actions.split(restored(data.actions, action_keys))),
                 data.rewards,
-                _step_infos(data.infos, len(data.rewards)),
+                _step_infos(restored(data.infos, notes.get("infos")), len(data.rewards)),
                 data.terminations[-1],
                 seed=about.get("seed"),
             )
         episodes.append(episode)
     return episodes
+
+
+@contextlib.contextmanager
+def _creating(minari: ModuleType, dataset_id: str) -> Iterator[None]:
+    """Leave a whole new dataset or none. Minari makes the folder before it checks anything."""
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"a dataset's id is like cartpole/expert-v0, not {dataset_id!r}."
+        ) from None
+    folder = minari.storage.get_dataset_path(dataset_id)
+    if os.path.lexists(folder):
+        raise InputError(f"the dataset {dataset_id!r} already exists. Choose another version.")
+    with contextlib.ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            yield
+        except InputError:
+            raise
+        except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
+            raise InputError(f"Minari refused {dataset_id!r}: {error}") from error
+        except OSError as error:
+            raise RunError(f"can't write {folder}: {error.strerror or error}.") from error
+        undo.pop_all()
+
+
+def _spaces(episodes: Episodes, keywords: Settings) -> dict[str, gym.Space]:
+    """Those that were given, or else the episodes' own, or else the environment's."""
+    spaces = {name: keywords.get(name) or getattr(episodes, name) for name in SPACES}
+    if all(spaces.values()):
+        return spaces
+    if (env := keywords.get("env")) is None:
+        raise InputError(
+            "Minari needs the spaces: pass env, or observation_space and action_space."
+        )
+    with contextlib.nullcontext(env) if isinstance(env, gym.Env) else gym.make(env) as made:
+        return {name: space or getattr(made, name) for name, space in spaces.items()}
 
 
 def _minari() -> ModuleType:
@@ -76,17 +124,17 @@ def _minari() -> ModuleType:
     return minari
 
 
-def _buffer(minari: ModuleType, index: int, episode: Trajectory) -> object:
+def _buffer(minari: ModuleType, index: int, episode: Trajectory, infos: Info) -> object:
     is_last = np.arange(len(episode)) == len(episode) - 1
     return minari.data_collector.EpisodeBuffer(
         id=index,
         seed=episode.seed,
-        observations=episode.obs,
-        actions=episode.acts,
+        observations=as_stored(episode.obs),
+        actions=as_stored(episode.acts),
         rewards=episode.rews,
         terminations=is_last & episode.terminal,
         truncations=is_last & (not episode.terminal),
-        infos=_info_arrays(episode.infos or [{}]),
+        infos=as_stored(infos),
     )
 
 
