@@ -11,20 +11,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
-from ppo.errors import InputError, describe
+from ppo.errors import InputError, RunError, describe, notice
 from ppo.inference.playing import Watch
 from ppo.inference.saved_env import EnvSettings
 from ppo.inference.video import AddFrame, check_video_path, open_video
 from ppo.interfaces import PathLike
 from ppo.report.progress import in_notebook
+from ppo.utils.importing import accepts
 from ppo.vector.build.factory import EnvFactory
+from ppo.vector.build.registry import find_env
 from ppo.vector.parallel import parallelEnv
 
 DEFAULT_FPS = 30
 SMALLEST_WINDOW = 400
 UNSEEN = "offscreen"  # the SDL driver for videos, which keeps SDL from looking for a display
 USE_VIDEO = "Use --video policy.gif instead."
+NO_FRAMES = (
+    "the environment draws nothing to show: its render() must return an RGB array when it is "
+    'made with render_mode="rgb_array".'
+)
 
 
 class WindowClosedError(Exception):
@@ -68,7 +75,7 @@ class Screen:
     def _capture(self, envs: parallelEnv, film: AddFrame | None, show: AddFrame | None) -> None:
         if not (film or show):
             return
-        frame = self._as_rgb(np.asarray(envs.call("render")[0]))
+        frame = self._as_rgb(_rendered(envs))
         if film and not self.failure:
             with self._noting_failure():
                 film(frame)
@@ -77,11 +84,6 @@ class Screen:
 
     def _as_rgb(self, frame: np.ndarray) -> np.ndarray:
         """uint8 (H, W, 3), of the first frame's size."""
-        if frame.dtype.kind not in "iuf" or frame.ndim not in (2, 3):
-            raise NothingToShowError(
-                "the environment draws nothing to show: its render() must return an RGB array "
-                'when it is made with render_mode="rgb_array".'
-            )
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = frame * 255
         frame = np.atleast_3d(frame).astype(np.uint8, copy=False)
@@ -102,6 +104,19 @@ class Screen:
             self.failure = self.failure or f"{self.video} could not be written: {describe(error)}"
 
 
+def _rendered(envs: parallelEnv) -> np.ndarray:
+    try:
+        frame = np.asarray(envs.call("render")[0])
+    except (RunError, ValueError, IndexError) as error:
+        # A render() that fails keeps its traceback. From a worker only the text arrives.
+        if isinstance(error, RunError) and "NotImplementedError" not in str(error):
+            raise
+        raise NothingToShowError(NO_FRAMES) from None
+    if frame.dtype.kind not in "iuf" or frame.ndim not in (2, 3) or not frame.size:
+        raise NothingToShowError(NO_FRAMES)
+    return frame
+
+
 def renderable(settings: EnvSettings, screen: Screen) -> EnvSettings:
     """Have the environment draw frames, or else open its own window."""
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -110,12 +125,39 @@ def renderable(settings: EnvSettings, screen: Screen) -> EnvSettings:
         # MuJoCo draws through a window unless it is told of a library that needs none.
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
-    kwargs = dict(settings.env_kwargs)
+    if settings.backend != "subprocess":
+        if _backend_draws(settings):
+            return _in_mode(settings, "rgb_array")
+        notice(
+            f"note: --backend {settings.backend} can't draw {settings.env}, so these episodes are "
+            "played on the subprocess backend, where they may score differently."
+        )
+        settings = settings._replace(backend="subprocess")
     modes = EnvFactory(settings.env).render_modes()
-    if modes is not None:
-        own_window = "human" in modes and "rgb_array" not in modes and not screen.video
-        kwargs["render_mode"] = "human" if own_window else "rgb_array"
-    return settings._replace(env_kwargs=kwargs, backend="subprocess")
+    if modes is None:
+        return settings
+    if "human" in modes and "rgb_array" not in modes and not screen.video:
+        return _in_mode(settings, "human")
+    settings = _in_mode(settings, "rgb_array")
+    if modes and "rgb_array" not in modes:  # some draw all the same, and others refuse to be made
+        try:
+            settings.open(1, 0).close()
+        except RunError as error:
+            reason = str(error).splitlines()[-1]
+            raise NothingToShowError(f"{NO_FRAMES} It lists {list(modes)}, and {reason}") from None
+    return settings
+
+
+def _in_mode(settings: EnvSettings, mode: str) -> EnvSettings:
+    return settings._replace(env_kwargs={**settings.env_kwargs, "render_mode": mode})
+
+
+def _backend_draws(settings: EnvSettings) -> bool:
+    if settings.backend == "envpool":
+        return True
+    creator = getattr(find_env(settings.env), "vector_entry_point", None)
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    return creator is not None and accepts(creator, "render_mode")
 
 
 @contextlib.contextmanager

@@ -2,23 +2,28 @@
 
 import contextlib
 import math
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, cast
 
 import numpy as np
 
-from ppo.errors import InputError, notice
+from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import PathLike
-from ppo.utils.files import check_writable, replacing
+from ppo.utils.files import check_writable, expand_path, replacing
 
 # Browsers slow a quicker GIF down, and its frames are held in memory until the end.
 GIF_FPS, GIF_FRAMES = 25, 1500
+# A frame with both sides below the first, such as a pixel for each cell, grows to the second.
+TINY_SIDE, ENLARGED_SIDE = 128, 400
 
 AddFrame = Callable[[np.ndarray], None]
 
 
 def check_video_path(video: PathLike) -> Path:
-    path = Path(video).expanduser()
+    path = expand_path(video)
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise InputError(f"--video needs a name that ends in .gif or .mp4, not {str(video)!r}.")
     check_writable(path)
@@ -29,7 +34,15 @@ def check_video_path(video: PathLike) -> Path:
 def open_video(path: Path, fps: float) -> Iterator[AddFrame]:
     writer = _gif if path.suffix.lower() == ".gif" else _mp4
     with replacing(path) as temporary, writer(temporary, fps) as add_frame:
-        yield add_frame
+        yield lambda frame: add_frame(_enlarged(frame))
+
+
+def _enlarged(frame: np.ndarray) -> np.ndarray:
+    side = max(frame.shape[:2])
+    if side >= TINY_SIDE:
+        return frame
+    times = ENLARGED_SIDE // side
+    return frame.repeat(times, axis=0).repeat(times, axis=1)
 
 
 @contextlib.contextmanager
@@ -54,22 +67,44 @@ def _gif(path: Path, fps: float) -> Iterator[AddFrame]:
 
 @contextlib.contextmanager
 def _mp4(path: Path, fps: float) -> Iterator[AddFrame]:
+    with contextlib.ExitStack() as stack:
+        encode: Callable[[bytes], object] | None = None
+
+        def add_frame(frame: np.ndarray) -> None:
+            nonlocal encode
+            # H.264 needs even sides.
+            margins = [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)]
+            frame = np.pad(frame, margins, "edge")
+            encode = encode or stack.enter_context(_ffmpeg(path, fps, *frame.shape[:2]))
+            encode(frame.tobytes())
+
+        yield add_frame
+
+
+@contextlib.contextmanager
+def _ffmpeg(path: Path, fps: float, height: int, width: int) -> Iterator[Callable[[bytes], object]]:
+    """Not through imageio-ffmpeg's writer, which never looks at the exit status."""
     import imageio_ffmpeg
 
-    writer = None
+    source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
+    options = f"-y -v error {source} -pix_fmt yuv420p -crf 25 -f mp4".split()
+    words = [imageio_ffmpeg.get_ffmpeg_exe(), *options, str(path.absolute())]
+    with tempfile.TemporaryFile() as log:
+        # In a session of its own, so that Ctrl-C reaches us alone.
+        encoder = subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        )
+        pipe = cast(IO[bytes], encoder.stdin)
 
-    def add_frame(frame: np.ndarray) -> None:
-        nonlocal writer
-        # H.264 needs even sides.
-        frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
-        if writer is None:
-            options = {"fps": fps, "macro_block_size": 1, "output_params": ["-f", "mp4"]}
-            writer = imageio_ffmpeg.write_frames(str(path), frame.shape[1::-1], **options)
-            writer.send(None)
-        writer.send(frame)
+        def encode(data: bytes) -> None:
+            with contextlib.suppress(BrokenPipeError):  # its exit status will say why
+                pipe.write(data)
 
-    try:
-        yield add_frame
-    finally:
-        if writer:
-            writer.close()
+        try:
+            yield encode
+        finally:
+            encoder.communicate()
+        if encoder.returncode:
+            log.seek(0)
+            said = log.readline().decode(errors="replace").strip()
+            raise RunError(f"ffmpeg ended with status {encoder.returncode}. {said}".strip())
