@@ -22,9 +22,12 @@ AXIS_NAMES = {
     "steps": "Environment steps",
     "seconds": "Seconds of training",
     "episode_return": "Episode return",
+    "eval_return": "Evaluation return",
     "kl": "KL divergence",
     "lr": "Learning rate",
 }
+EVALUATION_STYLE: Any = {"ls": ":", "lw": 1, "marker": "D", "ms": 4, "mfc": "white"}
+MOST_MARKERS = 30
 # Text stays text in an SVG, and a PDF gets the TrueType fonts that publishers ask for.
 FILE_STYLE: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
 
@@ -38,8 +41,12 @@ class Chart(Figure):
         return image.getvalue()
 
     def write(self, path: Path, dpi: int = 300) -> None:
-        with replacing(path) as temporary, matplotlib.rc_context(FILE_STYLE):
-            self.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
+        try:
+            with replacing(path) as temporary, matplotlib.rc_context(FILE_STYLE):
+                self.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
+        except OSError as error:
+            error.filename = str(path)  # it names the temporary file, or none
+            raise
 
 
 def new_chart(
@@ -70,6 +77,23 @@ def draw_series(axes: Axes, series: list[Series], x: str, y: str, title: str) ->
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25, lw=0.6)
     return lines
+
+
+def draw_evaluations(axes: Axes, series: list[Series]) -> dict[str, Line2D]:
+    """Add each run's scores in its color. Returns the entries for a legend, if there are scores."""
+    if not any(len(one.x) for one in series):
+        return {}
+    for k, one in enumerate(series):
+        color, every = COLORS[k % len(COLORS)], 1 + len(one.x) // MOST_MARKERS
+        axes.plot(one.x, one.y, color=color, markevery=every, **EVALUATION_STYLE)
+        if one.band:
+            low, high = one.band
+            axes.vlines(one.x[::every], low[::every], high[::every], color=color, lw=0.8)
+    color = COLORS[0] if len(series) == 1 else "gray"
+    return {
+        "training": Line2D([], [], color=color, lw=1.5),
+        "evaluation": Line2D([], [], color=color, **EVALUATION_STYLE),
+    }
 
 
 def add_legend(

@@ -54,7 +54,6 @@ def _read_table(path: Path) -> tuple[list[str], list[list[str]]]:
 
 
 def _column(path: Path, names: list[str], name: str) -> int:
-    name = column_name(name)
     if name not in names:
         hint = suggest(name, names) or f" It has {', '.join(names):.300}."
         raise InputError(f"{path} has no column {name!r}.{hint}")

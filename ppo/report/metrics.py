@@ -50,7 +50,9 @@ class Metrics:
             column.append(math.nan)
         self._columns.setdefault("steps", array("d", [math.nan]))
         for name, value in row.items():
-            if len(self._columns) < most_columns or column_name(name) in self._columns:
+            if name in self._columns:
+                self._columns[name][-1] = value
+            elif len(self._columns) < most_columns or column_name(name) in self._columns:
                 self.set_last(name, value)
 
     def set_last(self, name: str, value: float) -> None:
@@ -127,11 +129,12 @@ def _typed(name: str, value: float) -> float:
 
 def mean_by_key(infos: list[Numbers]) -> Numbers:
     """Each key's mean over the infos that have it."""
-    values = defaultdict[str, list[float]](list)
+    totals, counts = defaultdict[str, float](float), defaultdict[str, int](int)
     for info in infos:
         for key, value in info.items():
-            values[key].append(value)
-    return {key: mean(each) for key, each in values.items()}
+            totals[key] += value
+            counts[key] += 1
+    return {key: total / counts[key] for key, total in totals.items()}
 
 
 def mean(values: list[float]) -> float:

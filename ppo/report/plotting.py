@@ -6,15 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.lines import Line2D
+
 from ppo.config.files import read_settings
 from ppo.config.parsing import choice, count
 from ppo.config.settings import parse_value
 from ppo.errors import InputError
 from ppo.interfaces import PathLike
-from ppo.report.chart import Chart, add_legend, draw_series, new_chart
-from ppo.report.series import combine, folder_of, read_columns, run_folders
+from ppo.report.chart import Chart, add_legend, draw_evaluations, draw_series, new_chart
+from ppo.report.series import (
+    TRAINING,
+    combine,
+    folder_of,
+    read_columns,
+    read_evaluations,
+    run_folders,
+)
 from ppo.storage.locations import CONFIG, env_label
-from ppo.utils.files import check_writable
+from ppo.utils.files import check_writable, expand_path
 
 FORMATS = ".png", ".svg", ".pdf"
 METRIC_NAMES = {"return": "episode_return", "reward": "episode_return", "length": "episode_length"}
@@ -33,6 +42,7 @@ def plot(
     """A matplotlib figure with a line for each run, and a panel for each metric.
 
     A set of seeds, or any folder of runs, gives their interquartile mean with a 95% bootstrap band.
+    Scores from `eval_every` are drawn beside the training return.
     `smooth` averages over so many updates. `out` names a PNG, SVG or PDF file to write.
     """
     sources = [one for run in runs for one in (run if isinstance(run, list | tuple) else [run])]
@@ -44,27 +54,35 @@ def plot(
     folders = [folder_of(source) for source in sources]
     groups = [run_folders(folder) for folder in folders]
     names = _labels(folders, groups, labels)
-    metrics = [metric] if isinstance(metric, str) else list(metric)
+    asked = [metric] if isinstance(metric, str) else metric
+    metrics = [METRIC_NAMES.get(name, name) for name in asked]
     columns = min(len(metrics), 3)
     figure, panels = new_chart(-(-len(metrics) // columns), columns)
     heading = _shared_env(groups) if title is None else title
+    kinds: dict[str, Line2D] = {}
     for axes, name in zip(panels, metrics, strict=False):
-        name = METRIC_NAMES.get(name, name)
         series = [combine([read_columns(run, x, name) for run in g], smooth) for g in groups]
         lines = draw_series(axes, series, x, name, heading)
+        if name == TRAINING:
+            kinds = draw_evaluations(axes, [read_evaluations(group, x) for group in groups])
     for axes in panels[len(metrics) :]:
         axes.remove()
-    if len(names) > LEGEND_INSIDE:
-        add_legend(figure, lines, names, loc="outside lower center", ncols=2 * columns)
-    elif labels or len(names) > 1 or len(groups[0]) > 1:
-        add_legend(panels[0], lines, names)
+    if not (labels or len(names) > 1 or len(groups[0]) > 1):
+        lines, names = [], []
+    else:
+        kinds.pop("training", None)  # each name stands beside such a line already
+    entries = [*lines, *kinds.values()], [*names, *kinds]
+    if len(names) + len(kinds) > LEGEND_INSIDE:
+        add_legend(figure, *entries, loc="outside lower center", ncols=2 * columns)
+    elif names or kinds:
+        add_legend(panels[metrics.index(TRAINING) if kinds else 0], *entries)
     if path:
         figure.write(path)
     return figure
 
 
 def _checked_path(out: PathLike) -> Path:
-    path = Path(out).expanduser()
+    path = expand_path(out)
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"--out needs a name that ends in {' or '.join(FORMATS)}, not {out!s}.")
     check_writable(path)

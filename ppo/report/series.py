@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppo.report.csv_reader import read_rows
+from ppo.report.csv_reader import read_names, read_rows
+from ppo.report.names import column_name
 from ppo.report.statistics import bootstrap_interval, interquartile_mean
 from ppo.storage.locations import METRICS, holds_no, is_set, no_such_run, seed_folders
+from ppo.utils.files import expand_path
 
 BAND_POINTS = 200
+TRAINING, EVALUATION = "episode_return", "eval_return"
 
 
 class Series(NamedTuple):
@@ -21,7 +24,7 @@ class Series(NamedTuple):
 
 def folder_of(source: Any) -> Path:
     """The folder of a `Run`, a `RunSet`, a path, or a file in a run's folder."""
-    path = Path(source if isinstance(source, str | os.PathLike) else source.dir).expanduser()
+    path = expand_path(source if isinstance(source, str | os.PathLike) else source.dir)
     if not path.exists():
         raise no_such_run(path)
     return path.parent if path.is_file() else path
@@ -38,9 +41,16 @@ def run_folders(folder: Path) -> list[Path]:
 
 
 def read_columns(folder: Path, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
+    y = column_name(y)
     table = np.reshape([(row[x], row[y]) for row in read_rows(folder / METRICS, x, y)], (-1, 2))
     xs, ys = table[table[:, 0].argsort(kind="stable")].T  # a spreadsheet may have sorted it
     return xs, ys
+
+
+def read_evaluations(runs: list[Path], x: str) -> Series:
+    """The scores during training, of those runs that have any."""
+    scored = [run for run in runs if EVALUATION in read_names(run / METRICS)]
+    return combine([read_columns(run, x, EVALUATION) for run in scored], 1)
 
 
 def combine(curves: list[tuple[np.ndarray, np.ndarray]], smooth: int) -> Series:
