@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, add_playing_flags
 from ppo.errors import InputError
+from ppo.report.names import one_line
 from ppo.report.progress import say, score
 from ppo.runs.commands import command
 from ppo.storage.locations import RUNS, find_checkpoint, newest_run
@@ -77,4 +78,5 @@ def _report(result: "Evaluation") -> str:
         f"{count} episode{'s' * (count > 1)} of mean length {score(sum(result.lengths) / count)}",
         "Returns: " + "  ".join(map(score, result.returns[:20])) + "  ..." * (count > 20),
     ]
-    return "\n".join(lines + [f"{key}: {score(value)}" for key, value in result.infos.items()])
+    lines += [f"{one_line(key)}: {score(value)}" for key, value in result.infos.items()]
+    return "\n".join(lines)

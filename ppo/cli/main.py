@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
 
 from ppo import __version__
-from ppo.errors import InputError, RunError, notice, suggest
+from ppo.cli.failures import explain
+from ppo.errors import InputError, notice, suggest
 from ppo.runs.signals import SignalGuard
 
 COMMANDS = {
@@ -29,10 +31,13 @@ def main(command: str | None = None) -> int:
     """`train.py` and `evaluate.py` name their command. For `ppo` it is the first argument."""
     SignalGuard.owns_process = True
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for standard error
     try:
         _dispatch(command, sys.argv[1:])
-    except (InputError, RunError) as error:
-        text = str(error)
+    except Exception as error:
+        if not (text := explain(error, command or "".join(sys.argv[1:2]))):
+            raise
         notice(text if text.startswith("Traceback") else f"error: {text}")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
@@ -63,7 +68,7 @@ def _prepare_to_exit() -> None:
     # Collecting the objects of torch and numba would add most of a second to every command.
     gc.freeze()
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError:  # a closed pipe, which Python would report once more on exit
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,11 +1,10 @@
 """With --json, standard output holds one JSON object and nothing else."""
 
 import json
-import math
 import os
-import sys
 from collections.abc import Callable, Mapping
 
+from ppo.errors import RunError
 from ppo.interfaces import Settings
 
 
@@ -17,15 +16,17 @@ def reserve_stdout(given: Settings) -> Callable[[Mapping[str, object]], None] | 
     """
     if not given.pop("json", False):
         return None
-    sys.stdout.flush()
+    print(end="", flush=True)
     reserved = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
     def print_result(result: Mapping[str, object]) -> None:
-        strict = {
-            k: None if isinstance(v, float) and math.isnan(v) else v for k, v in result.items()
-        }
-        with reserved:
-            print(json.dumps(strict, allow_nan=False), file=reserved)
+        # Strict JSON has no NaN or infinity, at any depth.
+        strict = json.loads(json.dumps(result), parse_constant=lambda _: None)
+        try:
+            with reserved:
+                print(json.dumps(strict), file=reserved)
+        except OSError as error:
+            raise RunError(f"can't print the result: {error.strerror}.") from None
 
     return print_result

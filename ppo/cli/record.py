@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from pathlib import Path
 
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import QUIET_HELP, Parser, add_playing_flags
@@ -12,7 +11,7 @@ from ppo.report.metrics import mean
 from ppo.report.progress import say, score
 from ppo.runs.signals import SignalGuard
 from ppo.storage.locations import find_checkpoint
-from ppo.utils.files import check_writable
+from ppo.utils.files import check_writable, expand_path
 
 
 def make_parser(prog: str) -> Parser:
@@ -31,7 +30,7 @@ def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
     path = find_checkpoint(given.pop("run"), given.pop("best", False))
-    out, quiet = Path(given.pop("out")).expanduser(), given.pop("quiet", False)
+    out, quiet = expand_path(given.pop("out")), given.pop("quiet", False)
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
     check_writable(out)

@@ -12,6 +12,7 @@ from ppo.config.settings import parse_value
 from ppo.episodes.trajectory import Episodes, Trajectory, as_arrays, in_episode
 from ppo.errors import InputError, describe
 from ppo.interfaces import Action, Observation, PathLike
+from ppo.utils.files import expand_path
 from ppo.utils.nested import Nested, rows, walk
 
 NAMES = "observations", "actions", "rewards"
@@ -25,7 +26,7 @@ def convert_trajs(filename: PathLike, traj_len: int | None, *, trust: bool = Fal
     an .npz, or with `trust=True` a pickle, whose loading can run any code.
     """
     limit = parse_value("traj_len", traj_len, optional(count(1)))
-    data = _read(Path(filename).expanduser(), trust)
+    data = _read(expand_path(filename), trust)
     for name in ("observations", "actions"):
         if name not in data:
             raise InputError(f"{filename} has no {name!r}, only {list(data)}.")

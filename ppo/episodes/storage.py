@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive, write_archive
 from ppo.storage.locations import no_such_run
+from ppo.utils.files import expand_path
 from ppo.utils.nested import Nested, label, map_leaves, rows, walk
 from ppo.utils.plain import can_pack
 from ppo.vector.buffer import NUMBER
@@ -40,7 +40,7 @@ def save_episodes(episodes: Iterable[Trajectory], path: PathLike) -> None:
     for name in SPACES:
         space = getattr(episodes, name)
         content[name] = None if space is None else encode_space(space)
-    path = Path(path).expanduser()
+    path = expand_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_archive(path, KIND, content)
@@ -49,7 +49,7 @@ def save_episodes(episodes: Iterable[Trajectory], path: PathLike) -> None:
 
 
 def load_episodes(path: PathLike) -> Episodes:
-    path = Path(path).expanduser()
+    path = expand_path(path)
     if not path.is_file():
         raise InputError(f"{path} is a folder, not a file.") if path.exists() else no_such_run(path)
     content = read_archive(path, KIND)

@@ -19,8 +19,16 @@ def command(name: str, *arguments: object) -> str:
     words = [_python(), str(sibling)] if is_ours else ["ppo", name]
     if not is_ours and script.name != "ppo" and not shutil.which("ppo"):
         words = [_python(), "-m", "ppo", name]
-    words += map(str, arguments)
+    words += map(_word, arguments)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _word(argument: object) -> str:
+    """A path must not read as a flag, or as someone's home."""
+    text = str(argument)
+    if not isinstance(argument, Path) or not text.startswith(("-", "~")):
+        return text
+    return os.path.join(os.curdir, text) if text.startswith("-") else str(argument.absolute())
 
 
 def _python() -> str:
@@ -33,6 +41,6 @@ def _python() -> str:
 
 def resume_command(folder: Path) -> str:
     if in_notebook():
-        return f"ppo.train(env, resume={str(folder)!r})"
+        return f"ppo.train(env, resume={_word(folder)!r})"
     again = command("train", "--resume", folder)
     return f"{again} (under torchrun, as before)" if is_launched() else again

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, PathLike
+from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
 
 CHECKPOINT = "checkpoint"  # the kind of archive
@@ -17,7 +18,7 @@ STUDY, TUNED = "study.db", "tuned.toml"  # a tuning study, and what it found
 
 def find_checkpoint(path: PathLike, best: bool = False) -> Path:
     """The file that `path` means. A folder means its last checkpoint, or its best."""
-    path = Path(path).expanduser()
+    path = expand_path(path)
     if path.is_dir():
         file = path / (BEST if best else LAST)
         if not file.is_file():

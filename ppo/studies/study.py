@@ -4,7 +4,7 @@ import contextlib
 import math
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,10 +40,7 @@ class Study:
         engine = {
             "creator": lambda: sqlite3.connect(folder.path / STUDY, 60, check_same_thread=False)
         }
-        try:
-            storage = optuna.storages.RDBStorage("sqlite:///study", engine_kwargs=engine)
-        except Exception as error:
-            raise InputError(f"can't open {folder.name / STUDY}: {error!s:.200}") from None
+        storage = optuna.storages.RDBStorage("sqlite:///study", engine_kwargs=engine)
         self.close = storage.engine.dispose
         self._study = study = optuna.create_study(
             storage=storage,
@@ -108,6 +105,8 @@ class Study:
 
 
 def open_study(request: Request, stack: contextlib.ExitStack) -> Study:
+    # Outside the folder's own clean-up, which takes our errors for a study that never began.
+    outermost = stack.enter_context(contextlib.ExitStack())
     if request.resume:
         place = (request.out or _newest_study()) if request.resume is True else request.resume
         folder = RunFolder.reopen(place, request.out)
@@ -116,9 +115,45 @@ def open_study(request: Request, stack: contextlib.ExitStack) -> Study:
     else:
         base = _new_base(request)
         folder = create_folder(request, base, stack)
-    study = Study(folder, base, set(request.given))
+    try:
+        if request.resume:
+            _check_whole(folder.path / STUDY)
+        study = Study(folder, base, set(request.given))
+    except Exception as error:  # damaged rows fail in any way as Optuna parses them
+        raise InputError(f"can't open {_trouble(folder, error)}") from None
     stack.callback(study.close)
+    outermost.enter_context(_naming_trouble(folder))
     return study
+
+
+def _check_whole(path: Path) -> None:
+    """Optuna would meet a damaged page hours later, and take an emptied file for a new study."""
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        (verdict,) = database.execute("PRAGMA integrity_check").fetchone()
+        if verdict != "ok" or not database.execute("SELECT * FROM studies").fetchone():
+            raise sqlite3.DatabaseError("it is damaged")
+
+
+@contextlib.contextmanager
+def _naming_trouble(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(_first_cause(error), sqlite3.Error):
+            raise
+        raise RunError(f"can't use {_trouble(folder, error)}") from None
+
+
+def _trouble(folder: RunFolder, error: BaseException) -> str:
+    return (
+        f"{folder.name / STUDY}: {_first_cause(error)!s:.200}. If the disk has room and the file "
+        "may be written, put back a copy of it or start a new study."
+    )
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Optuna and SQLAlchemy each wrap SQLite's plain message."""
+    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def _new_base(request: Request) -> Config:
