@@ -26,8 +26,6 @@ MINIBATCH, LR = 256, 3e-3
 LEAST_STEPS, EPOCHS, MOST_STEPS = 1000, 20, 20_000
 # Fitted to an expert that never hesitates, the spread would shrink until PPO couldn't explore.
 CLONED_STD = 0.25
-# A bounded distribution reaches a bound only by an infinite output, from which PPO can't return.
-CLONED_REACH = 0.98
 # So many rows that the run's own hardly move the statistics under the cloned weights.
 SETTLED_COUNT = 10**9
 WARM_UP_UPDATES = 20
@@ -70,17 +68,15 @@ def _fit(
     policy: ActorCritic, states: Observation, actions: Action, lengths: list[int], seed: int | None
 ) -> float:
     total = sum(lengths)
-    if isinstance(policy.head, BoundedHead):
-        layout = policy.action_layout
-        reach = np.where(layout.choices, np.inf, CLONED_REACH * layout.scale).astype(np.float32)
-        limits = map(torch.from_numpy, (layout.offset - reach, layout.offset + reach))
-        actions = actions_tensor(layout, flat_actions(layout, actions, total).clamp(*limits))
     starts = torch.cat([torch.arange(length) == 0 for length in lengths])
     rows = np.split(np.arange(total), np.cumsum(lengths)[:-1]) if policy.memory_size else total
     rng = np.random.default_rng(derive_seed(seed, "cloning"))
     batches = (batch for _ in itertools.count() for batch in random_sample(rows, MINIBATCH, rng))
     steps = min(max(LEAST_STEPS, EPOCHS * total // MINIBATCH), MOST_STEPS)
     policy.head.log_std.data.fill_(math.log(CLONED_STD))
+    if isinstance(policy.head, BoundedHead):
+        flat = flat_actions(policy.action_layout, actions, total)
+        actions = actions_tensor(policy.action_layout, policy.head.cloning_targets(flat))
     weights = [p for p in policy.parameters() if p.requires_grad and p is not policy.head.log_std]
     # Convolutions can't take the rate that small layers can.
     lr = LR / 10 if policy.observation_layout.has_image else LR

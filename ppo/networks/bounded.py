@@ -19,6 +19,8 @@ from ppo.spaces.actions import UNBOUNDED, UNBOUNDED_INTEGER, ActionLayout
 
 LEAST_EDGE = 1e-6
 QUADRATURE_NODES = 32
+# Only an infinite output reaches a bound, and PPO couldn't bring a cloned policy back from there.
+CLONED_REACH = 0.98
 
 
 class BoundedHead(ActionHead):
@@ -43,6 +45,17 @@ class BoundedHead(ActionHead):
 
     def likeliest_numbers(self, means: Tensor) -> Tensor:
         return means.tanh()
+
+    @torch.no_grad()
+    def cloning_targets(self, actions: Tensor) -> Tensor:
+        """Flat actions to fit by likelihood, so that `likeliest` gives these, short of a bound."""
+        targets = actions.to(self.center, copy=True)
+        z = self._unit(targets[:, self.gaussian]).clamp(-CLONED_REACH, CLONED_REACH).to(targets)
+        targets[:, self.gaussian] = self.center + self.scale * self._target_for(z)
+        return targets.to(actions)
+
+    def _target_for(self, z: Tensor) -> Tensor:
+        return z
 
     def _unit(self, actions: Tensor) -> Tensor:
         """Actions in [-1, 1], of which those at or past a bound are on its edge."""
@@ -98,6 +111,8 @@ class BetaHead(BoundedHead):
     name = "beta"
 
     def sample_numbers(self, means: Tensor, noise: Tensor) -> Tensor:
+        if torch.onnx.is_in_onnx_export():  # an exported policy takes no noise
+            return self.likeliest_numbers(means)
         # Torch has no quantile function for it, and other runs needn't wait for this import.
         from scipy.special import betaincinv, ndtr
 
@@ -114,6 +129,10 @@ class BetaHead(BoundedHead):
         total = (a + b).digamma()
         own = log_norm - (a - 1) * (a.digamma() - total) - (b - 1) * (b.digamma() - total)
         return log_prob + log_density.sum(1).to(means.dtype), entropy + own.sum(1).to(means.dtype)
+
+    def _target_for(self, z: Tensor) -> Tensor:
+        # The distribution leans toward the middle, so its best fit to a point peaks further out.
+        return z / (1 + (2 * self.log_std).exp())
 
     def _shapes(self, means: Tensor) -> tuple[Tensor, Tensor]:
         logits, precision = 2 * means.double(), (-2 * self.log_std.double()).exp()

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 import toys
-from conftest import ACTION_SPACES, OBSERVATION_SPACES, same_weights
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, box, same_weights
+from gymnasium import spaces
 
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
-from ppo.engines.compiled.kernels.network import tanh
+from ppo.engines.compiled.kernels import table
+from ppo.engines.compiled.kernels.activations import activate, activate_backward, tanh
 from ppo.networks.batches import flat_actions
 
 ENGINES = ["compiled", "torch"]
@@ -58,10 +60,46 @@ def test_the_fast_tanh_is_accurate_and_passes_nan():
     assert np.isnan(tanh(np.float32("nan")))
 
 
+@pytest.mark.parametrize("name", table.KINDS)
+def test_each_activation_and_its_slope_equal_torchs(name):
+    x = torch.cat([torch.linspace(-30, 30, 2001), torch.tensor([-1e6, 1e6, 0])]).requires_grad_()
+    expected = getattr(torch.nn.functional, name)(x)
+    y, slopes = np.tile(x.detach().numpy(), 2), np.ones(len(x), np.float32)
+    activate(table.KINDS[name], y, len(x))
+    activate_backward(table.KINDS[name], y, slopes, len(x))
+    assert np.allclose(y[: len(x)], expected.detach(), rtol=1e-6, atol=1e-5)
+    assert np.allclose(slopes, torch.autograd.grad(expected.sum(), x)[0], atol=1e-5)
+    y[0] = np.nan
+    activate(table.KINDS[name], y, 1)
+    assert np.isnan(y[0])
+
+
+def test_neither_engine_clips_a_raw_observation():
+    space = spaces.Dict(far=box(50, 90, (2,)), near=box(50, 90, (1,)))
+    policy = ActorCritic(space, ACTION_SPACES["box"], hidden=(), raw_observations="far", seed=0)
+    policy.critic.weight.data[:] = 1
+    with parallelEnv(lambda: toys.Spaced(space, ACTION_SPACES["box"]), 2, 0, workers=0) as envs:
+        for engine in ENGINES:
+            rollout = collect_trajectories(envs, policy, 4, engine=engine)
+            assert np.allclose(rollout.values.ravel(), rollout.states["far"].sum(1) + 10)
+            figures = PPO(copy.deepcopy(policy), engine=engine, lr=0).update(rollout)
+            assert figures["kl"] == pytest.approx(0, abs=1e-6)
+
+
 CASES = [("vector", actions, False, NETWORKS[0]) for actions in ACTION_SPACES]
 CASES += [(observations, "mixed", True, NETWORKS[1]) for observations in OBSERVATION_SPACES]
 CASES += [("vector", a, False, n) for a in ("discrete", "box") for n in NETWORKS[1:]]
 CASES += [("vector", actions, True, NETWORKS[2]) for actions in ("discrete", "multi-discrete")]
+SETTINGS = [
+    *({"activation": name, "hidden": (19, 8)} for name in ("relu", "elu", "silu")),
+    *({"activation": name, "layer_norm": True, "hidden": (19, 8)} for name in table.KINDS),
+    {"hidden": (6,), "critic_hidden": (33, 9, 4)},
+    {"hidden": (6,), "critic_hidden": ()},
+    {"hidden": (), "critic_only": ["z"]},
+    {"hidden": (9, 5), "critic_only": ["a"], "raw_observations": True},
+    {"critic_only": ["a"], "critic_hidden": (7,), "layer_norm": True, "activation": "silu"},
+]
+CASES += [("nested", "mixed", True, network) for network in SETTINGS]
 each_case = pytest.mark.parametrize(("observations", "actions", "masked", "network"), CASES)
 
 

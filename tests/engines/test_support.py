@@ -28,6 +28,10 @@ def recast(module, base):
     module.__class__ = type("Mine", (base,), {})
 
 
+def norms(**options):
+    return nn.ModuleList(nn.LayerNorm(64, **options) for _ in range(2))
+
+
 CHANGES = {
     "policy.trunks.0 is a Mine": lambda p: recast(p.trunks[0], Trunk),
     "policy.head is a Mine": lambda p: recast(p.head, ActionHead),
@@ -42,6 +46,10 @@ CHANGES = {
     "other weights": lambda p: setattr(p, "actor", nn.Linear(64, 1, bias=False)),
     "weights than usual": lambda p: setattr(p.critic, "weight", p.actor.weight),
     "its layers have": lambda p: setattr(p, "actor", nn.Linear(32, 1)),
+    "activation was changed": lambda p: setattr(p.trunks[0], "activation", "relu"),
+    "LayerNorms are not the usual": lambda p: setattr(p.trunks[0], "norms", norms(eps=0.1)),
+    "other weights than": lambda p: setattr(p.trunks[0], "norms", norms(bias=False)),
+    "head.add_scores is overridden": lambda p: setattr(p.head, "add_scores", print),
     "float32": lambda p: p.double(),
 }
 
@@ -53,6 +61,12 @@ def test_a_changed_network_gets_the_torch_engine(reason):
     assert PPO(policy).engine == "torch"
     with pytest.raises(InputError, match=reason):
         PPO(policy, engine="compiled")
+
+
+@pytest.mark.parametrize("name", ["beta", "squashed"])
+def test_a_bounded_distribution_gets_the_torch_engine(name):
+    with pytest.raises(InputError, match=f"its distribution is {name}"):
+        PPO(ActorCritic(*SPACES, distribution=name), engine="compiled")
 
 
 def test_a_patched_class_gets_the_torch_engine(monkeypatch):

@@ -93,3 +93,25 @@ def test_one_command_installs_all_that_is_missing(monkeypatch):
     monkeypatch.setattr("ppo.interop.onnx_export.PACKAGES", ["absent_one", "onnx", "absent_two"])
     with pytest.raises(ppo.InputError, match='pip install "absent_one" "absent_two"$'):
         ppo.export("any", "policy.onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"distribution": "beta"}, {"distribution": "squashed", "recurrent": True}]
+)
+def test_the_model_has_the_networks_settings_and_needs_no_key_of_the_critics(settings):
+    image = box(0, 255, (9, 10, 3), np.uint8)
+    seen = {"far": box(20, 90, (2,)), "near": box(-1, 1, (3,)), "camera": image}
+    secret = {"level": spaces.Discrete(3, start=2), "map": image, "force": box(0, 9, (2,))}
+    space = spaces.Dict(**secret, **seen)
+    settings = settings | {"activation": "elu", "layer_norm": True, "critic_hidden": 5}
+    settings |= {"critic_only": list(secret), "raw_observations": ["far", "camera"]}
+    policy = ppo.ActorCritic(space, ACTION_SPACES["box"], hidden=8, seed=0, **settings)
+    policy.actor.weight.data *= 100
+    obs = batch_space(space, 7).sample()
+    policy.update_normalizers(obs, np.zeros(7))
+    model = onnxruntime.InferenceSession(ppo.export(policy, "policy.onnx"))
+    given = {f"observation.{key}": obs[key] for key in seen}
+    given |= {"memory": np.zeros((7, policy.memory_size), np.float32)} if policy.memory_size else {}
+    assert [port.name for port in model.get_inputs()] == list(given)
+    assert np.allclose(model.run(["action"], given)[0], policy.predict(obs), atol=1e-4)

@@ -160,6 +160,23 @@ def test_mistakes_are_named(mistake, message):
 
 
 @pytest.mark.slow
+def test_a_module_of_the_parts_exports_to_onnx_for_any_number_of_rows():
+    import onnxruntime
+
+    class Deployed(Mine):
+        def forward(self, states):
+            return self.act(states, noise=states.new_zeros(states.shape[0], 2))["a"]
+
+    actions, states = ACTION_SPACES["box"], torch.randn(5, 3)
+    policy = Deployed(OBSERVATION_SPACES["vector"], actions).eval()
+    policy.actor = ppo.nn.ActionHead(64, actions, distribution="beta")
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.onnx.export(policy, (states[:2],), dynamic_shapes=(rows,), dynamo=True)
+    model = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    assert np.allclose(model.run(None, {"states": states.numpy()})[0], policy(states), atol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_bare_import_reaches_the_parts_and_loads_torch_only_then():
     code = "import ppo, sys; print('torch' in sys.modules, *ppo.nn.__all__)"
     names = "False ActionHead Encoder Normalizer ObservationNormalizer ValueHead"

@@ -8,16 +8,10 @@ import numpy as np
 
 from ppo.engines.compiled.alignment import aligned, aligned_zeros
 from ppo.engines.compiled.kernels import acting
+from ppo.engines.compiled.kernels.activations import tanh
 from ppo.engines.compiled.kernels.jit import announcing_compilation
-from ppo.engines.compiled.kernels.network import (
-    ACTION_HEAD,
-    CHUNK,
-    OUTPUTS,
-    READS,
-    VALUE_HEAD,
-    WRITES,
-    tanh,
-)
+from ppo.engines.compiled.kernels.network import CHUNK
+from ppo.engines.compiled.kernels.table import ACTION_HEAD, OUTPUTS, READS, VALUE_HEAD, WRITES
 from ppo.spaces.observations import ObservationLayout
 from ppo.vector.buffer import StepBuffer
 

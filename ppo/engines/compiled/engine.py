@@ -91,11 +91,13 @@ class CompiledEngine:
     def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `gradient` takes."""
         observations, layout = self.policy.observation_layout, self.policy.action_layout
-        shift, scale = self.network.norms()
+        shift, scale, limit = self.network.norms()
         features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
         features -= shift[:-1]
         features /= scale[:-1]
-        np.clip(features, -FEATURE_CLIP, FEATURE_CLIP, out=features)
+        # One number for all features is several times quicker.
+        most = FEATURE_CLIP if self.policy.inputs.is_raw is None else limit[:-1]
+        np.clip(features, -most, most, out=features)
         rows = len(features)
         # The kernels index by these without checking.
         actions = to_numpy(flat_actions(layout, batch.actions, rows))

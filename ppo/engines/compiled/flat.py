@@ -3,45 +3,69 @@
 They are copied in and out. As views of one buffer they would come apart on `deepcopy` or `.to()`.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from ppo.config.constants import FEATURE_CLIP
+from ppo.engines.compiled.kernels.table import KINDS, LINEAR, PICK, PICKS, SILU
 from ppo.networks.actor_critic import ActorCritic
 
+# The sources of a layer that no other feeds: all features, or those that the actor sees.
+FEATURES, ACTOR_FEATURES = -1, -2
 
-def linear_layers(policy: ActorCritic) -> list[tuple[nn.Linear, int]]:
-    """Each layer, and the index of the layer that feeds it: -1 for the features."""
-    linears: list[tuple[nn.Linear, int]] = []
-    tops = []
+
+class Layer(NamedTuple):
+    linear: nn.Linear
+    source: int  # the index of the layer that feeds it
+    kind: int = LINEAR
+    norm: nn.LayerNorm | None = None
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        norm = [self.norm.weight, self.norm.bias] if self.norm else []
+        return [self.linear.weight, self.linear.bias, *norm]
+
+
+def layers_of(policy: ActorCritic) -> list[Layer]:
+    layers: list[Layer] = []
+    tops: list[int] = []
     for trunk in policy.trunks:
-        source = -1
-        for layer in trunk.layers:
-            linears.append((layer, source))
-            source = len(linears) - 1
+        source = ACTOR_FEATURES if policy.actor_view and not tops else FEATURES
+        for linear, norm in itertools.zip_longest(trunk.layers, trunk.norms or ()):
+            layers.append(Layer(linear, source, KINDS[trunk.activation], norm))
+            source = len(layers) - 1
         tops.append(source)
-    return [*linears, (policy.actor, tops[0]), (policy.critic, tops[-1])]
+    return [*layers, Layer(policy.actor, tops[0]), Layer(policy.critic, tops[-1])]
+
+
+def _table(policy: ActorCritic, layers: list[Layer]) -> np.ndarray:
+    features = policy.observation_layout.num_features
+    picks = policy.actor_view.columns.tolist() if policy.actor_view else []
+    rows = [[0, features, len(picks), 0, features, PICK, False, *picks]] if picks else []
+    blocks = {FEATURES: 0, ACTOR_FEATURES: features}
+    offset, writes = 0, features + len(picks)
+    for index, layer in enumerate(layers):
+        outputs, inputs = layer.linear.weight.shape
+        is_normed, blocks[index] = layer.norm is not None, writes
+        rows.append([offset, inputs, outputs, blocks[layer.source], writes, layer.kind, is_normed])
+        offset += sum(parameter.numel() for parameter in layer.parameters)
+        writes += 3 * outputs + 1 if is_normed or layer.kind == SILU else outputs
+    return np.array([row + [0] * (PICKS + len(picks) - len(row)) for row in rows], np.int64)
 
 
 class FlatNetwork:
     def __init__(self, policy: ActorCritic) -> None:
-        self.policy = policy
-        self.parameters: list[torch.Tensor] = []
-        table: list[list[int]] = []
-        offset, writes = 0, policy.observation_layout.num_features
-        for linear, source in linear_layers(policy):
-            reads = table[source][-1] if source >= 0 else 0
-            table.append([offset, linear.in_features, linear.out_features, reads, writes])
-            offset += (linear.in_features + 1) * linear.out_features
-            writes += linear.out_features
-            self.parameters += [linear.weight, linear.bias]
-        self.parameters.append(policy.head.log_std)
+        self.policy, layers = policy, layers_of(policy)
+        self.parameters = [p for layer in layers for p in layer.parameters] + [policy.head.log_std]
         self._shapes = [tuple(parameter.shape)[::-1] for parameter in self.parameters]
-        self.size = offset + policy.head.log_std.numel()
-        self.layers = np.array(table, np.int64)
+        self.size = sum(map(math.prod, self._shapes))
+        self.layers = _table(policy, layers)
         actions = policy.action_layout
         self.columns = np.array([actions.choices, actions.offset, actions.scale], np.float32)
 
@@ -64,6 +88,11 @@ class FlatNetwork:
             parameter.numpy(force=True)[...] = view
 
     def norms(self) -> np.ndarray:
-        """(shift, scale) of each feature, and then of the value."""
-        pairs = self.policy.inputs.vector, self.policy.value_normalizer
-        return np.concatenate([[n.shift.numpy(), n.scale.numpy()] for n in pairs], axis=1)
+        """(shift, scale, limit) of each feature, and then of the value."""
+        inputs = self.policy.inputs
+        pairs = inputs.vector, self.policy.value_normalizer
+        norms = np.concatenate([[n.shift.numpy(), n.scale.numpy()] for n in pairs], axis=1)
+        limits = np.full(norms.shape[1], FEATURE_CLIP, np.float32)
+        if inputs.is_raw is not None:
+            limits[:-1][inputs.is_raw.numpy()] = np.inf
+        return np.vstack([norms, limits])

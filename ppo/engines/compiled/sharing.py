@@ -15,14 +15,8 @@ import torch
 from ppo.engines.compiled.alignment import aligned_zeros
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.kernels.learning import GRAD_NORM
-from ppo.engines.compiled.kernels.network import (
-    ACTION_HEAD,
-    CHUNK,
-    INPUTS,
-    OUTPUTS,
-    VALUE_HEAD,
-    WRITES,
-)
+from ppo.engines.compiled.kernels.network import CHUNK
+from ppo.engines.compiled.kernels.table import ACTION_HEAD, INPUTS, OUTPUTS, VALUE_HEAD, WRITES
 from ppo.engines.compiled.kernels.work_queue import CLOSED, STATE, share_gradient
 from ppo.utils.machine import available_cores
 

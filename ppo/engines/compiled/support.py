@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_hooks
 
-from ppo.engines.compiled.flat import linear_layers
+from ppo.engines.compiled.flat import ACTOR_FEATURES, FEATURES, layers_of
+from ppo.engines.compiled.kernels.table import NORM_EPSILON
 from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.actor_view import ActorView
 from ppo.networks.bounded import BoundedHead
 from ppo.networks.distributions import ActionHead
 from ppo.networks.encoders import DefaultEncoder
@@ -23,6 +25,7 @@ from ppo.utils.overrides import overridden
 PARTS: dict[type, dict[str, type]] = {
     ActorCritic: {
         "inputs": Inputs,
+        "actor_view": ActorView,
         "trunks": nn.ModuleList,
         "actor": nn.Linear,
         "critic": nn.Linear,
@@ -30,10 +33,10 @@ PARTS: dict[type, dict[str, type]] = {
         "value_normalizer": ValueNormalizer,
     },
     Inputs: {"vector": Normalizer, "images": nn.ModuleList},
-    Trunk: {"encoder": DefaultEncoder, "layers": nn.ModuleList},
+    Trunk: {"encoder": DefaultEncoder, "layers": nn.ModuleList, "norms": nn.ModuleList},
     DefaultEncoder: {"convs": nn.ModuleList},
 }
-ITEMS = {"trunks": Trunk, "layers": nn.Linear}
+ITEMS = {"trunks": Trunk, "layers": nn.Linear, "norms": nn.LayerNorm}
 # The methods that the kernels stand in for.
 METHODS = (
     *("__call__", "forward", "act", "value_loss", "loss"),
@@ -54,13 +57,14 @@ def unsupported_reason(policy: object) -> str | None:
         return "it has a custom encoder"
     if isinstance(policy.head, BoundedHead):
         return f"its distribution is {policy.head.name}"
-    for name in ("activation", "layer_norm", "critic_hidden", "critic_only", "raw_observations"):
-        if name in policy.provenance.architecture:
-            return f"it has {name}"
     # Torch has no public way to ask for hooks.
     if any(getattr(torch_hooks, f"_global{name}") for name in HOOKS):
         return "all modules have hooks"
-    return _unknown_module(policy, ActorCritic, "policy") or _unusual_weights(policy)
+    return (
+        _unknown_module(policy, ActorCritic, "policy")
+        or _unusual_trunks(policy)
+        or _unusual_weights(policy)
+    )
 
 
 def _unknown_module(module: nn.Module, kind: type, path: str) -> str | None:
@@ -83,15 +87,28 @@ def _methods(kind: type) -> list[str]:
     return [name for name in METHODS if hasattr(kind, name)]
 
 
+def _unusual_trunks(policy: ActorCritic) -> str | None:
+    for trunk in policy.trunks:
+        if trunk.activation != policy.provenance.architecture.get("activation", "tanh"):
+            return "its activation was changed after it was made"
+        usual = [((layer.out_features,), NORM_EPSILON) for layer in trunk.layers]
+        if trunk.norms and [(norm.normalized_shape, norm.eps) for norm in trunk.norms] != usual:
+            return "its LayerNorms are not the usual ones"
+    return None
+
+
 def _unusual_weights(policy: ActorCritic) -> str | None:
-    layers = linear_layers(policy)
-    weights = [p for layer, _ in layers for p in (layer.weight, layer.bias)] + [policy.head.log_std]
-    widths = [layer.out_features for layer, _ in layers] + [policy.observation_layout.num_features]
+    layers, view = layers_of(policy), policy.actor_view
+    weights = [p for layer in layers for p in layer.parameters] + [policy.head.log_std]
+    widths = {index: layer.linear.out_features for index, layer in enumerate(layers)}
+    widths[FEATURES] = policy.observation_layout.num_features
+    widths[ACTOR_FEATURES] = len(view.columns) if view else 0
     if (
         set(map(id, weights)) != set(map(id, policy.parameters()))
         or len(set(map(id, weights))) < len(weights)
-        or any(layer.weight.shape != (layer.out_features, widths[k]) for layer, k in layers)
-        or widths[-3:-1] != [policy.action_layout.num_outputs, 1]
+        or any(x.linear.weight.shape != (widths[k], widths[x.source]) for k, x in enumerate(layers))
+        or policy.actor.out_features != policy.action_layout.num_outputs
+        or policy.critic.out_features != 1
     ):
         return "its layers have other weights than usual"
     if any(not p.is_cpu or p.dtype != torch.float32 for p in weights):

@@ -4,18 +4,10 @@ import math
 
 import numpy as np
 
-from ppo.config.constants import FEATURE_CLIP, LOG_ROOT_TWO_PI
+from ppo.config.constants import LOG_ROOT_TWO_PI
 from ppo.engines.compiled.kernels.jit import Array, F, kernel
-from ppo.engines.compiled.kernels.network import (
-    ACTION_HEAD,
-    CHUNK,
-    VALUE_HEAD,
-    WRITES,
-    block,
-    forward,
-    log_stds_in,
-    outputs_of,
-)
+from ppo.engines.compiled.kernels.network import CHUNK, block, forward, log_stds_in, outputs_of
+from ppo.engines.compiled.kernels.table import ACTION_HEAD, VALUE_HEAD, WRITES
 
 # The rows of the table of action columns: see `ActionLayout`.
 CHOICES, OFFSET, SCALE = range(3)
@@ -70,11 +62,11 @@ def sample(
 @kernel()
 def normalize(raw: Array, norms: Array, features: Array) -> float:
     """Returns zero, unless it meets NaN or infinity."""
-    poison, limit = F(0), F(FEATURE_CLIP)
+    poison = F(0)
     for r in range(len(raw)):
         for i in range(raw.shape[1]):
             poison += raw[r, i] * F(0)
-            x = (raw[r, i] - norms[0, i]) / norms[1, i]
+            x, limit = (raw[r, i] - norms[0, i]) / norms[1, i], norms[2, i]
             x = limit if x > limit else x
             features[r, i] = -limit if x < -limit else x
     return float(poison)
@@ -97,8 +89,9 @@ def act(
 ) -> bool:
     """Sample step t of a buffer from (envs, features). Returns False if anything is not finite.
 
-    `norms` is (shift, scale) for each feature and then for the value. `noise` is from the layout's
-    `draw_noise` or `no_noise`. `activations` has room for a chunk, and a row of outputs after it.
+    `norms` is (shift, scale, limit) for each feature and then for the value. `noise` is from the
+    layout's `draw_noise` or `no_noise`. `activations` has room for a chunk, and a row of outputs
+    after it.
     """
     width, poison = features.shape[1], 0.0
     log_stds = log_stds_in(params, layers)

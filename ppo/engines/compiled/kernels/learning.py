@@ -8,10 +8,7 @@ from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, LOG_ROOT_
 from ppo.engines.compiled.kernels.acting import CHOICES, OFFSET, SCALE, softmax
 from ppo.engines.compiled.kernels.jit import Array, F, kernel
 from ppo.engines.compiled.kernels.network import (
-    ACTION_HEAD,
     CHUNK,
-    VALUE_HEAD,
-    WRITES,
     backward,
     block,
     forward,
@@ -19,6 +16,7 @@ from ppo.engines.compiled.kernels.network import (
     outputs_of,
     transpose,
 )
+from ppo.engines.compiled.kernels.table import ACTION_HEAD, VALUE_HEAD, WRITES
 
 # The entries of `settings` and of `totals`.
 CLIP, VALUE_COEF, ENTROPY_COEF, MAX_GRAD_NORM = range(4)
@@ -134,7 +132,7 @@ def gradient(data: Array, indices: Array, all_rows: int, buffers: Array) -> None
             error = activations[critic + r] - targets[chunk[r], 2]
             deltas[critic + r] = 2 * settings[VALUE_COEF] * error / all_rows
             totals[VALUE_LOSS] += float(error) * float(error) / all_rows
-        backward(transposed, layers, activations, deltas, grads, rows)
+        backward(params, transposed, layers, activations, deltas, grads, rows)
 
 
 @kernel("reassoc")
