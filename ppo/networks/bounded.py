@@ -105,14 +105,15 @@ class BetaHead(BoundedHead):
     """A beta distribution with one peak (Chou et al., 2017). With no noise, it gives its mode.
 
     With the mode m in [0, 1] and s = `exp(log_std)`, it is Beta(1 + m / s², 1 + (1 - m) / s²).
-    A large s makes it uniform.
+    A large s makes it uniform. ONNX has no gamma function, so an export has the mode alone, and NaN
+    for samples and scores.
     """
 
     name = "beta"
 
     def sample_numbers(self, means: Tensor, noise: Tensor) -> Tensor:
-        if torch.onnx.is_in_onnx_export():  # an exported policy takes no noise
-            return self.likeliest_numbers(means)
+        if torch.onnx.is_in_onnx_export():
+            return torch.where(noise == 0, self.likeliest_numbers(means), math.nan)
         # Torch has no quantile function for it, and other runs needn't wait for this import.
         from scipy.special import betaincinv, ndtr
 
@@ -123,6 +124,8 @@ class BetaHead(BoundedHead):
     def add_scores(
         self, log_prob: Tensor, entropy: Tensor, means: Tensor, actions: Tensor
     ) -> tuple[Tensor, Tensor]:
+        if torch.onnx.is_in_onnx_export():
+            return log_prob + math.nan, entropy + math.nan
         (a, b), z = self._shapes(means), self._unit(actions)
         log_norm = a.lgamma() + b.lgamma() - (a + b).lgamma() + (2 * self.scale).log()
         log_density = (a - 1) * ((1 + z) / 2).log() + (b - 1) * ((1 - z) / 2).log() - log_norm

@@ -27,7 +27,7 @@ class Layer(NamedTuple):
     norm: nn.LayerNorm | None = None
 
     @property
-    def parameters(self) -> list[nn.Parameter]:
+    def parameters(self) -> list[torch.Tensor]:
         norm = [self.norm.weight, self.norm.bias] if self.norm else []
         return [self.linear.weight, self.linear.bias, *norm]
 
