@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ppo.algorithm.rollout import Rollout as Rollout
     from ppo.algorithm.rollout import collect_trajectories as collect_trajectories
     from ppo.api import train as train
+    from ppo.engines.base import Batch as Batch
     from ppo.errors import InputError as InputError
     from ppo.errors import RunError as RunError
     from ppo.inference.evaluation import Evaluation as Evaluation
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ppo.interop.onnx_export import export as export
     from ppo.networks.actor_critic import ActorCritic as ActorCritic
     from ppo.report.plotting import plot as plot
+    from ppo.runs.callbacks import Callback as Callback
     from ppo.runs.run import Run as Run
     from ppo.storage.checkpoint import load as load
     from ppo.storage.checkpoint import save as save
@@ -33,6 +35,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "PPO": "algorithm.ppo",
     "ActorCritic": "networks.actor_critic",
+    "Batch": "engines.base",
+    "Callback": "runs.callbacks",
     "Evaluation": "inference.evaluation",
     "InputError": "errors",
     "ProcessVectorEnv": "vector.process_env",

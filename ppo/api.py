@@ -1,17 +1,14 @@
 """`train`: read the request, and pick one run or a set of seeds."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ppo.config.files import read_settings
 from ppo.config.parsing import count, optional
 from ppo.config.settings import parse_settings, parse_value
-from ppo.interfaces import EnvSource, PathLike
+from ppo.interfaces import EnvSource, PathLike, UserCode
 from ppo.methods import method_for
 from ppo.runs.folder import resumes_a_set
-from ppo.runs.opening import Request
-from ppo.runs.run import Run
-from ppo.runs.session import Options
+from ppo.runs.opening import Options, Request
 from ppo.studies.seeds import train_seeds
 from ppo.training import train_run
 
@@ -26,19 +23,21 @@ def train(
     seeds: int | str | None = None,
     no_preset: bool = False,
     quiet: bool = False,
-    callback: Callable[[Run], object] | None = None,
+    callback: UserCode = None,
     **settings: object,
 ) -> Any:
     """Train a policy, keeping the run in a folder. Every flag of `ppo train` is a keyword.
 
-    `env` is anything that `parallelEnv` takes, or a `parallelEnv`. `callback(run)` is called after
-    each update; it stops the run by calling `run.stop()` or by returning False.
+    `env` is anything that `parallelEnv` takes, or a `parallelEnv`. `callback` is a `Callback`, a
+    function of the run that is called after each update, or a list of these. A function stops the
+    run by calling `run.stop()` or by returning False.
     Returns a `Run`, or with `seeds` a `RunSet`.
     """
     given = read_settings(config) if config else {}
     given |= parse_settings(settings if env is None else {"env": env, **settings})
+    given |= {} if callback is None else parse_settings({"callback": callback})
     request = Request(given, out, resume, not no_preset)
     pause = parse_value("pause_at", pause_at, optional(count(0)))
     if seeds is not None or resumes_a_set(resume, out):
-        return train_seeds(request, seeds, pause, quiet, callback)
-    return train_run(request, Options(pause, quiet, callback), method_for)
+        return train_seeds(request, seeds, pause, quiet)
+    return train_run(request, Options(pause, quiet), method_for)

@@ -17,6 +17,10 @@ class RunError(RuntimeError):
     """Something failed while running. The command line exits with status 1."""
 
 
+class DivergedError(RunError):
+    """An update came to NaN or infinity, and was undone."""
+
+
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that names the option nearest to `word`, or nothing when none is near."""
     by_lowercase = {option.lower(): option for option in options}
@@ -62,3 +66,17 @@ def notice(message: str) -> None:
     # A closed terminal must not end the run.
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)
+
+
+_told: set[str] = set()
+
+
+def notice_once(message: str) -> None:
+    """For what would otherwise be said at every update. Each run says it anew."""
+    if message not in _told:
+        _told.add(message)
+        notice(message)
+
+
+def forget_notices() -> None:
+    _told.clear()

@@ -1,8 +1,8 @@
 """The training loop."""
 
-from ppo.runs.opening import Request
+from ppo.runs.entry import ChooseMethod, open_session
+from ppo.runs.opening import Options, Request
 from ppo.runs.run import Run
-from ppo.runs.session import ChooseMethod, Options, open_session
 
 
 def train_run(request: Request, options: Options, method_for: ChooseMethod) -> Run:
@@ -23,6 +23,7 @@ def train_run(request: Request, options: Options, method_for: ChooseMethod) -> R
                     config.rollout_length,
                     engine=config.engine,
                     noise_correlation=config.noise_correlation,
+                    info_keys=config.info_keys,
                 )
             session.after_rollout(rollout)
             metrics = run.learner.update(rollout, progress=run.steps / run.total_steps)

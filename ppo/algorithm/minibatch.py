@@ -22,9 +22,12 @@ RandomSource = np.random.Generator | np.random.RandomState | int | None
 
 def make_batch(rollout: Rollout, advantages: np.ndarray, returns: np.ndarray) -> tuple[Batch, Rows]:
     """A whole rollout as a batch, and what `random_sample` is to cover of it."""
-    targets = (torch.from_numpy(a.astype(np.float32).ravel()) for a in (advantages, returns))
-    batch = Batch(rollout.states, rollout.actions, rollout.log_probs_old, *targets)
-    batch.masks, batch.memory = rollout.masks, rollout.memory
+    numbers = rollout.values, advantages, returns
+    values, gains, targets = (torch.from_numpy(np.asarray(a, np.float32).ravel()) for a in numbers)
+    batch = Batch(
+        rollout.states, rollout.actions, rollout.log_probs_old, values, gains, targets,
+        torch.arange(returns.size), _extras(rollout), rollout.masks, rollout.memory,
+    )  # fmt: skip
     if rollout.memory is None or not (sequences := rollout.sequences()):
         return batch, np.flatnonzero(rollout.valid)
     batch.starts = torch.zeros(returns.size, dtype=torch.bool)
@@ -72,6 +75,20 @@ def in_lockstep(
     filler = mine[0] if mine else torch.zeros(1, dtype=torch.long)
     for indices, sizes in itertools.zip_longest(mine, steps, fillvalue=filler):
         yield indices, partial(_pool, ranks, float(sizes[ranks.rank] / sum(sizes)))
+
+
+def _extras(rollout: Rollout) -> dict[str, Tensor]:
+    """Each as T * n rows. Whoever added it may have given an array, or (T, n) as for rewards."""
+    extras, shape, rows = {}, rollout.valid.shape, rollout.valid.size
+    for name, values in rollout.extras.items():
+        tensor = torch.as_tensor(values).detach()
+        tensor = tensor.flatten(0, 1) if tensor.shape[:2] == shape else tensor
+        if tensor.shape[:1] != (rows,):
+            raise InputError(
+                f"rollout.extras[{name!r}] is {tuple(tensor.shape)}, where {rows} rows are due."
+            )
+        extras[name] = tensor.float() if tensor.dtype == torch.float64 else tensor
+    return extras
 
 
 def _pool(ranks: ProcessGroup, weight: float, gradient: Tensor) -> None:

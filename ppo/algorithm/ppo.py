@@ -1,25 +1,31 @@
 """The PPO update: advantages, then epochs of minibatches on the clipped loss."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.algorithm import losses
+from ppo.algorithm import checks, losses, schedules
 from ppo.algorithm.advantages import compute_gae
 from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample, rank_rng
+from ppo.algorithm.objective import MinibatchLoss
 from ppo.algorithm.rollout import Rollout
-from ppo.algorithm.statistics import RolloutMoments
+from ppo.algorithm.statistics import RolloutMoments, ValueCorrection
 from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON
 from ppo.config.parsing import real
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
+from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch, Objective
 from ppo.engines.select import EngineChoice
-from ppo.engines.torch_actor import call_act
-from ppo.errors import RunError
-from ppo.interfaces import Engine, Numbers, Policy, State
+from ppo.errors import InputError
+from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State
+from ppo.networks.acting import method_name
+from ppo.networks.batches import ArrayLike, to_numpy
+from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 
@@ -32,21 +38,23 @@ class PPO:
     """Clipped PPO with Adam, for an `ActorCritic` or any module with a compatible `act`.
 
     The keywords mean what the flags of `ppo train` do, and are attributes that may be changed
-    between updates. `engine` tells which engine was chosen.
+    between updates. `lr`, `clip` and `entropy_coef` may be functions of progress; `scheduled` has
+    their present values. `engine` tells which engine was chosen. A subclass may override
+    `advantages`, `loss` and `make_optimizer`.
     """
 
     def __init__(
         self,
         policy: Policy,
         *,
-        lr: float = DEFAULTS.lr,
+        lr: Schedule = DEFAULTS.lr,
         lr_schedule: str = DEFAULTS.lr_schedule,
         epochs: int = DEFAULTS.epochs,
         minibatch_size: int = DEFAULTS.minibatch_size,
         gamma: float = DEFAULTS.gamma,
         gae_lambda: float = DEFAULTS.gae_lambda,
-        clip: float = DEFAULTS.clip,
-        entropy_coef: float = DEFAULTS.entropy_coef,
+        clip: Schedule = DEFAULTS.clip,
+        entropy_coef: Schedule = DEFAULTS.entropy_coef,
         value_coef: float = DEFAULTS.value_coef,
         max_grad_norm: float = DEFAULTS.max_grad_norm,
         target_kl: float | None = DEFAULTS.target_kl,
@@ -65,11 +73,82 @@ class PPO:
         self.value_coef = parse_argument("value_coef", value_coef)
         self.max_grad_norm = parse_argument("max_grad_norm", max_grad_norm)
         self.target_kl = parse_argument("target_kl", target_kl)
-        self.ranks = ProcessGroup()
-        self.engine_choice = EngineChoice(engine)
-        self.engine_choice.current(policy, self._make_optimizer)
+        if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
+            raise InputError("PPO needs a torch.nn.Module with parameters and an act() method.")
+        self.ranks, self.engine_choice = ProcessGroup(), EngineChoice(engine)
+        self.warm_up = 1.0  # a share of the learning rate, for a cloned policy's first updates
+        self._steering, self._checks = 1.0, checks.GradientChecks()
+        self._value = ValueCorrection()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
-        self._value_weight = self.value_coef
+        self.scheduled = self._schedule(0.0)
+        self.engine = engine
+        # A subclass's optimizer may need what its own __init__ has yet to set.
+        if not overridden(self, ["make_optimizer"]):
+            self._current_engine()
+
+    def advantages(self, rollout: Rollout) -> tuple[ArrayLike, ArrayLike]:
+        """(advantages, returns), each (T, n). `update` standardizes the first."""
+        return compute_gae(rollout, self.gamma, self.gae_lambda)
+
+    def loss(self, batch: Batch, out: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The terms to minimize, weighted already. `out` is the policy's `act` on the batch."""
+        log_ratio = out["log_pi_a"] - batch.log_probs_old
+        return {
+            "policy": -losses.clipped_objective(log_ratio, batch.advantages, self.scheduled.clip),
+            "value": self.value_coef
+            / self._value.variance
+            * self._value.loss(self.policy, batch, out),
+            "entropy": -self.scheduled.entropy_coef * out["ent"].mean(),
+        }
+
+    def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        """For the policy's trainable parameters. Its rates then follow the schedule of `lr`."""
+        can_fuse = all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters
+        )
+        way: Settings = {"fused" if can_fuse else "foreach": True}
+        betas = ADAM_BETA1, ADAM_BETA2
+        return torch.optim.Adam(parameters, cast(float, self.lr), betas, ADAM_EPSILON, **way)
+
+    def update(self, rollout: Rollout, progress: float = 0.0) -> Numbers:
+        """Learn from a rollout. `progress`, from 0 to 1, drives the schedules.
+
+        Returns the losses, entropy, KL, clip fraction and gradient norm as means over the steps
+        taken, with the explained variance and the learning rate. If it diverges, it raises
+        `RunError`; after that or an interrupt, the policy and the optimizer are as they were.
+        """
+        self.scheduled = self._schedule(parse_value("progress", progress, real(0, 1)))
+        engine, targets = self._current_engine(), self.advantages(rollout)
+        is_gae = not overridden(self, ["advantages"])
+        advantages, returns = (
+            map(to_numpy, targets)
+            if is_gae
+            else checks.checked_targets(self, targets, rollout.valid.shape)
+        )
+        moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks, is_gae)
+        lr = (
+            engine.rates(self.scheduled.lr)[0]
+            if isinstance(engine, AutogradEngine)
+            else self.scheduled.lr
+        )
+        if not moments.rows:
+            return dict.fromkeys([*METRICS, "explained_variance"], math.nan) | {"lr": lr}
+        self._value = (
+            moments.value_correction(self.engine) if lr and self.value_coef else ValueCorrection()
+        )
+        batch, rows = make_batch(rollout, moments.standardized(advantages), returns)
+        order_before = self._rng.bit_generator.state
+        try:
+            metrics = self._run_epochs(engine, batch, rows)
+        except BaseException:
+            self._rng.bit_generator.state = order_before
+            raise
+        # Statistics move only now, so that the epochs saw the policy that collected the data.
+        moments.update_policy(self._value)
+        if self.lr_schedule == "adaptive":
+            goal = self.target_kl or schedules.KL_GOAL
+            self._steering = schedules.steered(self._steering, metrics["kl"], goal)
+        return metrics | {"explained_variance": moments.explained_variance, "lr": lr}
 
     @property
     def engine(self) -> str:
@@ -78,72 +157,58 @@ class PPO:
     @engine.setter
     def engine(self, wanted: str) -> None:
         self.engine_choice.wanted = wanted
-        self.engine_choice.current(self.policy, self._make_optimizer)
-
-    def update(self, rollout: Rollout, progress: float = 0.0) -> Numbers:
-        """Learn from a rollout. `progress`, from 0 to 1, drives the learning-rate schedule.
-
-        Returns the losses, entropy, KL, clip fraction and gradient norm as means over the steps
-        taken, with the explained variance and the learning rate. If it diverges, it raises
-        `RunError`; after that or an interrupt, the policy and the optimizer are as they were.
-        """
-        progress = parse_value("progress", progress, real(0, 1))
-        lr = self.lr * (1 - progress) if self.lr_schedule == "linear" else self.lr
-        engine = self.engine_choice.current(self.policy, self._make_optimizer)
-        advantages, returns = compute_gae(rollout, self.gamma, self.gae_lambda)
-        moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks)
-        if not moments.rows:
-            return dict.fromkeys([*METRICS, "explained_variance"], math.nan) | {"lr": lr}
-        offset, spread = moments.value_correction(self.engine) if lr and self.value_coef else (0, 1)
-        self._value_weight = self.value_coef / spread
-        batch, rows = make_batch(rollout, moments.standardized(advantages), returns - offset)
-        order_before = self._rng.bit_generator.state
-        try:
-            metrics = self._run_epochs(engine, batch, rows, float(lr))
-        except BaseException:
-            self._rng.bit_generator.state = order_before
-            raise
-        # Statistics move only now, so that the epochs saw the policy that collected the data.
-        moments.update_policy(offset)
-        return metrics | {"explained_variance": moments.explained_variance, "lr": lr}
+        seam = overridden(self, ["loss", "make_optimizer"])
+        self.engine_choice.choose(self.policy, seam and f"{method_name(self, seam)} is your own")
 
     def state_dict(self) -> State:
-        """The optimizer and the order of minibatches. The policy has its own `state_dict`."""
-        adam = self.engine_choice.engine.state_dict()
-        return {"adam": adam, "order": self._rng.bit_generator.state}
+        """The optimizer and the order of minibatches. A subclass adds state of its own."""
+        engine = self.engine_choice.engine
+        order, adam = self._rng.bit_generator.state, engine.state_dict() if engine else {}
+        return {"adam": adam, "order": order, "steering": self._steering}
 
     def load_state_dict(self, state: State) -> None:
-        self.engine_choice.current(self.policy, self._make_optimizer).load_state_dict(state["adam"])
-        self._rng.bit_generator.state = state["order"]
+        self._current_engine().load_state_dict(state["adam"])
+        self._rng.bit_generator.state, self._steering = state["order"], state.get("steering", 1.0)
 
-    def _make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        can_fuse = all(
-            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters
-        )
-        way = {"fused" if can_fuse else "foreach": True}
-        return torch.optim.Adam(parameters, self.lr, (ADAM_BETA1, ADAM_BETA2), ADAM_EPSILON, **way)
+    def _schedule(self, progress: float) -> schedules.Scheduled:
+        kind = parse_argument("lr_schedule", self.lr_schedule)
+        lr = schedules.value_at("lr", self.lr, progress) * self.warm_up
+        if not callable(self.lr):
+            lr *= self._steering if kind == "adaptive" else schedules.decay(kind, progress)
+        elif kind in ("cosine", "adaptive"):
+            raise InputError(f"lr is a function, and so can't also have the schedule {kind}.")
+        clip = schedules.value_at("clip", self.clip, progress)
+        bonus = schedules.value_at("entropy_coef", self.entropy_coef, progress)
+        return schedules.Scheduled(float(lr), clip, bonus)
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """A minibatch's loss on the torch engine, and the metrics that go with it."""
-        inputs = {"mask": batch.masks, "memory": batch.memory, "starts": batch.starts}
-        out = call_act(self.policy, len(batch.returns), batch.states, batch.actions, **inputs)
-        log_ratio = out["log_pi_a"] - batch.log_probs_old
-        policy_loss = -losses.clipped_objective(log_ratio, batch.advantages, self.clip)
-        value_loss = getattr(self.policy, "value_loss", losses.value_error)(out["v"], batch.returns)
-        entropy = out["ent"].mean()
-        loss = policy_loss + self._value_weight * value_loss - self.entropy_coef * entropy
-        with torch.no_grad():
-            kl, clipped = (
-                losses.approximate_kl(log_ratio),
-                losses.clip_fraction(log_ratio, self.clip),
+    def _unscheduled_lr(self) -> float:
+        return schedules.value_at("lr", self.lr, 0.0)
+
+    def _current_engine(self) -> Engine[Batch]:
+        self.engine = self.engine_choice.wanted
+        return self.engine_choice.current(self.policy, self._make_autograd)
+
+    def _make_autograd(self, parameters: list[nn.Parameter]) -> AutogradEngine:
+        # So that a subclass can pass `self.lr` on, even where it is a function.
+        given, self.lr = self.lr, self._unscheduled_lr()
+        try:
+            optimizer = self.make_optimizer(parameters)
+        finally:
+            self.lr = given
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(
+                f"{method_name(self, 'make_optimizer')} must return a torch optimizer."
             )
-        metrics = policy_loss, value_loss, entropy, kl, clipped
-        return loss, {name: value.detach() for name, value in zip(METRICS, metrics, strict=False)}
+        return AutogradEngine(self.policy, optimizer, self._unscheduled_lr())
 
-    def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows, lr: float) -> Numbers:
-        weights = self.clip, self._value_weight, self.entropy_coef, self.max_grad_norm
+    def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows) -> Numbers:
+        lr, clip, bonus = self.scheduled
+        loss = MinibatchLoss(self, engine, self._value, self._checks, batch)
+        weights = clip, self.value_coef / self._value.variance, bonus, self.max_grad_norm
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
-        with engine.updating(batch, Objective(self._loss, *weights)):
+        if self.engine == "compiled":
+            batch = replace(batch, returns=batch.returns - self._value.offset)
+        with engine.updating(batch, Objective(loss, loss.explain, *weights)):
             for _ in range(self.epochs):
                 steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)
@@ -151,20 +216,13 @@ class PPO:
                     engine.step(indices, lr, pool)
                     steps += 1
                 if self.target_kl:
-                    kl = self._pooled(engine.totals())["kl"]
+                    kl = self.ranks.mean(engine.totals())["kl"]
                     if kl > kl_before + self.target_kl * (steps - steps_before):
                         break
-            totals = self._pooled(engine.totals())
+            totals = self.ranks.mean(engine.totals())
             healthy = all(map(math.isfinite, totals.values())) and engine.is_healthy(
                 indices[:PROBE_ROWS]
             )
             if not all(self.ranks.gather(healthy)):
-                raise RunError(
-                    "the update diverged to NaN or infinity, and the weights from before it "
-                    f"are kept.\nLower --lr, which is {self.lr:g}."
-                )
+                raise loss.diverged(totals)
         return {name: total / steps for name, total in totals.items()}
-
-    def _pooled(self, totals: Numbers) -> Numbers:
-        each = self.ranks.gather(totals)
-        return {name: sum(one[name] for one in each) / len(each) for name in totals}

@@ -1,18 +1,20 @@
 """Run a policy in parallel environments, and keep what PPO needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppo.algorithm.infos import info_column
 from ppo.config.settings import parse_argument
 from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.engines.torch_actor import TorchActor
-from ppo.errors import InputError
+from ppo.errors import InputError, notice_once
 from ppo.interfaces import Action, Observation, Policy
+from ppo.networks.acting import takes_noise
 from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.networks.fit import check_fit
 from ppo.utils.nested import Nested
@@ -65,6 +67,8 @@ class Rollout:
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
     source: Source | None = None
+    # T * n rows of each: further outputs of `act`, the `info_keys`, and what a callback adds.
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Nested]:
         yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
@@ -79,6 +83,32 @@ class Rollout:
     def __repr__(self) -> str:
         steps, envs = self.rewards.shape
         return f"Rollout({steps} steps of {envs} environments)"
+
+    @property
+    def final_rows(self) -> Tensor:
+        """The row in which each episode of `episode_returns` ended."""
+        return torch.from_numpy(np.flatnonzero(self.dones & self.valid))
+
+    @property
+    def final_states(self) -> Observation:
+        """The true last observation of each of those episodes."""
+        source = cast(Source, self.source)
+        endings, layout = source.buffer.events.endings, source.env_info.observations
+        leaves = [
+            np.array([ending.obs[k] for ending in endings]).reshape(len(endings), *leaf.shape)
+            for k, leaf in enumerate(layout.leaves)
+        ]
+        return states_tensor(layout, leaves)
+
+    @property
+    def next_states(self) -> Observation:
+        """The observation that each row's action led to: an episode's last, and not the next's."""
+        source = cast(Source, self.source)
+        leaves = [array[1:].copy() for array in source.buffer.obs]
+        for ending in source.buffer.events.endings:
+            for array, last in zip(leaves, ending.obs, strict=True):
+                array[ending.t, ending.env] = last
+        return states_tensor(source.env_info.observations, list(map(_rows, leaves)))
 
     def sequences(self) -> list[np.ndarray]:
         """The valid rows of each episode, or of its part in this rollout, in order of time."""
@@ -98,13 +128,14 @@ def collect_trajectories(
     reset: bool = False,
     engine: str = "auto",
     noise_correlation: float | None = 0.0,
+    info_keys: Sequence[str] = (),
 ) -> Rollout:
     """Take `rollout_length` steps in each environment. Episodes continue from the last call.
 
     `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
     and `v`. After an error or an interrupt, the next call starts new episodes.
     `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
-    what `train` does.
+    what `train` does. The `info_keys` of each step are kept in `extras`.
     """
     envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
@@ -118,6 +149,11 @@ def collect_trajectories(
     correlation = parse_argument("noise_correlation", noise_correlation)
     if correlation is None:
         correlation = 0.0 if stepper.env_info.actions.num_gaussian else CHOICE_CORRELATION
+    elif correlation and not takes_noise(policy):
+        notice_once(
+            "warning: noise_correlation has no effect, since the policy's act() takes no noise."
+        )
+    keys = parse_argument("info_keys", info_keys)
     episodes = envs.tracker.take(reset)
     actor = make_actor(policy, engine, stepper.env_info, episodes.memory)
     buffer = stepper.next_buffer(episodes.states, length)
@@ -126,11 +162,13 @@ def collect_trajectories(
         envs.tracker.noise, buffer.rewards.shape, correlation
     )
     with acting_threads(policy, buffer.num_envs):
-        stepper.run(buffer, actor, noise)
+        stepper.run(buffer, actor, noise, bool(keys))
     # Workers report in the order of their environments, which must not show in the result.
     buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
     rollout = _to_rollout(buffer, actor, envs)
     rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks)
+    rollout.extras = actor.extras() if isinstance(actor, TorchActor) else {}
+    rollout.extras |= {key: info_column(buffer, key) for key in keys}
     envs.tracker.state, finished = episodes.after_rollout(buffer, actor.memory_into(length))
     rollout.episode_returns, rollout.episode_lengths = finished
     return rollout

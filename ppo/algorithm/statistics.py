@@ -2,19 +2,51 @@
 
 import functools
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ppo.algorithm import losses
 from ppo.algorithm.rollout import Rollout
-from ppo.engines.torch_actor import call_act
+from ppo.engines.base import Batch
 from ppo.errors import InputError
 from ppo.interfaces import Observation, Policy
+from ppo.networks.acting import call_act, method_name
 from ppo.networks.actor_critic import ActorCritic, measure, take_in, value_head
 from ppo.networks.batches import device_of, on_device
 from ppo.networks.normalizers import Moments
+from ppo.networks.provenance import provenance_of
 from ppo.utils.nested import map_leaves
+from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
+
+
+@dataclass
+class ValueCorrection:
+    """What an update adds to all values in one exact step, and the loss on the error that is left.
+
+    Early on, every return is far from its prediction, in one direction. Gradient steps close that
+    gap by saturating the trunk, which ruins the policy that shares it.
+    """
+
+    offset: float = 0.0
+    variance: float = 1.0  # by which the loss is divided
+    # A subclass may put a value loss of its own in the place of this one. It then gets no offset.
+    is_watched: bool = False
+    was_used: bool = False
+
+    def loss(self, policy: Policy, batch: Batch, out: Mapping[str, Tensor]) -> Tensor:
+        measure = getattr(policy, "value_loss", losses.value_error)
+        loss = measure(out["v"], batch.returns - self.offset)
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise InputError(f"{method_name(policy, 'value_loss')} must return one number, a mean.")
+        if self.is_watched and loss.requires_grad:
+            loss.register_hook(lambda _: setattr(self, "was_used", True))
+        return loss
 
 
 class RolloutMoments:
@@ -27,6 +59,7 @@ class RolloutMoments:
         advantages: np.ndarray,
         returns: np.ndarray,
         ranks: ProcessGroup,
+        is_gae: bool,
     ) -> None:
         self._policy, self._rollout = policy, rollout
         self._valid = valid = np.flatnonzero(rollout.valid)
@@ -35,13 +68,25 @@ class RolloutMoments:
             raise InputError(
                 "the rollout's rewards or values hold NaN or infinity; nothing was learned."
             )
-        moments = [Moments.of(np.stack([advantages.ravel()[valid], self._returns]).T)]
-        if ranks.size > 1 and isinstance(policy, ActorCritic):
+        # GAE's advantages are the values' errors. Others may be anything.
+        gains = advantages.ravel()[valid]
+        errors = [] if is_gae else [self._returns - rollout.values.ravel()[valid]]
+        moments = [Moments.of(np.stack([gains, self._returns, *errors]).T)]
+        self._pools_moments = (
+            ranks.size > 1
+            and isinstance(policy, ActorCritic)
+            and not overridden(policy, ["update_normalizers"])
+        )
+        if isinstance(policy, ActorCritic) and self._pools_moments:
             moments += measure(policy, self._states(), self._returns)
         each = zip(*ranks.gather(moments), strict=True)
-        targets, *self._pooled = [functools.reduce(Moments.merge, parts) for parts in each]
-        self.rows, self._mean_error = targets.rows, targets.mean[0]
-        self._error_var, self._return_var = targets.var
+        self._targets, *self._pooled = [functools.reduce(Moments.merge, parts) for parts in each]
+        self.rows, error = self._targets.rows, 0 if is_gae else 2
+        self._mean_error, self._error_var = self._targets.mean[error], self._targets.var[error]
+        self._return_var = self._targets.var[1]
+        self._samples: list[tuple[Observation, np.ndarray]] = []
+        if hasattr(policy, "update_normalizers") and not self._pools_moments:
+            self._samples = ranks.gather((self._states(), self._returns))
 
     @property
     def explained_variance(self) -> float:
@@ -49,32 +94,35 @@ class RolloutMoments:
 
     def standardized(self, advantages: np.ndarray) -> np.ndarray:
         """Over the whole rollout and not each minibatch, where one row would have no spread."""
-        return (advantages - self._mean_error) / (np.sqrt(self._error_var) + 1e-8)
+        return (advantages - self._targets.mean[0]) / (np.sqrt(self._targets.var[0]) + 1e-8)
 
-    def value_correction(self, engine: str) -> tuple[float, float]:
-        """What to add to all values in one exact step, and a variance to divide their loss by.
-
-        Early on, every return is far from its prediction, in one direction. Gradient steps close
-        that gap by saturating the trunk, which ruins the policy that shares it.
-        """
+    def value_correction(self, engine: str) -> ValueCorrection:
         if not isinstance(policy := self._policy, ActorCritic):
-            return 0.0, 1.0
+            return ValueCorrection()
         # Until the policy knows the returns' spread, this rollout's stands in for it.
         variance = 1.0 if policy.value_normalizer.is_known else max(float(self._return_var), 1.0)
         can_shift = engine == "compiled" or self._bias_moves_values(policy)
-        return float(self._mean_error) * can_shift, variance
+        return ValueCorrection(float(self._mean_error) * can_shift, variance)
 
-    def update_policy(self, offset: float) -> None:
-        policy = self._policy
-        if isinstance(policy, ActorCritic):
-            if offset and (head := value_head(policy)):
-                policy.value_normalizer.add_to_values(head, offset)
+    def update_policy(self, value: ValueCorrection) -> None:
+        policy: Any = self._policy
+        if (
+            value.offset
+            and (value.was_used or not value.is_watched)
+            and (head := value_head(policy))
+        ):
+            policy.value_normalizer.add_to_values(head, value.offset)
+        if provenance_of(policy) is getattr(policy, "provenance", None):
             policy.trained_steps += self.rows
             policy.provenance.needs_mask = self._rollout.masks is not None
-            if self._pooled:
-                return take_in(policy, self._pooled)
-        if hasattr(policy, "update_normalizers"):
-            policy.update_normalizers(self._states(), self._returns)
+        if self._pools_moments:
+            take_in(policy, self._pooled)
+        elif len(self._samples) == 1:
+            policy.update_normalizers(*self._samples[0])
+        elif self._samples:  # every rank takes in the rows of all, and so they stay alike
+            states, returns = zip(*self._samples, strict=True)
+            joined = map_leaves(lambda *parts: torch.cat(parts), *states)
+            policy.update_normalizers(joined, np.concatenate(returns))
 
     @torch.enable_grad()
     def _bias_moves_values(self, policy: ActorCritic) -> bool:

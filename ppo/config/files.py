@@ -13,7 +13,7 @@ from ppo.config.literals import recorded
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
 from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
-from ppo.utils.files import write_atomically
+from ppo.utils.files import expand_path, write_atomically
 from ppo.utils.importing import PLACEHOLDER, name_of
 
 PRESETS = Path(__file__).parent / "presets"
@@ -23,7 +23,7 @@ PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
 
 
 def read_settings(path: PathLike) -> Settings:
-    path = Path(path).expanduser()
+    path = expand_path(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

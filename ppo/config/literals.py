@@ -22,6 +22,15 @@ def read_literal(text: str) -> object:
     return ast.literal_eval(_Constants().visit(ast.parse(text, mode="eval")))
 
 
+def loosely(value: object) -> object:
+    """With lists for tuples and text for paths, for comparing."""
+    if isinstance(value, dict):
+        return {key: loosely(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(loosely, value))
+    return str(value) if isinstance(value, Path) else value
+
+
 def _plain(value: object) -> object:
     """`value` in Python's own types, with a placeholder for each part that has none."""
     if isinstance(value, dict):

@@ -156,6 +156,14 @@ def name_or_object(value: object) -> UserCode:
     return value
 
 
+def path(value: object) -> str:
+    """A file or folder, or a run, which stands for its folder."""
+    value = getattr(value, "dir", value)
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path", " Write an object to a file first, as with ppo.save.")
+    return str(os.fspath(value)).strip()
+
+
 def names_or_objects(value: object) -> tuple[UserCode, ...]:
     is_unset = value in (None, False, "", "none")
     items = value if isinstance(value, list | tuple) else [] if is_unset else [value]
@@ -164,7 +172,9 @@ def names_or_objects(value: object) -> tuple[UserCode, ...]:
 
 def device(value: object) -> str:
     word = str(value).strip().lower()
-    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", word):
-        nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda", "mps"])
-        raise ValueError("cpu, cuda, cuda:N or mps", nearest)
+    if word == "mps":
+        raise ValueError("cpu or cuda", " Running statistics need float64, which mps lacks.")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", word):
+        nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda"])
+        raise ValueError("cpu, cuda or cuda:N", nearest)
     return word

@@ -43,11 +43,9 @@ class Config:
         (), parsing.names_or_objects, RUN, "a Callback or a function: file.py:Name; repeatable"
     )
     init_from: str | None = setting(
-        None, name_or_object, RUN, "start from this run's or file's policy"
+        None, parsing.path, RUN, "start from this run's or file's policy"
     )
-    pretrain: str | None = setting(
-        None, name_or_object, RUN, "first clone the episodes in this file"
-    )
+    pretrain: str | None = setting(None, parsing.path, RUN, "first clone the episodes in this file")
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
@@ -143,7 +141,7 @@ class Config:
 
     model_based: bool = setting(False, truth, MODEL, "learn from rollouts in a learned model")
     offline: str | None = setting(
-        None, name_or_object, MODEL, "learn from the episodes in this file alone"
+        None, parsing.path, MODEL, "learn from the episodes in this file alone"
     )
     penalty: float = setting(0.0, real(0), MODEL, "reward taken off for the model's uncertainty")
     horizon: int = setting(20, count(1, 10_000), MODEL, "steps imagined from a real state")

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,19 +12,29 @@ from torch import Tensor, nn
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.interfaces import Numbers, State
 from ppo.networks.batches import device_of, to_numpy
-from ppo.utils.nested import map_leaves
+from ppo.networks.frozen import freeze, thaw
+from ppo.utils.nested import Nested, map_leaves
+
+MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class AutogradEngine:
-    def __init__(self, policy: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, policy: nn.Module, optimizer: torch.optim.Optimizer, lr: float) -> None:
+        """`lr` is the learner's rate now. Each of the optimizer's keeps its ratio to that."""
         self.policy, self.optimizer = policy, optimizer
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._first_lr = lr
+        self._first_rates = [group.get("lr", lr) for group in optimizer.param_groups]
+        names = {parameter: name for name, parameter in policy.named_parameters()}
+        others = (f"outside the policy.{k}" for k in itertools.count())
+        self._names = [names.get(parameter) or next(others) for parameter in self.parameters]
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
         device = device_of(self.policy)
         self._batch = Batch(**map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch)))
-        self._objective, self._totals = objective, torch.zeros((), device=device)
+        self._objective, self._device = objective, device
+        self._totals: dict[tuple[str, ...], Tensor] = {}  # by the names of a step's metrics
         before = copy.deepcopy((self.policy.state_dict(), self.optimizer.state_dict()))
         try:
             with torch.enable_grad():
@@ -35,49 +47,59 @@ class AutogradEngine:
             del self._batch  # a rollout of images is too large to keep beside the next
 
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
-        loss, metrics = self._loss(rows)
+        batch = self._rows(rows)
+        loss, metrics = self._objective.loss(batch)
         self.optimizer.zero_grad()
         loss.backward()
         if pool:
             self._pool_gradients(pool)
-        most = self._objective.max_grad_norm
-        metrics["grad_norm"] = nn.utils.clip_grad_norm_(self.parameters, most, foreach=True)
-        self.optimizer.param_groups[0]["lr"] = lr
+        norm = nn.utils.clip_grad_norm_(
+            self.parameters, self._objective.max_grad_norm, foreach=True
+        )
+        # Reading a number back from a GPU would make each step wait for it.
+        if norm.is_cpu and not math.isfinite(norm.item()):
+            self._objective.explain(batch)
+        for group, rate in zip(self.optimizer.param_groups, self.rates(lr), strict=True):
+            group["lr"] = rate
         self.optimizer.step()
-        # Kept on the device: reading a number back would make each step wait for a GPU.
-        self._names = list(metrics)
-        self._totals = self._totals + torch.stack(list(metrics.values()))
+        names = *metrics, "grad_norm"
+        self._totals[names] = self._totals.get(names, 0) + torch.stack([*metrics.values(), norm])
+
+    def rates(self, lr: float) -> list[float]:
+        share = lr / self._first_lr if self._first_lr else 1
+        return [lr if first == self._first_lr else first * share for first in self._first_rates]
 
     def totals(self) -> Numbers:
-        return dict(zip(self._names, self._totals.tolist(), strict=True))
+        totals: Numbers = {}
+        for names, sums in self._totals.items():
+            totals |= {k: totals.get(k, 0) + v for k, v in zip(names, sums.tolist(), strict=True)}
+        return totals
 
     @torch.no_grad()
     def is_healthy(self, rows: Tensor) -> bool:
-        tensors = [*self.parameters, *self._loss(rows)[1].values()]
+        tensors = [*self.parameters, *self._objective.loss(self._rows(rows))[1].values()]
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
 
     def state_dict(self) -> State:
-        return {
-            name: [
-                int(adam["step"]),
-                *(to_numpy(adam[k]).copy() for k in ("exp_avg", "exp_avg_sq")),
-            ]
-            for name, parameter in self.policy.named_parameters()
-            if (adam := self.optimizer.state.get(parameter))
-        }
+        """Adam's (step, first moment, second moment), or another optimizer's own entries."""
+        state = {}
+        for name, parameter in zip(self._names, self.parameters, strict=True):
+            entries = self.optimizer.state.get(parameter, {})
+            if entries.keys() == {"step", *MOMENTS} and isinstance(entries["step"], Tensor):
+                state[name] = [
+                    int(entries["step"]),
+                    *(to_numpy(entries[k]).copy() for k in MOMENTS),
+                ]
+            elif entries:
+                state[name] = freeze(entries)
+        return state
 
     def load_state_dict(self, state: State) -> None:
-        for name, parameter in self.policy.named_parameters():
-            if name in state and parameter.requires_grad and parameter.numel():
-                step, first, second = state[name]
-                self.optimizer.state[parameter] = {
-                    "step": torch.tensor(float(step)),
-                    "exp_avg": torch.empty_like(parameter).copy_(torch.tensor(first)),
-                    "exp_avg_sq": torch.empty_like(parameter).copy_(torch.tensor(second)),
-                }
+        saved = {k: _entries(state[name]) for k, name in enumerate(self._names) if name in state}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved})
 
-    def _loss(self, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._objective.loss(self._batch[rows.to(self._totals.device, non_blocking=True)])
+    def _rows(self, rows: Tensor) -> Batch:
+        return self._batch[rows.to(self._device, non_blocking=True)]
 
     def _pool_gradients(self, pool: Pool) -> None:
         grads = [p.grad for p in self.parameters if p.grad is not None]
@@ -85,3 +107,12 @@ class AutogradEngine:
         pool(flat)
         for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
             grad.copy_(part.view(grad.shape))
+
+
+def _entries(saved: list[Nested] | State) -> State:
+    if not isinstance(saved, list):
+        return thaw(saved)
+    step, *moments = saved
+    return {"step": torch.tensor(float(step))} | dict(
+        zip(MOMENTS, map(torch.tensor, moments), strict=True)
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -20,8 +20,11 @@ class Batch:
     states: Observation
     actions: Action
     log_probs_old: Tensor
+    values_old: Tensor
     advantages: Tensor  # standardized over the whole rollout
     returns: Tensor
+    rows: Tensor  # their indices in the rollout
+    extras: dict[str, Tensor]  # their rows of `rollout.extras`
     masks: Tensor | None = None
     memory: Tensor | None = None
     starts: Tensor | None = None  # the rows that begin a sequence
@@ -34,6 +37,7 @@ class Objective(NamedTuple):
     """What an update minimizes: as a function for autograd, and as numbers for the kernels."""
 
     loss: Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]  # with the metrics beside it
+    explain: Callable[[Batch], NoReturn]  # raises, for a batch whose gradient isn't finite
     clip: float
     value_coef: float
     entropy_coef: float

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from torch import nn
-from torch.optim import Optimizer
 
 from ppo.config.settings import parse_argument
-from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.support import unsupported_reason
@@ -17,6 +15,7 @@ from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice
 from ppo.interfaces import Engine, Policy
 from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.provenance import provenance_of
 from ppo.networks.threads import torch_threads
 from ppo.vector.stepper import EnvInfo
 
@@ -24,13 +23,17 @@ if TYPE_CHECKING:
     from ppo.engines.compiled.actor import CompiledActor
 
 FEW_ROWS = 16
+# Below this many weights, torch's threads cost more than they save.
+THREADED_WEIGHTS = 200_000
 
 
-def choose_engine(policy: object, wanted: str) -> tuple[str, str | None]:
-    """The engine's name, and why it isn't the compiled one."""
+def choose_engine(policy: object, wanted: str, reason: str | None = None) -> tuple[str, str | None]:
+    """The engine's name, and why it isn't the compiled one. The caller may know a `reason`."""
     if (wanted := parse_argument("engine", wanted)) == "torch":
         return "torch", None
-    reason = unsupported_reason(policy)
+    if provenance_of(policy).attached:
+        reason = reason or "it has a module attached"
+    reason = reason or unsupported_reason(policy)
     if reason and wanted == "compiled":
         raise InputError(f"the compiled engine can't run this policy: {reason}. Use --engine auto.")
     return "torch" if reason else "compiled", reason
@@ -39,36 +42,45 @@ def choose_engine(policy: object, wanted: str) -> tuple[str, str | None]:
 class EngineChoice:
     """A learner's engine. It follows the policy, whose layers may be frozen or replaced later."""
 
-    engine: Engine[Batch]
-
     def __init__(self, wanted: str) -> None:
         self.wanted, self.name = wanted, ""
         self.reason: str | None = None
+        self.engine: Engine[Batch] | None = None
+        self._made_for = ""
         self._trained: dict[str, nn.Parameter] = {}
 
-    def current(
-        self, policy: Policy, make_optimizer: Callable[[list[nn.Parameter]], Optimizer]
-    ) -> Engine[Batch]:
-        named = policy.named_parameters() if isinstance(policy, nn.Module) else ()
-        trained = {name: p for name, p in named if p.requires_grad and p.numel()}
-        if not isinstance(policy, nn.Module) or not trained:
-            raise InputError("PPO needs a torch.nn.Module with parameters and an act() method.")
-        name, self.reason = choose_engine(policy, self.wanted)
-        kept = [key for key, p in trained.items() if p is self._trained.get(key)]
-        if name == self.name and len(kept) == len(trained) == len(self._trained):
-            return self.engine
-        if self.name == "compiled" and self.reason:
+    def choose(self, policy: Policy, reason: str | None) -> None:
+        was_compiled = self.name == "compiled"
+        self.name, self.reason = choose_engine(policy, self.wanted, reason)
+        if was_compiled and self.reason:
             notice(f"note: going on with the torch engine, since {self.reason}.")
-        state = self.engine.state_dict() if self.name else {}
-        if name == "torch":
-            self.engine = AutogradEngine(policy, make_optimizer(list(trained.values())))
+
+    def current(
+        self, policy: nn.Module, make_autograd: Callable[[list[nn.Parameter]], Engine[Batch]]
+    ) -> Engine[Batch]:
+        """The chosen engine, made anew if the weights to train are others than before."""
+        trained = {k: p for k, p in policy.named_parameters() if p.requires_grad and p.numel()}
+        if not trained:
+            raise InputError("the policy has no parameters to train.")
+        replaced = {key for key, p in self._trained.items() if p is not trained.get(key)}
+        is_same = self.name == self._made_for and len(trained) == len(self._trained)
+        if self.engine and is_same and not replaced:
+            return self.engine
+        state = self.engine.state_dict() if self.engine else {}
+        if self.name == "torch":
+            self.engine = make_autograd(list(trained.values()))
         else:
             from ppo.engines.compiled.engine import CompiledEngine
 
             self.engine = CompiledEngine(cast(ActorCritic, policy))
-        self.engine.load_state_dict({key: state[key] for key in kept if key in state})
-        self.name, self._trained = name, trained
+        self.engine.load_state_dict({k: v for k, v in state.items() if k not in replaced})
+        self._made_for, self._trained = self.name, trained
         return self.engine
+
+
+def useful_threads(policy: object, cores: int) -> int:
+    parameters = policy.parameters() if isinstance(policy, nn.Module) else ()
+    return 1 if sum(p.numel() for p in parameters) < THREADED_WEIGHTS else cores
 
 
 def acting_threads(policy: object, rows: int) -> contextlib.AbstractContextManager[None]:

@@ -1,49 +1,22 @@
 """Acting through a policy's own `act` method."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.errors import InputError
+from ppo.errors import InputError, RunError
 from ppo.interfaces import Policy
+from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import device_of, states_tensor, to_numpy
-from ppo.utils.importing import accepts
-from ppo.utils.nested import Nested, map_leaves
+from ppo.utils.nested import Nested, map_leaves, walk
+from ppo.utils.overrides import overridden
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import EnvInfo
-
-RESULTS = "a", "log_pi_a", "ent", "v"
-
-
-def call_act(policy: Policy, rows: int, *args: Nested, **extras: Nested) -> dict[str, Nested]:
-    """`policy.act` with the extras that are in use, and its three numbers as (rows,)."""
-    extras = {name: value for name, value in extras.items() if value is not None}
-    try:
-        result = policy.act(*args, **extras)
-    except TypeError:
-        if refused := [name for name in extras if not accepts(policy.act, name)]:
-            raise InputError(
-                f"the policy's act() must take `{refused[0]}`, which is in use."
-            ) from None
-        raise
-    if isinstance(result, tuple) and not hasattr(result, "_fields"):
-        result = dict(zip(RESULTS, result, strict=False))
-    elif not isinstance(result, Mapping):
-        result = {k: getattr(result, k) for k in (*RESULTS, "memory") if hasattr(result, k)}
-    if missing := [name for name in RESULTS if name not in result]:
-        raise InputError(f"act() must return {', '.join(RESULTS)}; {missing[0]} is missing.")
-    numbers = {name: torch.as_tensor(result[name]) for name in RESULTS[1:]}
-    for name, values in numbers.items():
-        if values.shape not in ((rows,), (rows, 1)):
-            raise InputError(
-                f"act() returned {name} of shape {tuple(values.shape)}, where ({rows},) is due. "
-                "Sum over the action's dimensions."
-            )
-    return {**result, **{name: values.reshape(rows) for name, values in numbers.items()}}
 
 
 class TorchActor:
@@ -53,7 +26,11 @@ class TorchActor:
         self.policy, self.device = policy, device_of(policy)
         self.observations, self.actions = env_info.observations, env_info.actions
         self._first_memory = memory
-        self._takes_noise = isinstance(policy, ActorCritic) and accepts(policy.act, "noise")
+        self._takes_noise = takes_noise(policy)
+        self._is_stock = isinstance(policy, ActorCritic) and not overridden(
+            policy, ["act", "forward"]
+        )
+        self._extras: dict[str, dict[int, Nested]] = {}  # by name and step
         # (T + 1, n, size): what goes into each step, before any clearing for a new episode.
         self.memory: np.ndarray | None = None
 
@@ -89,12 +66,44 @@ class TorchActor:
             return False
         result = self._call(leaves, mask, self.memory_into(t), self._noise[t])
         buffer.log_probs[t], buffer.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
+        if not self._is_stock:
+            self._keep_extras(result, t)
+            self._refuse_nan(result)
         if not np.isfinite(buffer.log_probs[t]).all():
             return False
-        buffer.actions[t] = self.actions.flatten(map_leaves(to_numpy, result["a"]), buffer.num_envs)
+        try:
+            actions = self.actions.flatten(map_leaves(to_numpy, result["a"]), buffer.num_envs)
+        except InputError as error:
+            raise InputError(
+                f"{method_name(self.policy, 'act')} returned a wrong a: {error}"
+            ) from None
+        buffer.actions[t] = actions
         if self.memory is not None:
+            if np.shape(result.get("memory", ())) != self.memory.shape[1:]:
+                act = method_name(self.policy, "act")
+                raise InputError(f"{act} must return memory of shape {self.memory.shape[1:]}.")
             self.memory[t + 1] = to_numpy(result["memory"])
         return True
+
+    def extras(self) -> dict[str, Tensor]:
+        """The further outputs of `act` that had a row for each environment at every step."""
+        whole = {k: v for k, v in self._extras.items() if len(v) == self._buffer.length}
+        return {name: torch.cat(list(steps.values())) for name, steps in whole.items()}
+
+    def _keep_extras(self, result: dict[str, Nested], t: int) -> None:
+        for name in [name for name in result if name not in (*RESULTS, "memory")]:
+            value, steps = result[name], self._extras.setdefault(name, {})
+            has_rows = isinstance(value, Tensor) and value.shape[:1] == (self._buffer.num_envs,)
+            if has_rows and all(value.shape == kept.shape for kept in islice(steps.values(), 1)):
+                steps[t] = value.to("cpu", copy=True)
+
+    def _refuse_nan(self, result: dict[str, Nested]) -> None:
+        for name in ("a", "log_pi_a", "v"):
+            arrays = (to_numpy(leaf) for _, leaf in walk(result[name]))
+            if any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in arrays):
+                raise RunError(
+                    f"{method_name(self.policy, 'act')} returned NaN or infinity in {name}."
+                )
 
     @torch.no_grad()
     def _call(
@@ -103,7 +112,7 @@ class TorchActor:
         mask: np.ndarray | None,
         memory: np.ndarray | None,
         noise: np.ndarray,
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Nested]:
         inputs = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         states = states_tensor(self.observations, leaves)
         states, extras = map_leaves(

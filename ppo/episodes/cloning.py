@@ -18,6 +18,7 @@ from ppo.interfaces import Action, Observation
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import actions_tensor, flat_actions, states_tensor
 from ppo.networks.bounded import BoundedHead
+from ppo.runs.callbacks import Callback
 from ppo.runs.method import Method
 from ppo.runs.run import Run
 from ppo.utils.seeds import derive_seed
@@ -33,13 +34,22 @@ WARM_UP_UPDATES = 20
 
 class Pretraining(Method):
     def prepare(self, run: Run) -> str:
+        if not isinstance(run.policy, ActorCritic):
+            raise InputError("--pretrain needs an ActorCritic, or a subclass of it.")
         return pretrain(run.policy, str(run.config.pretrain), run.config.seed)
 
-    def before_rollout(self, run: Run) -> None:
-        """Raise the learning rate gently on a cloned policy, whose values still mean nothing."""
-        updates = run.steps // run.steps_per_update
-        if updates <= WARM_UP_UPDATES:
-            cast(PPO, run.learner).lr = run.config.lr * ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
+    def callbacks(self) -> list[Callback]:
+        return [WarmUp()]
+
+
+class WarmUp(Callback):
+    """Raises the learning rate gently on a cloned policy, whose values still mean nothing."""
+
+    def on_update(self, run: Run) -> None:
+        updates = min(run.steps // run.steps_per_update, WARM_UP_UPDATES)
+        cast(PPO, run.learner).warm_up = ((updates + 1) / (WARM_UP_UPDATES + 1)) ** 2
+
+    on_start = on_update
 
 
 def pretrain(policy: ActorCritic, path: str, seed: int | None) -> str:

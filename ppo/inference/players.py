@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from ppo.errors import InputError
 from ppo.interfaces import Action, Actor, Observation, UserCode
 from ppo.networks.actor_critic import ActorCritic, choose
 from ppo.networks.batches import device_of, states_tensor, to_numpy
+from ppo.networks.custom import ActChooser, PredictByAct
 from ppo.networks.fit import check_fit
+from ppo.networks.predictor import Choose
 from ppo.utils.importing import accepts
 from ppo.utils.nested import map_leaves, rows
 from ppo.vector.buffer import StepBuffer
@@ -86,18 +89,21 @@ class Player(ABC):
 
 
 class NetworkPlayer(Player):
-    """An `ActorCritic`, with a memory of its own: that of `predict` is left alone."""
+    """An `ActorCritic` or any `act`, with a memory of its own: that of `predict` is left alone."""
 
     def begin(self) -> Actor[StepBuffer]:
-        device = device_of(self.policy)
-        self._memory = torch.zeros(self.envs.num_envs, self.policy.memory_size, device=device)
+        policy, size = self.policy, getattr(self.policy, "memory_size", 0)
+        self._memory = torch.zeros(self.envs.num_envs, size, device=device_of(policy))
+        self._choose: Choose = partial(choose, policy)
+        if not isinstance(policy, ActorCritic) or isinstance(policy.predict, PredictByAct):
+            self._choose = ActChooser(policy, self.actions, self.deterministic)
         return self
 
     @torch.no_grad()
     def choose(self, turn: Turn) -> np.ndarray:
         states, memory = self.states(turn.leaves), self._memory[turn.envs]
-        flat, kept = choose(self.policy, states, turn.mask, memory, turn.noise)
-        if kept is not None:
+        flat, kept = self._choose(states, turn.mask, memory, turn.noise)
+        if kept is not None and memory.numel():
             self._memory[turn.envs] = kept
         return flat
 
@@ -149,7 +155,14 @@ def as_batch(action: Action) -> Action:
 
 
 def takes_batches(policy: object) -> bool:
-    return getattr(getattr(policy, "predict", None), "__func__", None) is ActorCritic.predict
+    """Whether `predict` is ours, or is left to us."""
+    predict = getattr(policy, "predict", None)
+    if predict is None:
+        return hasattr(policy, "act")
+    return (
+        isinstance(predict, PredictByAct)
+        or getattr(predict, "__func__", None) is ActorCritic.predict
+    )
 
 
 def player_for(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:

@@ -11,7 +11,7 @@ from ppo.interfaces import EnvSource, Settings, UserCode
 from ppo.networks.provenance import provenance_of
 from ppo.storage.checkpoint import load
 from ppo.storage.trust import named_code, require_trust
-from ppo.utils.importing import PLACEHOLDER, name_of, split_name
+from ppo.utils.names import short_name
 from ppo.vector.parallel import parallelEnv
 
 COPIES = 16
@@ -49,7 +49,7 @@ def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
         raise InputError(
             "this policy was not saved by train(), so name its environment with --env."
         )
-    if "env" in asked and _bare(asked["env"]) != _bare(trained.get("env")):
+    if "env" in asked and short_name(asked["env"]) != short_name(trained.get("env")):
         trained = {}
     # A policy that never came from a file has only the names that this program gave it.
     trust = trust or not provenance_of(policy).from_file
@@ -65,8 +65,3 @@ def copies_for(policy: object, episodes: int) -> int:
     if not takes_batches(policy):
         return 1
     return min(episodes, (provenance_of(policy).run_settings or {}).get("num_envs", COPIES))
-
-
-def _bare(env: EnvSource) -> str:
-    """A class is the same one whether it is given by its file, its module or itself."""
-    return split_name(name_of(env))[1].removeprefix(PLACEHOLDER).removesuffix(">")

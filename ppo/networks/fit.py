@@ -6,14 +6,20 @@ from gymnasium import spaces
 
 from ppo.errors import InputError
 from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.provenance import provenance_of
 from ppo.spaces.serial import outline
 
 
 def check_fit(policy: object, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    if ours := spaces_of(policy):
+        check_spaces(ours, (observation_space, action_space))
+
+
+def spaces_of(policy: object) -> tuple[spaces.Space, spaces.Space] | None:
+    """The (observation, action) spaces that a network was made for, where they are known."""
     if isinstance(policy, ActorCritic):
-        check_spaces(
-            (policy.observation_space, policy.action_space), (observation_space, action_space)
-        )
+        return policy.observation_space, policy.action_space
+    return provenance_of(policy).spaces
 
 
 def check_spaces(policy: Sequence[spaces.Space], env: Sequence[spaces.Space]) -> None:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ppo.interfaces import Settings
+from gymnasium import Space
+
+from ppo.interfaces import Settings, State
 
 
 @dataclass
@@ -11,6 +13,13 @@ class Provenance:
     run_settings: Settings | None = None  # of the run that trained it
     needs_mask: bool = False  # whether it learned with action masks
     from_file: bool = False  # so that the code which its settings name is a stranger's
+    # Of a class of the user's: its name, and unless it was made by hand, its keywords and spaces.
+    maker: str | None = None
+    maker_kwargs: Settings | str | None = None
+    spaces: tuple[Space, Space] | None = None
+    # The first parts of the keys in its `state_dict` when it was made. Others were attached later.
+    own_parts: frozenset[str] | None = None
+    attached: State = field(default_factory=dict)  # saved weights whose module isn't there yet
 
 
 def provenance_of(policy: object) -> Provenance:

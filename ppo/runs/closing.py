@@ -13,6 +13,7 @@ from ppo.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from ppo.runs.checkpointer import Checkpointer
+    from ppo.runs.evaluator import Evaluator
 
 
 @contextlib.contextmanager
@@ -25,8 +26,8 @@ def saving(checkpointer: "Checkpointer", guard: SignalGuard) -> Iterator[None]:
         if run.steps:
             try:
                 checkpointer.save()
-                kept = f"The run is saved up to step {run.steps:,}: fix the cause, then "
-                kept += resume_command(run.dir)
+                kept = f"The run is saved up to step {checkpointer.saved_steps:,}: "
+                kept += f"fix the cause, then {resume_command(run.dir)}"
             except RunError as failure:
                 kept = str(failure)
             error.args = (f"{error}\n{kept}",)
@@ -42,12 +43,14 @@ def saving(checkpointer: "Checkpointer", guard: SignalGuard) -> Iterator[None]:
             checkpointer.draw()
 
 
-def closing_score(run: Run, method: Method) -> float | None:
+def closing_score(run: Run, method: Method, held_out: "Evaluator | None") -> float | None:
     from ppo.inference.playing import BrokenEpisodeError
 
     while run.config.eval_episodes:
         try:
             seed = derive_seed(run.config.seed, "evaluation")
+            if held_out:
+                return held_out.score(run, seed).mean
             return method.score(run, run.config.eval_episodes, seed)
         except BrokenEpisodeError:
             continue  # each such failure uses up a restart

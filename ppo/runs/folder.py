@@ -1,12 +1,14 @@
 """A run's folder, which one process at a time may write."""
 
 import contextlib
+import errno
 import itertools
+import os
 from pathlib import Path
 
 import filelock
 
-from ppo.errors import InputError
+from ppo.errors import InputError, notice
 from ppo.interfaces import EnvSource, PathLike
 from ppo.storage.locations import (
     BEST,
@@ -23,32 +25,52 @@ from ppo.storage.locations import (
     no_such_run,
     with_its_set,
 )
-from ppo.utils.files import PARTIAL
+from ppo.utils.files import PARTIAL, expand_path
 
 RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST, SEEDS, STUDY
 LOCK = ".lock"
+NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL  # as on some clusters
 
 
 class RunFolder:
     def __init__(self, path: Path, created: bool = False) -> None:
         # Absolute, in case the user's code changes the working directory.
-        self.name, self.path, self.created = path, path.absolute(), created
+        self.name, self._path, self.created = path, path.absolute(), created
         # The system drops the lock when its holder dies, so a killed run leaves no stale one.
-        self._lock = filelock.FileLock(self.path / LOCK)
+        self._lock = filelock.FileLock(self._path / LOCK)
         try:
-            self._lock.acquire(timeout=0)
+            self._acquire()
+            # It tells this folder from a later one of the same name. Windows can't move one in use.
+            self._handle = os.open(path, os.O_RDONLY) if os.name == "posix" else None
         except filelock.Timeout:
             raise InputError(f"{path} is in use by another process, which is training.") from None
         except OSError as error:
             raise InputError(f"can't write in {path}: {error.strerror}.") from None
-        for name in RUN_FILES:
-            for leftover in self.path.glob(f".{name}.*{PARTIAL}"):
+        for leftover in self._path.glob(f".*{PARTIAL}"):
+            if leftover.name[1:].startswith((*RUN_FILES, "step-", "events.out.")):
                 leftover.unlink()
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now. Raises OSError if it is gone, or can't be followed."""
+        if self._handle is not None and not self._is_at(self._path):
+            moved = Path(os.path.realpath(f"/proc/self/fd/{self._handle}"))  # on Linux
+            if not self._is_at(moved):
+                raise FileNotFoundError(errno.ENOENT, "the run's folder was deleted or moved")
+            notice(f"note: {self.name} was moved, and the run goes on in {moved}.")
+            self.name = self._path = moved
+        return self._path
+
+    def holds(self, name: str) -> bool:
+        try:
+            return (self.path / name).is_file()
+        except OSError:
+            return False
 
     @classmethod
     def create(cls, out: PathLike | None, env: EnvSource) -> "RunFolder":
         """A folder for a new run: `out`, or the next free one under `checkpoints/`."""
-        path = Path(out).expanduser() if out is not None else RUNS / env_label(env)
+        path = expand_path(out) if out is not None else RUNS / env_label(env)
         try:
             if out is None:
                 return cls(_next_free(path), created=True)
@@ -76,7 +98,7 @@ class RunFolder:
             inside = newest_run(path)
             hint = f"Did you mean {inside}?" if inside else "For a policy alone, use --init-from."
             raise InputError(f"{path} is not a run's folder. {hint}")
-        if out is not None and Path(out).expanduser().resolve() != path.resolve():
+        if out is not None and expand_path(out).resolve() != path.resolve():
             raise InputError(
                 "a resumed run stays in its folder: leave --out out, or copy it first."
             )
@@ -94,6 +116,23 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.release()
+        if self._handle is not None:
+            os.close(self._handle)
+            self._handle = None
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire(timeout=0)
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in NO_LOCKS:
+                raise
+            notice(f"warning: {self.name} can't be locked here: start no other run in it.")
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(os.stat(path), os.fstat(self._handle or 0))
+        except OSError:
+            return False
 
 
 def resumes_a_set(resume: PathLike | bool, out: PathLike | None) -> bool:
@@ -104,7 +143,7 @@ def _to_resume(resume: PathLike | bool, out: PathLike | None) -> Path | None:
     if resume is True and not out:
         newest = newest_run()
         return newest and with_its_set(newest)
-    path = Path((out or "") if isinstance(resume, bool) else resume).expanduser()
+    path = expand_path((out or "") if isinstance(resume, bool) else resume)
     return path.parent if path.name in (LAST, CONFIG, SEEDS, STUDY) else path
 
 

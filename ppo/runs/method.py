@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from ppo.interfaces import Learner
+from ppo.runs.callbacks import Callback
+from ppo.runs.env_setup import open_envs
 from ppo.runs.run import Run
-from ppo.runs.setup import make_learner, open_envs
 from ppo.runs.spec import RunSpec
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
@@ -23,14 +24,16 @@ class Method:
     def make_learner(
         self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup
     ) -> "Learner[Rollout]":
+        from ppo.runs.learner_setup import make_learner
+
         return make_learner(spec, envs, ranks)
 
     def prepare(self, run: Run) -> str | None:
         """Work before a new run's first step. Returns a line that reports on it."""
         return None
 
-    def before_rollout(self, run: Run) -> None:
-        pass
+    def callbacks(self) -> list[Callback]:
+        return []
 
     def score(self, run: Run, episodes: int, seed: int) -> float | None:
         """The final policy's mean return, or None where there is nothing to try it in."""

@@ -10,13 +10,15 @@ from ppo.config.files import record, write_settings
 from ppo.errors import InputError, RunError
 from ppo.interfaces import PathLike, Settings
 from ppo.report.tensorboard_log import require_tensorboard
+from ppo.runs.callbacks import Callback
 from ppo.runs.folder import RunFolder
-from ppo.runs.spec import RunSpec, new_run_spec, resumed_run_spec
+from ppo.runs.resuming import resumed_run_spec
+from ppo.runs.spec import OBJECTS, RunSpec, new_run_spec
 from ppo.storage.locations import CONFIG, STUDY
 from ppo.utils.process_group import ProcessGroup
 
 # Settings that may be live objects, of which each rank has its own.
-LOCAL = "env", "env_kwargs", "wrapper", "encoder"
+LOCAL = "env", "env_kwargs", "wrapper", "encoder", *OBJECTS
 
 
 class Request(NamedTuple):
@@ -26,6 +28,14 @@ class Request(NamedTuple):
     out: PathLike | None
     resume: PathLike | bool
     use_preset: bool
+
+
+class Options(NamedTuple):
+    """What holds for one call of `train`, and is no part of the run's settings."""
+
+    pause_at: int | None
+    quiet: bool
+    reporter: Callback | None = None  # of a run that is one of many, to the process that leads them
 
 
 class Opened(NamedTuple):

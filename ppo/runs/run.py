@@ -1,11 +1,13 @@
 """A training run: what it has learned and measured so far."""
 
 import math
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from ppo.config.settings import Config
-from ppo.interfaces import Learner, PathLike
+from ppo.errors import InputError
+from ppo.interfaces import Learner, Numbers, PathLike
 from ppo.report.advice import Facts, advise
 from ppo.report.metrics import Metrics
 from ppo.runs.history import History
@@ -16,12 +18,17 @@ if TYPE_CHECKING:
     from ppo.algorithm.rollout import Rollout
     from ppo.report.chart import Chart
 
+RESERVED = re.compile(
+    "steps|seconds|episode_(return|length)|(policy|value)_loss|entropy|kl|clip_fraction|grad_norm"
+    "|explained_variance|lr"
+)
+
 
 class Run:
-    """What `train` returns, and hands to a callback after each update.
+    """What `train` returns, and hands to callbacks.
 
-    `status` is "running", "finished", "paused", "reached" (`stop_at_return`), "stopped" (by the
-    callback) or "interrupted". `metrics` holds the rows of metrics.csv.
+    `status` is "running", "finished", "paused", "reached" (`stop_at_return`), "stopped" (by a
+    callback or by `patience`), "interrupted" or "failed". `metrics` holds the rows of metrics.csv.
     """
 
     def __init__(
@@ -38,7 +45,10 @@ class Run:
         self.metrics = Metrics()
         self.steps, self.seconds = 0, 0.0
         self.status = "running"
+        self.stop_reason = "by the callback"
         self.eval_return: float | None = None
+        # What is logged before an update waits for its row. None once that row is there.
+        self.early_logs: Numbers | None = {}
         self.history = History()
         self.ranks = ranks
         self.steps_per_update = config.rollout_length * envs.num_envs * ranks.size
@@ -57,6 +67,19 @@ class Run:
         """From a callback: save, evaluate and return. The run can be resumed."""
         if self.status == "running":
             self.status = "stopped"
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """From a callback: put a number in the column `name` of the present update's row."""
+        if not isinstance(name, str) or not name.strip() or RESERVED.fullmatch(name):
+            raise InputError(f"run.log() needs a name that isn't a stock column's, not {name!r}.")
+        try:
+            number = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(f"run.log({name!r}) takes one number, not {value!r:.60}.") from None
+        if self.early_logs is None:
+            self.metrics.set_last(name, number)
+        else:
+            self.early_logs[name] = number
 
     @property
     def advice(self) -> list[str]:

@@ -1,22 +1,12 @@
 """From a run's settings to a run that is ready for its next rollout."""
 
 from ppo.errors import notice
+from ppo.networks.frozen import freeze, thaw
 from ppo.report.progress import say
 from ppo.runs.method import Method
 from ppo.runs.run import Run
-from ppo.runs.setup import env_seed
 from ppo.runs.spec import RunSpec
 from ppo.runs.summary import opening
-
-
-def restore_envs(run: Run, spec: RunSpec) -> None:
-    state, ranks = (spec.resumed or {})["training"], run.ranks
-    snapshots = [state["envs"], *state.get("other_ranks", [])]
-    if len(snapshots) != ranks.size:
-        spec.changes.append(f"at step {run.steps}: ranks {len(snapshots)} -> {ranks.size}")
-    if ranks.rank < len(snapshots):
-        seed = env_seed(spec.config, ranks)
-        run.envs.tracker.restore(snapshots[ranks.rank], seed, spec.keeps_episodes)
 
 
 def announce(run: Run, spec: RunSpec, quiet: bool, notes_rounding: bool) -> None:
@@ -37,5 +27,5 @@ def prepare(run: Run, method: Method, quiet: bool) -> None:
     if report and not quiet:
         say(report)
     if run.ranks.size > 1:  # machines may round even the first weights differently
-        weights = {name: value.cpu() for name, value in run.policy.state_dict().items()}
-        run.policy.load_state_dict(run.ranks.share(weights))
+        weights = freeze(run.policy.state_dict())
+        run.policy.load_state_dict(thaw(run.ranks.share(weights)))

@@ -10,7 +10,7 @@ ENDINGS = {
     "finished": "Finished",
     "paused": "Paused",
     "reached": "Reached the return asked for",
-    "stopped": "Stopped by the callback",
+    "stopped": "Stopped {reason}",
 }
 
 
@@ -31,7 +31,8 @@ def opening(run: Run) -> str:
 
 def summary(run: Run) -> str:
     speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
-    lines = [f"{ENDINGS[run.status]}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
+    ending = ENDINGS[run.status].format(reason=run.stop_reason)
+    lines = [f"{ending}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
     if run.eval_return is not None:
         count = run.config.eval_episodes
         episodes = f"{count} fresh episode{'s' * (count > 1)}"
@@ -42,7 +43,9 @@ def summary(run: Run) -> str:
         lines.append(f"Resume:  {resume_command(run.dir)}")
     settings, draws = run.policy.provenance.run_settings, _may_draw(run)
     verb = "Watch" if draws else "Score"
-    if PLACEHOLDER in repr(settings):
+    if PLACEHOLDER in repr(
+        [named_code(settings), settings["env"], settings["env_kwargs"], settings["policy_kwargs"]]
+    ):
         lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
     elif run.config.env is not None:
         trust = ["--trust"] if named_code(settings) else []

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from torch import nn
 
+from ppo.config.settings import parse_argument
 from ppo.errors import InputError, RunError, notice
-from ppo.interfaces import PathLike, State, UserCode
+from ppo.interfaces import PathLike, Settings, State, UserCode
 from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import to_numpy
+from ppo.networks.custom import make_policy
+from ppo.networks.fit import spaces_of
+from ppo.networks.provenance import provenance_of
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
@@ -18,98 +22,155 @@ from ppo.storage.archive import read_archive, write_archive
 from ppo.storage.loaders import LOADERS
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.trust import require_trust
-from ppo.utils.importing import name_of
+from ppo.storage.weights import check_shapes, describe_state, load_weights
+from ppo.utils.files import expand_path
+from ppo.utils.importing import PLACEHOLDER, accepts, import_object, name_of
+
+SPACES = "observation_space", "action_space"
+ARCHITECTURE_OF_VERSION_1 = {"hidden", "separate_critic", "recurrent", "encoder"}
 
 
 def save(policy: object, path: PathLike) -> None:
     """Write a policy, with its normalizers and spaces, to one safetensors file.
 
-    A planner or an ensemble from `ppo.world` is written the same way.
+    A module of your own comes from `train` or `load`, or else has `observation_space` and
+    `action_space`. A planner or an ensemble from `ppo.world` is written the same way.
     """
-    if not (isinstance(policy, ActorCritic) or hasattr(policy, "checkpoint_content")):
+    has_spaces = spaces_of(policy) or all(hasattr(policy, name) for name in SPACES)
+    if not (
+        (isinstance(policy, nn.Module) and has_spaces) or hasattr(policy, "checkpoint_content")
+    ):
         raise InputError(
-            f"save() takes an ActorCritic, not {type(policy).__name__}. "
-            "For a module of your own, use torch.save(policy.state_dict(), path)."
+            f"save() takes an ActorCritic, or a module with {' and '.join(SPACES)}, "
+            f"and this {type(policy).__name__} is neither."
         )
-    path = Path(path).expanduser()
+    path = expand_path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder: name a file, such as policy.safetensors.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_archive(path, CHECKPOINT, describe_policy(policy))
+        write_checkpoint(path, describe_policy(policy))
     except OSError as error:
         raise RunError(f"can't write {path}: {error.strerror}.") from error
 
 
 def load(
-    path: PathLike, *, best: bool = False, encoder: UserCode = None, trust: bool = False
+    path: PathLike,
+    *,
+    best: bool = False,
+    encoder: UserCode = None,
+    policy: UserCode = None,
+    policy_kwargs: Mapping[str, object] | None = None,
+    trust: bool = False,
 ) -> Any:
     """The policy in a file, or a run folder's last (or `best`) one, on the CPU.
 
-    No code is run. A policy with its own encoder needs `encoder` again, or `trust=True` to import
-    the one that the file names.
+    No code is run. One with a class or an encoder of your own needs `policy` or `encoder` again, or
+    `trust=True` to import what the file names. `policy_kwargs` go over those that it had.
     """
     path = find_checkpoint(path, best)
     content = read_archive(path, CHECKPOINT)
+    given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs}
     try:
         for key in LOADERS.keys() & content.keys():
+            if any(given.values()):
+                raise InputError(f"{path} holds a learned model, which takes no policy or encoder.")
             return LOADERS[key](content, trust)
-        return _build_policy(content, encoder, trust)
+        built = _build(
+            content, encoder, policy, parse_argument("policy_kwargs", policy_kwargs), trust
+        )
+        load_weights(built, content)
+        built.provenance.run_settings, built.provenance.from_file = content["config"], True
     except (InputError, RunError):
         raise
     except Exception as error:
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
+    if isinstance(built, ActorCritic):
+        built.predictor.reseed(None)
+    return built
 
 
-def describe_policy(policy: Any, tensors: Mapping[str, torch.Tensor] | None = None) -> State:
+def describe_policy(policy: UserCode, tensors: State | None = None) -> State:
     """A checkpoint's content, which later training leaves alone.
 
     A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
     """
-    if not isinstance(policy, ActorCritic):
+    if hasattr(policy, "checkpoint_content"):
         return policy.checkpoint_content()
+    provenance, maker = provenance_of(policy), None
+    if type(policy) is not ActorCritic or provenance.maker:
+        name = provenance.maker or name_of(type(policy))
+        maker = {"name": name, "kwargs": provenance.maker_kwargs}
+    spaces = spaces_of(policy) or (
+        ObservationLayout(policy.observation_space).space,
+        ActionLayout(policy.action_space).space,
+    )
     return {
-        "config": policy.provenance.run_settings,
-        "observation_space": encode_space(policy.observation_space),
-        "action_space": encode_space(policy.action_space),
-        "architecture": policy.provenance.architecture,
-        "policy": None if type(policy) is ActorCritic else name_of(type(policy)),
-        "trained_steps": policy.trained_steps,
-        "needs_mask": policy.provenance.needs_mask,
-        "weights": describe_weights(tensors or policy.state_dict()),
+        "config": provenance.run_settings,
+        **dict(zip(SPACES, map(encode_space, spaces), strict=True)),
+        "architecture": provenance.architecture,
+        "policy": maker,
+        "trained_steps": getattr(policy, "trained_steps", 0),
+        "needs_mask": provenance.needs_mask,
+        **describe_state(policy, tensors),
     }
 
 
-def describe_weights(tensors: Mapping[str, torch.Tensor]) -> State:
-    return {name: to_numpy(value).copy() for name, value in tensors.items()}
+def write_checkpoint(path: Path, content: State) -> None:
+    """In version 1, unless a reader of that version would miss a part of it."""
+    is_new = (
+        any(content.get(key) for key in ("policy", "attached"))
+        or content.get("architecture", {}).keys() - ARCHITECTURE_OF_VERSION_1
+        or content.get("training", {}).get("envs", {}).get("own", {}).get("random")
+    )
+    write_archive(path, CHECKPOINT, content, 2 if is_new else 1)
 
 
-def load_weights(policy: ActorCritic, content: State) -> None:
-    _check_shapes(policy, content["weights"])
-    policy.load_state_dict({k: torch.tensor(v) for k, v in content["weights"].items()})
-    policy.trained_steps = int(content["trained_steps"])
-    policy.provenance.needs_mask = bool(content["needs_mask"])
+def saved_spaces(content: State) -> tuple[Space, Space]:
+    return decode_space(content["observation_space"]), decode_space(content["action_space"])
 
 
-def _build_policy(content: State, encoder: UserCode, trust: bool) -> ActorCritic:
-    spaces = [decode_space(content[name]) for name in ("observation_space", "action_space")]
-    architecture = dict(content["architecture"])
-    named = architecture.pop("encoder")
-    if encoder is None and named is not None:
-        require_trust("encoder", str(named), trust)
-        encoder = str(named)
-    if encoder is None:
-        _check_sizes(spaces, architecture, content["weights"])
-    if content.get("policy"):
-        notice(f"warning: this policy was a {content['policy']}, and loads as a plain ActorCritic.")
-    policy = ActorCritic(*spaces, **architecture, encoder=encoder, seed=0)
-    load_weights(policy, content)
-    policy.provenance.run_settings, policy.provenance.from_file = content["config"], True
-    policy.predictor.reseed(None)
-    return policy
+def _build(
+    content: State, encoder: UserCode, maker: UserCode, kwargs: Settings, trust: bool
+) -> UserCode:
+    spaces, architecture = saved_spaces(content), dict(content["architecture"])
+    named = content.get("policy") or {"name": None, "kwargs": None}
+    # A subclass that was made by hand may well have no other weights than its base class.
+    is_subclass = architecture and named["kwargs"] is None
+    name = named["name"] and str(named["name"])
+    if maker is None and name and is_subclass and (not trust or name.startswith(PLACEHOLDER)):
+        notice(f"warning: {name} loads as a plain ActorCritic. For itself, pass policy= or trust.")
+    elif maker is None and name:
+        require_trust("policy", name, trust)
+        maker = name
+    if encoder is not None:
+        architecture["encoder"] = encoder
+    elif architecture.get("encoder") and (maker is None or is_subclass):
+        require_trust("encoder", str(architecture["encoder"]), trust)
+    if maker is None:
+        if not architecture["encoder"]:
+            _check_sizes(spaces, architecture, content["weights"])
+        return make_policy(ActorCritic, spaces, architecture | kwargs | {"seed": 0})
+    name, maker = name_of(maker), import_object(maker) if isinstance(maker, str) else maker
+    if is_subclass:
+        kwargs = {key: value for key, value in architecture.items() if accepts(maker, key)} | kwargs
+    else:
+        kwargs = _saved_kwargs(named["kwargs"], encoder, kwargs, trust)
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
+        return make_policy(maker, spaces, kwargs, name)
 
 
-def _check_sizes(spaces: list[Space], architecture: State, weights: State) -> None:
+def _saved_kwargs(saved: object, encoder: UserCode, given: Settings, trust: bool) -> Settings:
+    kwargs = parse_argument("policy_kwargs", saved)
+    if encoder is None and ":" in str(kwargs.get("encoder")) and "encoder" not in given:
+        require_trust("encoder", str(kwargs["encoder"]), trust)
+    kwargs |= given | ({} if encoder is None else {"encoder": encoder})
+    if lost := [key for key, value in kwargs.items() if PLACEHOLDER in repr(value)]:
+        raise InputError(f"the policy's {lost[0]} was an object: pass it again in `policy_kwargs`.")
+    return kwargs
+
+
+def _check_sizes(spaces: tuple[Space, Space], architecture: State, weights: State) -> None:
     """Refuse sizes that the file's own weights don't bear out, before anything is allocated."""
     numbers = sum(array.size for array in weights.values())
     actions = ActionLayout(spaces[1])
@@ -117,19 +178,9 @@ def _check_sizes(spaces: list[Space], architecture: State, weights: State) -> No
     if (
         max(ObservationLayout(spaces[0]).num_features, actions.num_outputs) > numbers
         or padded_choices > max(numbers, 10**6)
-        or len(architecture["hidden"]) > len(weights)
+        or len(architecture["hidden"]) + len(architecture.get("critic_hidden") or ()) > len(weights)
     ):
         raise ValueError("its sizes are larger than its weights")
     with torch.device("meta"):  # shapes, with no memory behind them
-        _check_shapes(ActorCritic(*spaces, **architecture, seed=0), weights)
-
-
-def _check_shapes(policy: ActorCritic, weights: State) -> None:
-    ours = {name: tuple(value.shape) for name, value in policy.state_dict().items()}
-    theirs = {name: value.shape for name, value in weights.items()}
-    for name in sorted(ours.keys() | theirs.keys()):
-        if ours.get(name) != theirs.get(name):
-            raise InputError(
-                f"the saved weights don't fit the network: {name} is "
-                f"{theirs.get(name, 'missing')} in the file and {ours.get(name, 'missing')} here."
-            )
+        ours = ActorCritic(*spaces, **architecture, seed=0).state_dict()
+    check_shapes(ours, {key: array for key, array in weights.items() if key in ours})

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import signal
 from collections.abc import Iterator
 
 from gymnasium.vector import VectorEnv
@@ -35,7 +34,7 @@ def write_config(folder: RunFolder, name: str, settings: Settings) -> None:
 def refuse_live_envs(given: Settings) -> None:
     if is_launched():
         raise InputError("seeds and trials share one machine's cores: start without torchrun.")
-    if isinstance(given.get("env"), parallelEnv | VectorEnv):
+    if any(isinstance(given.get(name), parallelEnv | VectorEnv) for name in ("env", "eval_env")):
         raise InputError(
             "each run needs environments of its own: pass a name, or a function that makes one."
         )
@@ -49,9 +48,7 @@ def stopping_on_signals(resume_command: str) -> Iterator[None]:
                 yield
         except KeyboardInterrupt:
             notice(f"Stopped. Resume with: {resume_command}")
-            if guard.received in (None, signal.SIGINT):
-                raise
-            raise SystemExit(128 + int(guard.received or 0)) from None
+            guard.exit()
 
 
 @contextlib.contextmanager

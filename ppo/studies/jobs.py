@@ -12,9 +12,9 @@ from typing import NamedTuple
 from ppo.config.settings import Config, parse_settings
 from ppo.interfaces import Settings
 from ppo.methods import method_for
-from ppo.runs.opening import Request
+from ppo.runs.callbacks import Callback
+from ppo.runs.opening import Options, Request
 from ppo.runs.run import Run
-from ppo.runs.session import Options
 from ppo.studies.job_pool import JobPool
 from ppo.training import train_run
 
@@ -44,35 +44,37 @@ class SeedResult:
     error: str | None = None
 
 
+class Reporter(Callback):
+    """Reports how far a run has come, and stops it if the answer is True."""
+
+    def __init__(self, report: Callable[[Report], object], by_stages: bool) -> None:
+        self._report, self._by_stages, self._last = report, by_stages, -math.inf
+        self.has_stopped = False
+
+    def on_update(self, run: Run) -> None:
+        stage = STAGES * run.steps // run.total_steps
+        now = stage if self._by_stages else time.monotonic() // REPORT_SECONDS
+        if now > self._last:
+            self._last = now
+            if self._report(Report(run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
+                self.has_stopped = run.status == "running"
+                run.stop()
+
+
 @dataclass
 class TrainingJob:
-    """Reports how far it has come, and stops early if the answer is True."""
-
     keywords: Settings
-    callback: Callable[[Run], object] | None = None
-    by_stages: bool = False  # and not by the clock
+    by_stages: bool = False  # whether it reports by them, and not by the clock
 
     def __call__(self, report: Callable[[Report], object]) -> SeedResult:
-        last = -math.inf
-
-        def after_update(run: Run) -> object:
-            nonlocal last
-            stage = STAGES * run.steps // run.total_steps
-            now = stage if self.by_stages else time.monotonic() // REPORT_SECONDS
-            if now > last:
-                last = now
-                if report(Report(run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
-                    run.stop()
-            return self.callback(run) if self.callback else None
-
-        given = dict(self.keywords)
-        request = Request(
-            {}, given.pop("out"), given.pop("resume", False), not given.pop("no_preset")
+        given, reporter = dict(self.keywords), Reporter(report, self.by_stages)
+        out, resume, pause_at = (given.pop(name, None) for name in ("out", "resume", "pause_at"))
+        request = Request(parse_settings(given), out, resume or False, use_preset=False)
+        run = train_run(request, Options(pause_at, True, reporter), method_for)
+        earned = None if reporter.has_stopped else run.eval_return
+        return SeedResult(
+            given["seed"], run.dir, run.status, run.steps, run.seconds, earned, tuple(run.advice)
         )
-        options = Options(given.pop("pause_at", None), True, after_update, notes_rounding=False)
-        run = train_run(request._replace(given=parse_settings(given)), options, method_for)
-        ending = run.status, run.steps, run.seconds, run.eval_return, tuple(run.advice)
-        return SeedResult(given["seed"], run.dir, *ending)
 
 
 def score_settings(
@@ -85,9 +87,8 @@ def score_settings(
     """The closing evaluation of a run that is not kept, or None if `answer` stopped it."""
     keywords = vars(base) | share_of_workers(base, pool.cores) | changes
     with tempfile.TemporaryDirectory(prefix="ppo-trial-") as folder:
-        keywords |= {"seed": seed, "out": folder, "no_preset": True, "tensorboard": False}
-        result = pool.run(TrainingJob(keywords, by_stages=True), answer)
-    return None if result.status == "stopped" else result.eval_return
+        keywords |= {"seed": seed, "out": folder, "tensorboard": False}
+        return pool.run(TrainingJob(keywords, by_stages=True), answer).eval_return
 
 
 def share_of_workers(config: Config, cores: int) -> Settings:

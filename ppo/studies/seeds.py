@@ -10,13 +10,14 @@ from ppo.config.files import read_settings, record
 from ppo.config.parsing import count
 from ppo.config.settings import Config, parse_value
 from ppo.errors import InputError, RunError, notice
-from ppo.interfaces import Settings, UserCode
+from ppo.interfaces import Settings
 from ppo.report.metrics import mean
 from ppo.report.progress import open_progress, say
 from ppo.runs.commands import resume_command
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
-from ppo.runs.spec import RefusedChangeError, new_run_spec, resumed_run_spec
+from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
+from ppo.runs.spec import new_run_spec
 from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
 from ppo.studies.folders import create_folder, refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
@@ -29,9 +30,7 @@ MAX_SEEDS = 1000
 FORMAT_VERSION = 1
 
 
-def train_seeds(
-    request: Request, seeds: object, pause_at: int | None, quiet: bool, callback: UserCode
-) -> RunSet:
+def train_seeds(request: Request, seeds: object, pause_at: int | None, quiet: bool) -> RunSet:
     """Seeds count up from the setting `seed`, or from 0. A failed one is reported, not raised."""
     refuse_live_envs(request.given)
     wanted = None if seeds is None else parse_value("seeds", seeds, count(1, MAX_SEEDS))
@@ -54,8 +53,8 @@ def train_seeds(
             say(f"Training {total} seeds on {name_of(config.subject)}, {pool.size} at a time.")
         shared = _settings(config) | share_of_workers(config, pool.cores) | {"pause_at": pause_at}
         numbers = range(config.seed or 0, (config.seed or 0) + total)
-        jobs = {seed: TrainingJob(shared | _place(folder.name, seed), callback) for seed in numbers}
-        results = RunSet(folder.name, _run_all(pool, jobs, config.steps, quiet))
+        jobs = {seed: TrainingJob(shared | _place(folder.name, seed)) for seed in numbers}
+        results = RunSet(folder.name, _run_all(pool, folder, jobs, config.steps, quiet))
     if not quiet:
         say(summary(results))
     return results
@@ -98,17 +97,19 @@ def _read_count(path: Path) -> int:
 
 def _place(folder: Path, seed: int) -> Settings:
     run = seed_folder(folder, seed)
-    return {"seed": seed, "out": run, "resume": (run / CONFIG).exists(), "no_preset": True}
+    return {"seed": seed, "out": run, "resume": (run / CONFIG).exists()}
 
 
 def _run_all(
-    pool: JobPool, jobs: dict[int, TrainingJob], steps: int, quiet: bool
+    pool: JobPool, folder: RunFolder, jobs: dict[int, TrainingJob], steps: int, quiet: bool
 ) -> list[SeedResult]:
     reached = dict.fromkeys(jobs, Report(0, steps, math.nan))
     is_resumed = any(job.keywords["resume"] for job in jobs.values())
 
     def run_one(seed: int) -> SeedResult:
         try:
+            with writing_in(folder.name):  # which may have been moved since
+                jobs[seed].keywords["out"] = seed_folder(folder.path and folder.name, seed)
             return pool.run(jobs[seed], lambda report: reached.update({seed: report}))
         except (InputError, RunError) as error:
             has_progress = is_resumed or any(report.steps for report in reached.values())

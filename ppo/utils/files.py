@@ -13,7 +13,7 @@ PARTIAL = ".partial"
 def expand_path(path: str | os.PathLike[str]) -> Path:
     """The path, with a home folder in place of a leading `~` or `~user`."""
     try:
-        return Path(path).expanduser()
+        return Path(path) if os.fspath(path).startswith(".") else Path(path).expanduser()
     except RuntimeError:
         raise InputError(
             f"can't find the home folder {Path(path).parts[0]} in {path}. Give the full path, "

@@ -27,6 +27,11 @@ class ProcessGroup:
         """Rank 0's value."""
         return value
 
+    def mean(self, numbers: dict[str, float]) -> dict[str, float]:
+        """The mean of each number over the ranks. One that a rank lacks is zero there."""
+        each = self.gather(numbers)
+        return {name: sum(one.get(name, 0) for one in each) / len(each) for name in numbers}
+
     def add_up(self, tensor: "Tensor") -> None:
         """Replace a tensor with its sum over the ranks."""
 

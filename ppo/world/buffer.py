@@ -65,7 +65,7 @@ class ReplayBuffer:
         for ending in steps.events.endings:
             after[ending.t, ending.env] = ending.obs[0]
         actions = layout.to_batch(layout.bound(steps.actions[valid]))
-        rewards, terminals = steps.rewards[valid], steps.terminated[valid]
+        rewards, terminals = rollout.rewards[valid], steps.terminated[valid]
         self.push_batch(before[valid], actions, rewards, after[valid], terminals)
 
     def push_episodes(self, episodes: Iterable[Trajectory]) -> None:

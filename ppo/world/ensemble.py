@@ -19,8 +19,9 @@ from ppo.networks.batches import to_numpy
 from ppo.networks.normalizers import Normalizer
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive
-from ppo.storage.checkpoint import describe_weights, save
+from ppo.storage.checkpoint import save
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
+from ppo.storage.weights import describe_weights
 from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
 from ppo.world.spaces import WorldSpaces

@@ -1,6 +1,7 @@
 """PPO whose rollouts come from a learned model."""
 
 import copy
+from typing import Any
 
 from ppo.algorithm.ppo import PPO
 from ppo.algorithm.rollout import Rollout, collect_trajectories
@@ -11,20 +12,37 @@ from ppo.world.agent import ModelTrainer
 
 
 class ModelLearner:
-    """Stands in for a run's `PPO`, and saves a model and its data beside the optimizer."""
+    """Stands in for a run's `PPO`, and saves a model and its data beside the optimizer.
+
+    Its settings, such as `lr`, are those of that `PPO`.
+    """
+
+    ppo: PPO
+    policy: Any
+    engine: str
+    _trainer: ModelTrainer
+    _imagined: parallelEnv
+    _config: Config
 
     def __init__(
         self, ppo: PPO, trainer: ModelTrainer, imagined: parallelEnv, config: Config
     ) -> None:
-        self.ppo, self.policy, self.engine = ppo, ppo.policy, ppo.engine
-        self.model, self.buffer = trainer.model, trainer.buffer
-        self._trainer, self._imagined, self._config = trainer, imagined, config
+        own = {"ppo": ppo, "model": trainer.model, "buffer": trainer.buffer}
+        vars(self).update(own, _trainer=trainer, _imagined=imagined, _config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ppo":  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self.ppo, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.ppo, name, value)
 
     def state_dict(self) -> State:
-        return self.ppo.state_dict() | self._trainer.state_dict()
+        return PPO.state_dict(self.ppo) | self._trainer.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self.ppo.load_state_dict(state)
+        PPO.load_state_dict(self.ppo, state)
         self._trainer.load_state_dict(state)
 
 
@@ -64,5 +82,7 @@ class BranchingLearner(ModelLearner):
     def _improve(self, turn: int, progress: float) -> Numbers:
         self._imagined.tracker.reseed(self._trainer.seed("branches", turn))
         horizon = self._config.horizon
-        imagined = collect_trajectories(self._imagined, self.policy, horizon, engine=self.engine)
+        imagined = collect_trajectories(
+            self._imagined, self.policy, horizon, engine=self._config.engine
+        )
         return self.ppo.update(imagined, progress)

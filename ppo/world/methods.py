@@ -9,15 +9,16 @@ from pathlib import Path
 from gymnasium import Space
 
 from ppo.config.files import record
-from ppo.config.settings import Config, flag
+from ppo.config.settings import DEFAULTS, LEARNING, NETWORK, SETTINGS, Config, flag
 from ppo.episodes.storage import load_episodes
-from ppo.errors import InputError
+from ppo.errors import InputError, notice
 from ppo.inference.evaluation import evaluate
 from ppo.interfaces import Settings, UserCode
 from ppo.networks.fit import check_spaces
+from ppo.runs.env_setup import env_seed, open_envs
+from ppo.runs.learner_setup import make_learner, move
 from ppo.runs.method import Method
 from ppo.runs.run import Run
-from ppo.runs.setup import env_seed, make_learner, move, open_envs
 from ppo.runs.spec import RunSpec
 from ppo.storage.trust import named_code
 from ppo.utils.process_group import ProcessGroup
@@ -32,13 +33,18 @@ from ppo.world.rewards import FROM_ENV
 from ppo.world.spaces import NO_MASKS
 
 BRANCHES = 128
+PLANNER_TAKES = "rollout_length", "device"
 WHOLE_FILE = 2**40  # the capacity of a buffer that must drop no recorded step
 
 
 class Planning(Method):
     def make_learner(self, spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> MBAgent:
         config = spec.config
-        _check(config, envs, "recurrent", "encoder", "init_from", "pretrain")
+        _check(config, envs, "recurrent", "encoder", "init_from", "pretrain", "policy", "learner")
+        for name, about in SETTINGS.items():
+            is_for_ppo = about["group"] in (LEARNING, NETWORK) and name not in PLANNER_TAKES
+            if is_for_ppo and getattr(config, name) != getattr(DEFAULTS, name):
+                notice(f"warning: {flag(name)} has no effect on a planner.")
         names = *OPTIONS, "members", "model_hidden", "reward", "seed"
         options = {name: getattr(config, name) for name in names}
         agent = MBAgent(envs.observation_space, envs.action_space, **options)
@@ -134,7 +140,7 @@ def _imagined(
 
 
 def _check(config: Config, envs: parallelEnv | None, *refused: str) -> None:
-    for name in refused:
+    for name in (*refused, "info_keys"):
         if getattr(config, name):
             raise InputError(f"{flag(name)} can't be combined with a learned model: leave it out.")
     sizes = 1, *config.model_hidden
