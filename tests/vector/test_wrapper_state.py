@@ -204,3 +204,11 @@ def test_statistics_with_no_wrapper_to_take_them_are_named(capsys):
         envs.tracker.snapshot()["wrappers"]
     )
     assert "statistics of NormalizeReward" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("make", "kept"), [(toys.Match, False), (toys.UsesGlobals, True)])
+def test_a_snapshot_holds_only_the_global_generators_that_were_used(make, kept):
+    envs = parallelEnv(make, 1, 0, workers=0)
+    collect(envs, 7)
+    ((start, _),) = envs.tracker.snapshot()["carry"]["histories"]
+    assert bool(start["global"]) == kept
