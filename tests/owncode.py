@@ -91,3 +91,23 @@ class Bonus(ppo.Callback):
 
     def load_state_dict(self, state):
         self.seen = state["seen"]
+
+
+class Remembering(nn.Module):
+    memory_size = 1
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.head, self.value = ppo.nn.ActionHead(1, action_space), nn.Linear(1, 1)
+        self.register_buffer("half_precision", torch.ones(1, dtype=torch.bfloat16) / 3)
+
+    def act(self, states, actions=None, *, mask=None, memory=None, starts=None, noise=None):
+        seen = states + memory  # the sign shows once, so each row's memory is all that it needs
+        out = self.head(seen, actions, mask=mask, noise=noise)
+        return out | {"v": self.value(seen), "memory": seen}
+
+    def get_extra_state(self):
+        return {"note": ("kept", 1)}
+
+    def set_extra_state(self, state):
+        self.note = state["note"]

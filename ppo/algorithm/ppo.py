@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -206,9 +205,7 @@ class PPO:
         loss = MinibatchLoss(self, engine, self._value, self._checks, batch)
         weights = clip, self.value_coef / self._value.variance, bonus, self.max_grad_norm
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
-        if self.engine == "compiled":
-            batch = replace(batch, returns=batch.returns - self._value.offset)
-        with engine.updating(batch, Objective(loss, loss.explain, *weights)):
+        with engine.updating(batch, Objective(loss, loss.explain, *weights, self._value.offset)):
             for _ in range(self.epochs):
                 steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)

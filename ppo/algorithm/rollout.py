@@ -14,7 +14,7 @@ from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Action, Observation, Policy
-from ppo.networks.acting import takes_noise
+from ppo.networks.acting import takes_noise, takes_released_masks_only
 from ppo.networks.batches import actions_tensor, states_tensor
 from ppo.networks.fit import check_fit
 from ppo.utils.nested import Nested
@@ -154,6 +154,8 @@ def collect_trajectories(
             "warning: noise_correlation has no effect, since the policy's act() takes no noise."
         )
     keys = parse_argument("info_keys", info_keys)
+    if stepper.env_info.actions.mask_size:
+        envs.tracker.use_released_masks_only(takes_released_masks_only(policy))
     episodes = envs.tracker.take(reset)
     actor = make_actor(policy, engine, stepper.env_info, episodes.memory)
     buffer = stepper.next_buffer(episodes.states, length)

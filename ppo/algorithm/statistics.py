@@ -23,6 +23,7 @@ from ppo.networks.provenance import provenance_of
 from ppo.utils.nested import map_leaves
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
+from ppo.vector.masks import IN_NEWER_PLACE
 
 
 @dataclass
@@ -115,6 +116,9 @@ class RolloutMoments:
         if provenance_of(policy) is getattr(policy, "provenance", None):
             policy.trained_steps += self.rows
             policy.provenance.needs_mask = self._rollout.masks is not None
+            source = self._rollout.source
+            found = source.buffer.events.masked if source else 0
+            policy.provenance.mask_is_optional = found == IN_NEWER_PLACE
         if self._pools_moments:
             take_in(policy, self._pooled)
         elif len(self._samples) == 1:

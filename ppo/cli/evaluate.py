@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags
+from ppo.cli.parser import Parser, add_playing_flags, chosen_policy
 from ppo.errors import InputError
 from ppo.report.names import one_line
 from ppo.report.progress import say, score
 from ppo.runs.commands import command
+from ppo.runs.signals import SignalGuard
 from ppo.storage.locations import RUNS, find_checkpoint, newest_run
 
 if TYPE_CHECKING:
@@ -37,17 +38,19 @@ def main(prog: str, words: list[str]) -> None:
     path = find_checkpoint(source, given.pop("best", False))
 
     from ppo.inference.evaluation import evaluate
-    from ppo.inference.screen import NothingToShowError, has_display
+    from ppo.inference.screen import has_display
 
     say(f"Evaluating {path}")
     given.setdefault("episodes", 1 if "video" in given else 3 if "render" in given else 10)
     result = None
-    if not words and has_display():
+    with SignalGuard() as guard:  # so that the environments are closed on any signal
         try:
-            result = evaluate(path, episodes=3, render=True)
-        except NothingToShowError as error:
-            say(f"note: {error}")
-    result = result or evaluate(path, **given)
+            with guard.interruptible():
+                if not words and has_display():
+                    result = _shown(path)
+                result = result or evaluate(chosen_policy(path, given), **given)
+        except KeyboardInterrupt:
+            guard.exit()
     if print_result:
         names = "env", "mean", "std", "returns", "lengths", "capped", "infos"
         print_result({name: getattr(result, name) for name in names})
@@ -58,6 +61,17 @@ def main(prog: str, words: list[str]) -> None:
     elif not words and not has_display():
         example = command("evaluate", source, "--video", "policy.gif")
         say(f"There is no display. For a video: {example}")
+
+
+def _shown(path: Path) -> "Evaluation | None":
+    from ppo.inference.evaluation import evaluate
+    from ppo.inference.screen import NothingToShowError
+
+    try:
+        return evaluate(path, episodes=3, render=True)
+    except NothingToShowError as error:
+        say(f"note: {error}")
+        return None
 
 
 def _default_source() -> Path:

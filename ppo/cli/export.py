@@ -1,6 +1,6 @@
 """Write a policy as one ONNX file that takes raw observations and gives valid actions."""
 
-from ppo.cli.parser import BEST_HELP, Parser
+from ppo.cli.parser import BEST_HELP, POLICY_HELP, Parser, chosen_policy
 from ppo.report.progress import say
 from ppo.storage.locations import find_checkpoint
 
@@ -11,7 +11,8 @@ def make_parser(prog: str) -> Parser:
     add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
     add("--out", metavar="FILE", default="policy.onnx", help="the file to write [policy.onnx]")
     add("--best", action="store_true", help=BEST_HELP)
-    add("--trust", action="store_true", help="import the encoder that the checkpoint names")
+    add("--policy", metavar="NAME", help=POLICY_HELP)
+    add("--trust", action="store_true", help="import the code that the checkpoint names")
     return parser
 
 
@@ -21,5 +22,5 @@ def main(prog: str, words: list[str]) -> None:
 
     from ppo.interop.onnx_export import describe_model, export
 
-    written = export(path, given["out"], trust=given.get("trust", False))
+    written = export(chosen_policy(path, given), given["out"], trust=given.get("trust", False))
     say(f"Wrote {written}, and checked it against the policy.\n{describe_model(written)}")

@@ -33,10 +33,11 @@ def main(command: str | None = None) -> int:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for standard error
+    words, sys.argv[1:] = sys.argv[1:], []  # an environment's code may parse what is left
     try:
-        _dispatch(command, sys.argv[1:])
+        _dispatch(command, words)
     except Exception as error:
-        if not (text := explain(error, command or "".join(sys.argv[1:2]))):
+        if not (text := explain(error, command or "".join(words[:1]))):
             raise
         notice(text if text.startswith("Traceback") else f"error: {text}")
         return 2 if isinstance(error, InputError) else 1

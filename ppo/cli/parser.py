@@ -2,12 +2,14 @@
 
 import argparse
 import re
+from pathlib import Path
 from typing import NoReturn
 
 from ppo.config.settings import OTHER_NAMES, flag
 from ppo.errors import InputError, suggest
-from ppo.interfaces import Settings
+from ppo.interfaces import Settings, UserCode
 
+POLICY_HELP = "its class, if that is your own: file.py:Class"
 BEST_HELP = "the run's best checkpoint, and not its last"
 JSON_HELP = "print the result as JSON, and the rest to stderr"
 QUIET_HELP = "print only notes, warnings and errors"
@@ -53,8 +55,17 @@ def add_playing_flags(parser: Parser) -> None:
     add("--env", metavar="NAME", help="another environment, or the same one named again")
     add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
+    add("--policy", metavar="NAME", help=POLICY_HELP)
     add("--trust", action="store_true", help="import the code that the checkpoint names")
     add("--json", action="store_true", help=JSON_HELP)
+
+
+def chosen_policy(path: Path, given: Settings) -> UserCode:
+    """The checkpoint's path, or with --policy, the policy itself."""
+    from ppo.storage.checkpoint import load
+
+    kind = given.pop("policy", None)
+    return load(path, policy=kind, trust=given.get("trust", False)) if kind else path
 
 
 def _tidy(words: list[str]) -> list[str]:

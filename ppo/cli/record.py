@@ -1,11 +1,10 @@
 """Play a saved policy in the environment it was trained in, and store the episodes."""
 
 import os
-import signal
 import time
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import QUIET_HELP, Parser, add_playing_flags
+from ppo.cli.parser import QUIET_HELP, Parser, add_playing_flags, chosen_policy
 from ppo.errors import InputError, RunError, notice
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
@@ -41,14 +40,14 @@ def main(prog: str, words: list[str]) -> None:
     with SignalGuard() as guard:
         try:
             with guard.interruptible():
-                record(path, into=episodes, quiet=quiet, **given)
+                record(chosen_policy(path, given), into=episodes, quiet=quiet, **given)
         except (KeyboardInterrupt, RunError) as error:
             if episodes:
                 save_episodes(episodes, out)
                 notice(f"The {len(episodes):,} episodes that had ended are saved in {out}.")
             if isinstance(error, RunError):
                 raise
-            raise SystemExit(128 + (guard.received or signal.SIGINT)) from None
+            guard.exit()
         save_episodes(episodes, out)
     steps, seconds = sum(map(len, episodes)), time.perf_counter() - began
     earned = mean([float(episode.rews.sum()) for episode in episodes])

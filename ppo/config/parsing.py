@@ -131,9 +131,10 @@ def or_function(parser: Parser[float]) -> Parser[UserCode]:
 def mapping(value: object) -> dict[str, object]:
     """A table, or JSON, or a Python dict written out."""
     if isinstance(value, str):
+        text = value.strip() or "{}"
         for read in (json.loads, read_literal):
             try:
-                value = read(value.strip() or "{}")
+                value = read(text)
                 break
             except (ValueError, SyntaxError, TypeError):
                 continue

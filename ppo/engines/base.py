@@ -42,3 +42,4 @@ class Objective(NamedTuple):
     value_coef: float
     entropy_coef: float
     max_grad_norm: float
+    value_offset: float  # taken off the returns, since it is added to the values in one step

@@ -1,22 +1,27 @@
 """Record a policy's episodes."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_value
 from ppo.engines.compiled.support import unsupported_reason
+from ppo.engines.select import useful_threads
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import notice
 from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches
 from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
 from ppo.inference.saved_env import EnvSettings, copies_for, env_settings, loaded
 from ppo.interfaces import EnvSource, PathLike, UserCode
+from ppo.networks.provenance import provenance_of
+from ppo.networks.threads import torch_threads
 from ppo.report.progress import open_progress
 from ppo.storage.checkpoint import load
 from ppo.utils import nested
 from ppo.utils.importing import name_of
+from ppo.utils.machine import available_cores
 from ppo.vector.parallel import parallelEnv
 
 
@@ -43,7 +48,7 @@ def record(
     policy, kept = loaded(policy, trust), Episodes() if into is None else into
     given = {"env_kwargs": env_kwargs, "wrapper": wrapper, "max_episode_steps": max_episode_steps}
     settings = env_settings(policy, trust, env=env, **given)
-    with _open_envs(settings, copies_for(policy, episodes), seed, workers) as envs:
+    with _open_envs(policy, settings, episodes, seed, workers) as envs:
         kept.env = name_of(settings.env)
         limit = settings.max_episode_steps or envs.stepper.env_info.time_limit
         rules = Rules(episodes, seed, limit or EPISODE_CAP)
@@ -69,14 +74,21 @@ def rollout_policy(
     policy = load(filename, trust=trust)
     rules = Rules(n_trajs, first_seed(seed), traj_len)
     settings = env_settings(policy, trust, env=env_name)
-    with _open_envs(settings, copies_for(policy, n_trajs), rules.seed, 0) as envs:
+    with _open_envs(policy, settings, n_trajs, rules.seed, 0) as envs:
         return add_episodes(Episodes(), _quickest_player(policy, envs, deterministic), rules)
 
 
-def _open_envs(settings: EnvSettings, n: int, seed: int, workers: int | None) -> parallelEnv:
+@contextlib.contextmanager
+def _open_envs(
+    policy: UserCode, settings: EnvSettings, episodes: int, seed: int, workers: int | None
+) -> Iterator[parallelEnv]:
+    n = copies_for(policy, episodes, workers)
     workers = 0 if workers is None and n == 1 else workers
+    threads = torch_threads(useful_threads(policy, available_cores()))
     # A suite's own vector class can't give each episode its seed.
-    return settings._replace(backend="subprocess").open(n, seed, workers)
+    with threads, settings._replace(backend="subprocess").open(n, seed, workers) as envs:
+        envs.tracker.load_wrapper_state(provenance_of(policy).wrappers)
+        yield envs
 
 
 def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = True) -> Episodes:

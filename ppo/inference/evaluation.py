@@ -12,14 +12,18 @@ from gymnasium.vector import VectorEnv
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
+from ppo.engines.select import useful_threads
 from ppo.errors import InputError, RunError, notice
 from ppo.inference.players import player_for
 from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
 from ppo.inference.saved_env import copies_for, env_settings, loaded
 from ppo.inference.screen import Screen, WindowClosedError, renderable
 from ppo.interfaces import EnvSource, Numbers, PathLike, UserCode
+from ppo.networks.provenance import provenance_of
+from ppo.networks.threads import torch_threads
 from ppo.report.metrics import mean, mean_by_key
 from ppo.utils.importing import name_of
+from ppo.utils.machine import available_cores
 from ppo.vector.parallel import parallelEnv
 
 
@@ -56,9 +60,9 @@ def evaluate(
 ) -> Evaluation:
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
 
-    `policy` is anything with `predict`, or a run's folder or file. `env` defaults to the one it was
-    trained in, whose arguments, wrappers and time limit apply unless others are given. It may also
-    be an environment that is already made, which is left open.
+    `policy` is anything with `predict` or `act`, or a run's folder or file. `env` defaults to the
+    one it was trained in, whose arguments, wrappers and time limit apply unless others are given.
+    It may also be an environment that is already made, which is left open.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
@@ -73,6 +77,11 @@ def evaluate(
             copies = 1 if screen else copies_for(policy, episodes)
             env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
         cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
+        stack.enter_context(torch_threads(useful_threads(policy, available_cores())))
+        stack.enter_context(envs.tracker.keeping_episodes())
+        if wrappers := provenance_of(policy).wrappers:
+            envs.tracker.load_wrapper_state(wrappers)
+            stack.enter_context(envs.tracker.frozen_wrappers())
         player = player_for(policy, envs, deterministic)
         watch = stack.enter_context(screen.showing(envs)) if screen else None
         result = _score(name_of(env), play(player, Rules(episodes, seed, cap), watch))

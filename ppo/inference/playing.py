@@ -8,6 +8,7 @@ import numpy as np
 from ppo.config.settings import parse_argument
 from ppo.errors import RunError
 from ppo.inference.players import Player
+from ppo.networks.acting import takes_released_masks_only
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import StepBuffer, buffer_bytes
 
@@ -53,6 +54,7 @@ def play(player: Player, rules: Rules, watch: Watch | None = None) -> Iterator[S
     would favor short ones. The environments' own episodes in progress are given up.
     """
     player.envs.tracker.abandon()
+    player.envs.tracker.use_released_masks_only(takes_released_masks_only(player.policy))
     width = player.envs.num_envs if player.takes_batches else 1
     for first in range(0, rules.episodes, width):
         yield from _round(player, rules, range(rules.episodes)[first : first + width], watch)

@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ppo.config.settings import parse_settings
+from ppo.config.settings import parse_argument, parse_settings
 from ppo.errors import InputError
 from ppo.inference.players import takes_batches
 from ppo.interfaces import EnvSource, Settings, UserCode
 from ppo.networks.provenance import provenance_of
 from ppo.storage.checkpoint import load
 from ppo.storage.trust import named_code, require_trust
+from ppo.utils.machine import available_cores
 from ppo.utils.names import short_name
 from ppo.vector.parallel import parallelEnv
 
@@ -60,8 +61,15 @@ def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
     return EnvSettings(**trained | asked | {"env_kwargs": kwargs})
 
 
-def copies_for(policy: object, episodes: int) -> int:
-    """No more than the policy was trained with: a simulator may allow only so many."""
-    if not takes_batches(policy):
-        return 1
-    return min(episodes, (provenance_of(policy).run_settings or {}).get("num_envs", COPIES))
+def copies_for(policy: object, episodes: int, workers: int | None = 0) -> int:
+    """No more than its run had, in all and in a process: a simulator may allow only so many."""
+    provenance = provenance_of(policy)
+    if not takes_batches(policy) or not (run := provenance.run_settings):
+        return min(episodes, COPIES) if takes_batches(policy) else 1
+    trained = run.get("num_envs", COPIES)
+    together = provenance.copies_per_process or trained // _processes(run.get("workers"))
+    return min(episodes, trained, max(together, 1) * _processes(workers))
+
+
+def _processes(workers: int | None) -> int:
+    return available_cores() if workers is None else max(parse_argument("workers", workers), 1)

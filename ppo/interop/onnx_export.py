@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ppo.errors import InputError, RunError, describe, missing_package
-from ppo.interfaces import PathLike
+from ppo.errors import InputError, RunError, describe, missing_package, notice
+from ppo.interfaces import PathLike, UserCode
 from ppo.interop.deployed import Deployed
-from ppo.networks.actor_critic import ActorCritic
+from ppo.networks.custom import PredictByAct
+from ppo.networks.fit import spaces_of
+from ppo.networks.provenance import provenance_of
 from ppo.storage.checkpoint import load
-from ppo.utils.files import check_writable, write_atomically
+from ppo.utils.files import check_writable, expand_path, write_atomically
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -28,19 +30,24 @@ PACKAGES = "onnx", "onnxscript", "onnxruntime"
 TRACED_ROWS, CHECKED_ROWS = 2, 33
 
 
-def export(policy: ActorCritic | PathLike, path: PathLike, *, trust: bool = False) -> Path:
-    """Write an `ActorCritic`, or the one in a run's folder or file, as deterministic ONNX."""
+def export(policy: UserCode, path: PathLike, *, trust: bool = False) -> Path:
+    """Write a policy, or the one in a run's folder or file, as deterministic ONNX."""
     if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
         raise missing_package("export", *missing)
-    path = Path(path).expanduser()
+    path = expand_path(path)
     if path.suffix.lower() != ".onnx":
         raise InputError(f"--out needs a name that ends in .onnx, not {path}.")
     if isinstance(policy, str | os.PathLike):
         policy = load(policy, trust=trust)
-    if not isinstance(policy, ActorCritic):
-        raise InputError(f"only an ActorCritic can be exported, not {type(policy).__name__}.")
+    if not (spaces := spaces_of(policy)):
+        raise InputError(
+            "only an ActorCritic, or a module from train() or load(), can be exported, not "
+            f"{type(policy).__name__}."
+        )
+    if provenance_of(policy).wrappers:
+        notice("note: the model takes observations as they came from the run's wrappers.")
     check_writable(path)
-    deployed = Deployed(policy)
+    deployed = Deployed(policy, spaces)
     try:
         model = _convert(deployed)
         results = _session(model).run(None, _samples(deployed, CHECKED_ROWS))
@@ -68,7 +75,7 @@ def describe_model(path: Path) -> str:
 def _convert(deployed: Deployed) -> bytes:
     tensors = tuple(map(torch.from_numpy, _samples(deployed, TRACED_ROWS).values()))
     batch = torch.export.Dim("batch")
-    with _hushed():
+    with _hushed(), _without_validation():
         program = torch.onnx.export(
             deployed,
             tensors,
@@ -98,6 +105,18 @@ def _hushed() -> Iterator[None]:
         logging.disable(before)
 
 
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """Torch's distributions check their arguments by branching on them, which can't be traced."""
+    kind = torch.distributions.Distribution
+    before = kind._validate_args  # noqa: SLF001 (it has a setter, and no getter)
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        kind.set_default_validate_args(before)
+
+
 def _session(model: bytes) -> "onnxruntime.InferenceSession":
     import onnxruntime
 
@@ -107,8 +126,10 @@ def _session(model: bytes) -> "onnxruntime.InferenceSession":
 def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
     """Inputs like those that the policy has seen. The same `rows` give the same ones."""
     policy, rng, arrays, column = deployed.policy, np.random.default_rng(0), [], 0
-    shift, scale = policy.inputs.vector.shift.numpy(), policy.inputs.vector.scale.numpy()
-    if policy.actor_view:
+    shift, scale = np.zeros(size := deployed.observations.num_features), np.ones(size)
+    if deployed.is_stock:
+        shift, scale = policy.inputs.vector.shift.numpy(), policy.inputs.vector.scale.numpy()
+    if deployed.is_stock and policy.actor_view:
         shift, scale = (values[policy.actor_view.columns.numpy()] for values in (shift, scale))
     for leaf in deployed.leaves:
         space, part = copy.deepcopy(leaf.space), slice(column, column + leaf.width)
@@ -120,20 +141,23 @@ def _samples(deployed: Deployed, rows: int) -> dict[str, np.ndarray]:
             )
         column += 0 if leaf.is_image else leaf.width
         arrays.append(values)
-    if policy.provenance.needs_mask:
-        masks = rng.random((rows, policy.action_layout.mask_size)) < 0.7
-        arrays.append(masks | ~policy.action_layout.has_choice(masks)[:, None])
-    if policy.memory_size:
-        arrays.append(rng.uniform(-1, 1, (rows, policy.memory_size)).astype(np.float32))
+    if "mask" in deployed.inputs:
+        masks = rng.random((rows, deployed.layout.mask_size)) < 0.7
+        arrays.append(masks | ~deployed.layout.has_choice(masks)[:, None])
+    if deployed.memory_size:
+        arrays.append(rng.uniform(-1, 1, (rows, deployed.memory_size)).astype(np.float32))
     return dict(zip(deployed.inputs, arrays, strict=True))
 
 
-def _compare(policy: ActorCritic, deployed: Deployed, results: list[np.ndarray]) -> None:
+def _compare(policy: UserCode, deployed: Deployed, results: list[np.ndarray]) -> None:
     given, twin = _samples(deployed, CHECKED_ROWS), copy.deepcopy(policy).cpu()
-    twin.predictor.memory = torch.from_numpy(given["memory"]) if policy.memory_size else None
+    if not deployed.is_stock:
+        twin = PredictByAct(twin, deployed.observations.space, deployed.layout.space)
+    twin.predictor.memory = torch.from_numpy(given["memory"]) if deployed.memory_size else None
     obs = deployed.observations.nest(list(given.values())[: len(deployed.leaves)])
-    expected = twin.action_layout.split(twin.predict(obs, mask=given.get("mask")))
-    expected += [] if twin.predictor.memory is None else [twin.predictor.memory.numpy()]
+    predict = twin.predict if deployed.is_stock else twin
+    expected = deployed.layout.split(predict(obs, mask=given.get("mask")))
+    expected += [twin.predictor.memory.numpy()] if deployed.memory_size else []
     for name, ours, theirs in zip(deployed.outputs, expected, results, strict=True):
         slack = 1e-4 * max(1.0, float(np.abs(ours).max())) if ours.dtype.kind == "f" else 0
         close = ours.shape == theirs.shape and np.isclose(ours, theirs, rtol=0, atol=slack)

@@ -49,6 +49,14 @@ def call_act(policy: Policy, rows: int, *args: Nested, **inputs: Nested) -> dict
     return {**result, **{name: values.reshape(rows) for name, values in numbers.items()}}
 
 
+def takes_released_masks_only(policy: object) -> bool:
+    """A policy from the first release goes on as it did, as does an `act` that takes no mask."""
+    if provenance_of(policy).released_masks_only:
+        return True
+    is_plain = type(policy) is not ActorCritic and hasattr(policy, "act")
+    return is_plain and not accepts(policy.act, "mask")  # type: ignore[attr-defined]
+
+
 def takes_noise(policy: Policy) -> bool:
     """Whether `act` samples from the noise that it is given. Elsewhere the word may mean more."""
     if isinstance(policy, ActorCritic):

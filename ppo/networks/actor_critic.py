@@ -142,13 +142,16 @@ class ActorCritic(nn.Module):
         outputs, values, memory = self(states, memory, starts)
         if actions is None and noise is None:
             noise = self.action_layout.draw_noise(self.predictor.rng, (len(outputs),))
+        if mask is None and self.predictor.reads_mask(self.provenance):
+            mask = self.predictor.mask_in(states)
         result = self.head.act(outputs, actions, mask, noise) | {"v": values}
         return result if memory is None else result | {"memory": memory}
 
     def predict(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
         """An action in the space for one raw observation, or a batch of them for a batch."""
-        needs_mask = self.provenance.needs_mask
-        return self.predictor.predict(partial(choose, self), obs, deterministic, mask, needs_mask)
+        return self.predictor.predict(
+            partial(choose, self), obs, deterministic, mask, self.provenance
+        )
 
     def reset(self) -> None:
         """Clear the memory that `predict` keeps. Call it at the start of each episode."""

@@ -46,11 +46,11 @@ def assign(tensor: Tensor, values: ArrayLike | float) -> None:
 def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Observation:
     """Raw observations for a network: long for categories, uint8 for its images, else float32."""
     pairs = zip(layout.leaves, arrays, strict=True)
-    tensors = [torch.from_numpy(np.ascontiguousarray(a, _state_dtype(leaf))) for leaf, a in pairs]
+    tensors = [torch.from_numpy(np.ascontiguousarray(a, state_dtype(leaf))) for leaf, a in pairs]
     return nest(layout.space, tensors, batch=True)
 
 
-def _state_dtype(leaf: Leaf) -> type:
+def state_dtype(leaf: Leaf) -> type:
     if leaf.is_categorical:
         return np.int64
     return np.uint8 if leaf.is_image and leaf.dtype == np.uint8 else np.float32

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ppo.config.literals import recorded
 from ppo.errors import InputError, user_code
 from ppo.interfaces import Action, Observation, Policy, Settings, UserCode
-from ppo.networks.acting import WithoutSampling, call_act, takes_noise
+from ppo.networks.acting import WithoutSampling, call_act, takes_noise, takes_released_masks_only
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import device_of, on_device, to_numpy
 from ppo.networks.predictor import Predictor
@@ -70,6 +70,7 @@ def parts_of(policy: nn.Module) -> frozenset[str]:
 def _adopt(policy: UserCode, spaces: tuple[Space, Space]) -> None:
     policy.provenance = provenance = provenance_of(policy)
     provenance.spaces = provenance.spaces or spaces
+    provenance.released_masks_only |= takes_released_masks_only(policy)
     provenance.own_parts = provenance.own_parts or parts_of(policy)
     defaults = {"observation_space": spaces[0], "action_space": spaces[1], "trained_steps": 0}
     for name, value in defaults.items():
@@ -94,8 +95,7 @@ class PredictByAct:
 
     def __call__(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
         choose = ActChooser(self.policy, self.actions, deterministic)
-        needs_mask = provenance_of(self.policy).needs_mask
-        return self.predictor.predict(choose, obs, deterministic, mask, needs_mask)
+        return self.predictor.predict(choose, obs, deterministic, mask, provenance_of(self.policy))
 
     def reset(self) -> None:
         self.predictor.memory = None

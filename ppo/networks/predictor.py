@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.errors import InputError, RunError
+from ppo.errors import InputError, RunError, notice_once
 from ppo.interfaces import Action, Observation
 from ppo.networks.batches import states_tensor, to_numpy
+from ppo.networks.provenance import Provenance
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
+from ppo.vector.masks import as_masks, mask_leaf
 
 # From states, masks, memory and noise to flat actions and the next memory.
 Choose = Callable[
@@ -28,24 +30,40 @@ class Predictor:
     ) -> None:
         self.observations, self.actions = observations, actions
         self.memory: Tensor | None = None
+        self._mask_leaf = mask_leaf(observations, actions)
         self.reseed(seed)
 
     def reseed(self, seed: int | None) -> None:
         self.rng = np.random.default_rng(derive_seed(seed, "sampling"))
 
+    def reads_mask(self, provenance: Provenance) -> bool:
+        """Whether the observation holds a mask, which serves where no other is given."""
+        return self._mask_leaf is not None and not provenance.released_masks_only
+
+    def mask_in(self, states: Observation) -> Tensor:
+        return as_masks(torch.as_tensor(self.observations.split(states)[self._mask_leaf or 0]))
+
     @torch.no_grad()
     def predict(
-        self, choose: Choose, obs: Observation, deterministic: bool, mask: object, needs_mask: bool
+        self,
+        choose: Choose,
+        obs: Observation,
+        deterministic: bool,
+        mask: object,
+        provenance: Provenance,
     ) -> Action:
-        if needs_mask and mask is None:
-            raise InputError(
-                "this policy was trained with action masks: call predict(obs, mask=mask)."
-            )
+        if provenance.needs_mask and mask is None and not self.reads_mask(provenance):
+            lack = "this policy was trained with action masks: call predict(obs, mask=mask)."
+            if not provenance.mask_is_optional:
+                raise InputError(lack)
+            notice_once(f"warning: {lack}")
         try:
             leaves, batch = self._read_observation(obs)
             allowed = self._read_mask(mask, batch)
         except InputError as error:
             raise InputError(f"predict() got {error}.") from None
+        if allowed is None and self.reads_mask(provenance):
+            allowed = as_masks(leaves[self._mask_leaf or 0])
         rows, layout = len(leaves[0]), self.actions
         if self.memory is not None and len(self.memory) != rows:
             raise InputError(

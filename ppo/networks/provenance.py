@@ -12,6 +12,11 @@ class Provenance:
     architecture: Settings = field(default_factory=dict)  # the keywords that make it again
     run_settings: Settings | None = None  # of the run that trained it
     needs_mask: bool = False  # whether it learned with action masks
+    # Whether the first release would have missed those masks, so that a program may pass none.
+    mask_is_optional: bool = False
+    released_masks_only: bool = False  # as for a policy from that release
+    wrappers: State | None = None  # what the environments' wrappers had learned beside it
+    copies_per_process: int | None = None  # in its run
     from_file: bool = False  # so that the code which its settings name is a stranger's
     # Of a class of the user's: its name, and unless it was made by hand, its keywords and spaces.
     maker: str | None = None

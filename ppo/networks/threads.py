@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from ppo.utils.seeds import borrowing_globals
+
 
 @contextlib.contextmanager
 def torch_threads(most: int) -> Iterator[None]:
@@ -19,6 +21,6 @@ def torch_threads(most: int) -> Iterator[None]:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """For making weights. Orthogonal ones would round differently for each number of threads."""
-    with torch.random.fork_rng(devices=[]), torch_threads(1):
+    with borrowing_globals(), torch.random.fork_rng(devices=[]), torch_threads(1):
         torch.default_generator.manual_seed(seed)
         yield

@@ -45,14 +45,14 @@ class Metrics:
     def __repr__(self) -> str:
         return f"Metrics({len(self)} rows of {', '.join(self._columns)})"
 
-    def append(self, row: Mapping[str, float], most_columns: float = math.inf) -> None:
+    def append(self, row: Mapping[str, float]) -> None:
         for column in self._columns.values():
             column.append(math.nan)
         self._columns.setdefault("steps", array("d", [math.nan]))
         for name, value in row.items():
             if name in self._columns:
                 self._columns[name][-1] = value
-            elif len(self._columns) < most_columns or column_name(name) in self._columns:
+            else:
                 self.set_last(name, value)
 
     def set_last(self, name: str, value: float) -> None:

@@ -36,8 +36,10 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
                         f"{flag(name)} can't be applied to a parallelEnv: set it there."
                     )
             envs.tracker.reseed(seed)
+            check_rollout_fits(envs.stepper, config.rollout_length)
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
+            keywords["rollout_length"] = config.rollout_length
             is_ours = config.backend == "subprocess" and not isinstance(config.env, VectorEnv)
             if ranks.size > 1 and config.workers is None and is_ours:
                 keywords["workers"] = ranks.cores()
@@ -46,7 +48,6 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             )
             if envs.vector_env is not config.env:
                 stack.enter_context(envs)
-        check_rollout_fits(envs.stepper, config.rollout_length)
         _check_network_fits(config, envs)
         plain = not (
             config.recurrent
@@ -66,7 +67,9 @@ def env_seed(config: Config, ranks: ProcessGroup) -> int:
 def _check_network_fits(config: Config, envs: parallelEnv) -> None:
     observations, actions = envs.stepper.env_info.observations, envs.stepper.env_info.actions
     sizes = [observations.num_features, *config.hidden, actions.num_outputs]
-    weights = sum(a * b for a, b in itertools.pairwise(sizes)) * (1 + config.separate_critic)
+    if config.separate_critic or config.critic_only or config.critic_hidden is not None:
+        sizes += [observations.num_features, *(config.critic_hidden or config.hidden), 1]
+    weights = sum(a * b for a, b in itertools.pairwise(sizes))
     rows = min(config.minibatch_size, config.rollout_length * envs.num_envs)
     # Weights, gradients and Adam's moments, with the copies that an undo and a save need.
     check_memory(

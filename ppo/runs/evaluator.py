@@ -53,11 +53,12 @@ class Evaluator(Callback):
 
     def score(self, run: Run, seed: int) -> Evaluation:
         """Whatever playing does to a policy of the user's, or to the random streams, is undone."""
-        policy, weights = run.policy, None
+        policy, weights, guard = run.policy, None, contextlib.ExitStack()
         if type(policy) is not ActorCritic:
+            guard.enter_context(keeping_random_state())
             policy, weights = copy.copy(policy), copy.deepcopy(policy.state_dict())
         try:
-            with keeping_random_state():
+            with guard:
                 while True:  # each broken episode uses up a restart
                     with contextlib.suppress(BrokenEpisodeError):
                         return evaluate(policy, self._envs, run.config.eval_episodes, seed=seed)

@@ -11,6 +11,7 @@ from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, notice, user_code
 from ppo.interfaces import Settings, UserCode
+from ppo.networks.acting import takes_released_masks_only
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.custom import check_call, make_policy
 from ppo.networks.fit import check_fit, check_spaces
@@ -32,7 +33,10 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     check_fit(policy, *spaces)
     if spec.initial:
         load_weights(policy, spec.initial)
-        policy.provenance.attached = {}
+        policy.provenance.attached, policy.provenance.released_masks_only = {}, False
+        policy.provenance.released_masks_only = takes_released_masks_only(policy)
+        envs.tracker.load_wrapper_state(policy.provenance.wrappers)
+        envs.tracker.freeze_wrappers(False)
     if config.initial_std != DEFAULTS.initial_std and not spec.resumed:
         if spec.initial:
             notice("warning: initial_std has no effect: the policy of --init-from keeps its noise.")

@@ -2,6 +2,7 @@
 
 from ppo.algorithm.ppo import PPO
 from ppo.interfaces import State
+from ppo.networks.acting import takes_released_masks_only
 from ppo.runs.callbacks import Callback
 from ppo.runs.env_setup import env_seed
 from ppo.runs.run import Run
@@ -66,6 +67,7 @@ class RunState:
             self._spec.changes.append(change)
             self.changes.append(change)
         if ranks.rank < len(self.ranks):
+            run.envs.tracker.use_released_masks_only(takes_released_masks_only(run.policy))
             seed = env_seed(run.config, ranks)
             run.envs.tracker.restore(self.ranks[ranks.rank], seed, self._spec.keeps_episodes)
 

@@ -36,8 +36,6 @@ from ppo.storage.weights import loading_on_attachment
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
-MAX_INFO_METRICS = 64
-
 
 class Session:
     """After an update come the stock callbacks that judge it, the user's, and those that write."""
@@ -106,6 +104,8 @@ class Session:
             with contextlib.ExitStack() as stack:
                 if self.checkpointer:
                     stack.enter_context(saving(self.checkpointer, self._guard))
+                run.envs.tracker.is_training = True
+                stack.callback(setattr, run.envs.tracker, "is_training", False)
                 stack.push(self._undo_ruinous_settings)
                 if config.policy or config.learner:
                     stack.enter_context(user_code("your policy or learner"))
@@ -133,6 +133,9 @@ class Session:
     def after_update(self, metrics: Numbers) -> None:
         run = self.run
         self._add_row(metrics)
+        provenance = run.policy.provenance
+        provenance.wrappers = run.envs.tracker.wrappers
+        provenance.copies_per_process = run.envs.num_envs // max(run.workers, 1)
         self._settings_used = self._user_state.changed_settings()
         if self._evaluator:  # if this fails, the run is saved as it was before the update
             with self.interruptible():
@@ -185,8 +188,7 @@ class Session:
         run.history.add(self._stats)
         row = {"steps": run.steps, "seconds": round(run.seconds, 4)} | run.history.means() | metrics
         row, run.early_logs = row | (run.early_logs or {}), None
-        others = sum(not name.startswith("info_") for name in row.keys() | run.metrics.columns)
-        run.metrics.append(row | run.history.info_means(), others + MAX_INFO_METRICS)
+        run.metrics.append(row | run.history.info_means())
 
     def _call_users(self, moment: str, *args: object) -> None:
         if self._users:

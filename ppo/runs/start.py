@@ -1,19 +1,30 @@
 """From a run's settings to a run that is ready for its next rollout."""
 
 from ppo.errors import notice
+from ppo.networks.acting import takes_released_masks_only
 from ppo.networks.frozen import freeze, thaw
 from ppo.report.progress import say
 from ppo.runs.method import Method
 from ppo.runs.run import Run
 from ppo.runs.spec import RunSpec
 from ppo.runs.summary import opening
+from ppo.vector.masks import mask_leaf
 
 
 def announce(run: Run, spec: RunSpec, quiet: bool, notes_rounding: bool) -> None:
     for change in spec.changes:
         notice(f"note: changed {change}")
+    env_info = run.envs.stepper.env_info
+    if env_info.raw_atari_frames:
+        notice(
+            "warning: these are raw single frames, from which little is learned. An id such as "
+            "ALE/Pong-v5 has the usual preprocessing; else add yours with --wrapper."
+        )
     if not quiet:
         say(opening(run))
+    if (leaf := mask_leaf(env_info.observations, env_info.actions)) is not None:
+        use = "ignored as" if takes_released_masks_only(run.policy) else "also used as"
+        notice(f"note: {env_info.observations.leaves[leaf].name} is {use} an action mask.")
     if notes_rounding and run.total_steps > run.config.steps > run.steps:
         (notice if quiet else say)(
             f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "

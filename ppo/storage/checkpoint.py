@@ -15,6 +15,7 @@ from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.custom import make_policy
 from ppo.networks.fit import spaces_of
 from ppo.networks.provenance import provenance_of
+from ppo.networks.threads import seeded
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
@@ -22,7 +23,7 @@ from ppo.storage.archive import read_archive, write_archive
 from ppo.storage.loaders import LOADERS
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.trust import require_trust
-from ppo.storage.weights import check_shapes, describe_state, load_weights
+from ppo.storage.weights import NOTES, check_shapes, describe_state, load_weights
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER, accepts, import_object, name_of
 
@@ -112,6 +113,7 @@ def describe_policy(policy: UserCode, tensors: State | None = None) -> State:
         "policy": maker,
         "trained_steps": getattr(policy, "trained_steps", 0),
         "needs_mask": provenance.needs_mask,
+        "notes": {name: getattr(provenance, name) for name in NOTES},
         **describe_state(policy, tensors),
     }
 
@@ -120,6 +122,7 @@ def write_checkpoint(path: Path, content: State) -> None:
     """In version 1, unless a reader of that version would miss a part of it."""
     is_new = (
         any(content.get(key) for key in ("policy", "attached"))
+        or any(content.get("notes", {}).get(key) for key in ("wrappers", "mask_is_optional"))
         or content.get("architecture", {}).keys() - ARCHITECTURE_OF_VERSION_1
         or content.get("training", {}).get("envs", {}).get("own", {}).get("random")
     )
@@ -156,7 +159,7 @@ def _build(
         kwargs = {key: value for key, value in architecture.items() if accepts(maker, key)} | kwargs
     else:
         kwargs = _saved_kwargs(named["kwargs"], encoder, kwargs, trust)
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
+    with seeded(0):  # loading leaves the caller's random stream alone
         return make_policy(maker, spaces, kwargs, name)
 
 

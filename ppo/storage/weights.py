@@ -13,6 +13,9 @@ from ppo.networks.batches import to_numpy
 from ppo.networks.frozen import freeze, thaw
 from ppo.networks.provenance import provenance_of
 
+# The fields of `Provenance` that a checkpoint keeps as `notes`. The first release wrote none.
+NOTES = "mask_is_optional", "released_masks_only", "wrappers", "copies_per_process"
+
 
 def describe_weights(tensors: Mapping[str, Tensor]) -> State:
     return {name: to_numpy(value).copy() for name, value in tensors.items()}
@@ -58,6 +61,8 @@ def load_weights(policy: UserCode, content: State) -> None:
     policy.load_state_dict(saved)
     policy.trained_steps = int(content["trained_steps"])
     provenance.needs_mask = bool(content["needs_mask"])
+    notes = content.get("notes", {"released_masks_only": True})
+    vars(provenance).update({name: notes[name] for name in NOTES if name in notes})
 
 
 def attached_parts(policy: nn.Module, content: State) -> set[str]:

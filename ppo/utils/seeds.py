@@ -1,6 +1,9 @@
 """Independent random streams from one seed."""
 
+import contextlib
+import threading
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,3 +15,21 @@ def derive_seed(seed: int | None, purpose: str, *numbers: int) -> int:
     """
     key = (zlib.crc32(purpose.encode()), *numbers)
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 2)
+
+
+_GLOBALS = threading.RLock()
+GLOBALS_SECONDS = 5
+
+
+@contextlib.contextmanager
+def borrowing_globals() -> Iterator[None]:
+    """One thread at a time may put its own state into the global generators.
+
+    The wait has a limit, since an environment in one thread may be waiting for one in another.
+    """
+    is_held = _GLOBALS.acquire(timeout=GLOBALS_SECONDS)
+    try:
+        yield
+    finally:
+        if is_held:
+            _GLOBALS.release()

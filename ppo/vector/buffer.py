@@ -56,7 +56,7 @@ class Events:
     # Infos are kept only on request: MuJoCo, for one, fills them at every step.
     infos: dict[int, Info] = field(default_factory=dict)  # the latest state's
     step_infos: dict[int, list[Info]] = field(default_factory=dict)  # every step's
-    masked: bool = False
+    masked: int = 0  # where masks were found, as flags: see masks.py
 
     def merge(self, other: "Events", t: int, first: int) -> None:
         """Take in the events of a buffer that lies in this one from step `t` and column `first`."""
@@ -64,8 +64,14 @@ class Events:
         self.starts |= {i + first: start for i, start in other.starts.items()}
         self.infos |= {i + first: info for i, info in other.infos.items()}
         for i, infos in other.step_infos.items():
-            self.step_infos.setdefault(i + first, []).extend(infos)
+            self.pad_infos(i + first, t).extend(infos)
         self.masked |= other.masked
+
+    def pad_infos(self, i: int, steps: int) -> list[Info]:
+        """Give an empty info to those of the first `steps` steps that have sent none."""
+        infos = self.step_infos.setdefault(i, [])
+        infos += [{} for _ in range(steps - len(infos))]
+        return infos
 
     def keep_info(self, i: int, info: object) -> None:
         """The info of a step that environment `i` has just taken."""

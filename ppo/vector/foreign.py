@@ -15,6 +15,7 @@ from ppo.utils.nested import Nested
 from ppo.vector.buffer import Ending, Flags, StepBuffer
 from ppo.vector.foreign_layers import InnerCopies, VectorMasks, item_of, vector_layers
 from ppo.vector.infos import numbers_in, row_of
+from ppo.vector.masks import IN_NEWER_PLACE, IN_RELEASED_PLACE, as_masks, mask_leaf
 from ppo.vector.stepper import BaseStepper, Seeds, info_of
 from ppo.vector.wrapper_state import LearningWrappers
 
@@ -106,7 +107,10 @@ class ForeignStepper(BaseStepper):
         return self._copies.names_in_place_of(name)
 
     def use_released_masks_only(self, only: bool) -> None:
-        self._masks, self._masked = VectorMasks(self.envs, self.env_info.actions, only), False
+        self._masks, self._masked = VectorMasks(self.envs, self.env_info.actions, only), 0
+        self._mask_leaf = (
+            None if only else mask_leaf(self.env_info.observations, self.env_info.actions)
+        )
 
     def wrapper_state(self) -> State:
         with self._watching("in a wrapper's state_dict()"):
@@ -161,8 +165,13 @@ class ForeignStepper(BaseStepper):
         leaves = self.env_info.observations.convert(obs, batch)
         for array, values in zip(buffer.obs, leaves, strict=True):
             array[row, envs] = values[envs]
-        if self.env_info.actions.mask_size and (masks := self._masks.read(info)) is not None:
-            self._masked = True
+        masks = self._masks.read(info) if self.env_info.actions.mask_size else None
+        if masks is None and self._mask_leaf is not None:
+            masks = as_masks(leaves[self._mask_leaf])
+        if masks is not None:
+            if not self._masked:
+                is_newer = VectorMasks(self.envs, self.env_info.actions, True).read(info) is None
+                self._masked = IN_NEWER_PLACE if is_newer else IN_RELEASED_PLACE
             buffer.masks[row, envs] = masks[envs]
         buffer.events.masked = self._masked
 

@@ -1,10 +1,12 @@
 """Copies of an environment, stepped one after another in this process."""
 
+import atexit
 import contextlib
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +21,17 @@ from ppo.vector.build.factory import EnvFactory, layers, time_limit
 from ppo.vector.build.old_gym import five_values
 from ppo.vector.infos import numbers_in
 from ppo.vector.limits import check_rollout_size
-from ppo.vector.masks import MASK_KEYS, mask_in, mask_key
+from ppo.vector.masks import (
+    IN_NEWER_PLACE,
+    IN_RELEASED_PLACE,
+    MASK_KEYS,
+    as_masks,
+    mask_in,
+    mask_key,
+    mask_leaf,
+)
 from ppo.vector.replay.env_copy import MASK_SWITCH, EnvCopy
-from ppo.vector.status import BUILD, CALL, RESET, STEP, Status
+from ppo.vector.status import BUILD, CALL, CLOSING, RESET, STEP, Status
 from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds, agreed, info_of
 
 REPLAY_SECONDS = 60
@@ -53,9 +63,10 @@ class EnvGroup(BaseStepper):
         self.shard, self.status, self.total_envs = shard, status, shard.total
         self.first, self.num_envs = shard.envs.start, shard.envs.stop - shard.envs.start
         self._attributes: dict[str, Sequence[object]] = {}
-        self._masked = False
+        self._masked = 0
         self._everyone = list(range(self.num_envs))
         self.copies: list[EnvCopy] = []
+        _groups.add(self)
         try:
             self.copies.append(self._build(0))
             first = _info_of(self.copies[0])
@@ -69,6 +80,7 @@ class EnvGroup(BaseStepper):
             self.close()
             raise
         observations = self.env_info.observations
+        self._mask_leaf = mask_leaf(self.env_info.observations, self.env_info.actions)
         leaf = observations.leaves[0]
         # The shape and dtype of an observation that needs no converting.
         self._usual: tuple[object, object] = (None, None)
@@ -174,7 +186,13 @@ class EnvGroup(BaseStepper):
                 mask = method()
         else:
             mask = mask_in(info, self.copies[i].mask_keys)
-        self._masked |= method is not None or mask is not None
+        if method or (mask is not None and SINGULAR in cast(Info, info)):
+            self._masked |= IN_RELEASED_PLACE
+        elif mask is not None:
+            self._masked |= IN_NEWER_PLACE
+        elif self._mask_leaf is not None and PLURAL in self.copies[i].mask_keys:
+            self._masked |= IN_NEWER_PLACE
+            mask = as_masks(buffer.obs[self._mask_leaf][row, i : i + 1])[0]
         if self._masked:
             buffer.masks[row, i] = True if mask is None else actions.convert_mask(mask)
 
@@ -240,13 +258,14 @@ class EnvGroup(BaseStepper):
             with self._watching(i, CALL, f"when {name} was set"):
                 one.set_attr(name, values[i])
         self._attributes[name] = values
-        self._masked &= name != MASK_SWITCH
+        self._masked *= name != MASK_SWITCH
 
     def close(self) -> None:
         while self.copies:
+            self.status.env, self.status.phase = len(self.copies) - 1, CLOSING
             try:
                 self.copies.pop().env.close()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 notice(f"warning: closing an environment raised {describe(error)}")
 
     def _chosen(self, only: Flags) -> list[int]:
@@ -287,6 +306,7 @@ class EnvGroup(BaseStepper):
         except CrashError as again:
             self._restart(i, again, buffer, t)
         buffer.void(t, i)
+        buffer.events.pad_infos(i, t + 1)
 
     @contextlib.contextmanager
     def _watching(self, i: int, phase: int, doing: str) -> Iterator[None]:
@@ -309,3 +329,12 @@ def _info_of(one: EnvCopy) -> EnvInfo:
     env = one.env
     info = info_of(env, env.observation_space, env.action_space, time_limit(env))
     return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))
+
+
+_groups: weakref.WeakSet[EnvGroup] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_groups() -> None:
+    for group in list(_groups):
+        group.close()

@@ -2,7 +2,7 @@
 
 import ctypes
 
-IDLE, BUILD, RESET, STEP, CALL = range(5)
+IDLE, BUILD, RESET, STEP, CALL, CLOSING = range(6)
 # Before a step, the parent sets `tick` and `max_restarts`. It alone writes `stop`.
 FIELDS = "env", "phase", "tick", "restarts", "max_restarts", "stop"
 

@@ -10,6 +10,7 @@ from ppo.interfaces import State
 from ppo.utils.plain import can_pack
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import StepBuffer
+from ppo.vector.masks import IN_NEWER_PLACE
 from ppo.vector.process_env import PendingStep, seed_list
 from ppo.vector.replay.episode_state import EpisodeState
 from ppo.vector.stepper import BaseStepper
@@ -20,8 +21,8 @@ class EpisodeTracker:
         self._stepper = stepper
         # None before the first reset, and whenever an error has left the episodes unknown.
         self._state: EpisodeState | None = None
-        self._wrappers: State | None = None  # as they were when `state` was last set
-        self._has_warned = False
+        self.wrappers: State | None = None  # as they were when `state` was last set
+        self._has_warned = self._released_masks_only = self.is_training = False
         self.pending = PendingStep()
         self.attributes: dict[str, list[object]] = {}  # those that were set, for each copy
         self.reseed(seed)
@@ -34,7 +35,7 @@ class EpisodeTracker:
     def state(self, state: EpisodeState | None) -> None:
         # The environments have just answered. By the time of a snapshot they may have crashed.
         if state is not None and self._stepper.env_info.wrappers_learn:
-            self._wrappers = self._stepper.wrapper_state()
+            self.wrappers = self._stepper.wrapper_state()
         self._state = state
 
     def put_back(self, state: EpisodeState) -> None:
@@ -75,12 +76,24 @@ class EpisodeTracker:
         self._set_attr(name, values)
 
     def use_released_masks_only(self, only: bool = True) -> None:
-        """Find masks only where the first release did, for a policy that learned without others.
+        """Find masks only where the first release did, for a policy that takes no others.
 
-        Call it before `restore` or the first rollout: it gives up any episodes in progress.
+        Where that changes their masks, the episodes in progress are given up.
         """
-        self.abandon()
-        self._stepper.use_released_masks_only(only)
+        has_no_others = self.state is not None and not self.state.masked & IN_NEWER_PLACE
+        if only != self._released_masks_only and not (only and has_no_others):
+            self.refuse_while_stepping()
+            self.abandon()
+            self._stepper.use_released_masks_only(only)
+            self._released_masks_only = only
+
+    @contextlib.contextmanager
+    def keeping_episodes(self) -> Iterator[None]:
+        """While a run trains here, its episodes come back after whatever is played inside."""
+        snapshot = self.snapshot() if self.is_training and self.state else None
+        yield
+        if snapshot:
+            self.restore(snapshot, 0, replay=True)
 
     def load_wrapper_state(self, state: State | None) -> None:
         """Give the wrappers a snapshot's "wrappers", and freeze them. None changes nothing."""
@@ -114,7 +127,7 @@ class EpisodeTracker:
             "carry": self.state and self.state.as_plain(),  # the key is in stored checkpoints
             "noise": self.noise.bit_generator.state,
             "attributes": self.storable_attributes(),
-            "wrappers": self._wrappers,
+            "wrappers": self.wrappers,
         }
 
     def restore(self, snapshot: State, seed: int, replay: bool) -> None:
@@ -155,15 +168,15 @@ class EpisodeTracker:
         if stepper.env_info.wrappers_learn:
             copies = [saved[i % len(saved)] for i in range(stepper.num_envs)]
             stepper.load_wrapper_state(state | {"copies": copies})
-            self._wrappers = stepper.wrapper_state()
-        if unused := _wrapper_names(state, True) - _wrapper_names(self._wrappers, True):
+            self.wrappers = stepper.wrapper_state()
+        if unused := _wrapper_names(state, True) - _wrapper_names(self.wrappers, True):
             notice(
                 f"warning: the run kept the statistics of {', '.join(sorted(unused))}, but these "
                 "environments have no such wrapper to take them. Give them the run's wrappers."
             )
 
     def _warn_of_unsaved_wrappers(self) -> None:
-        if not self._has_warned and (names := _wrapper_names(self._wrappers, False)):
+        if not self._has_warned and (names := _wrapper_names(self.wrappers, False)):
             self._has_warned = True
             notice(
                 f"warning: what {', '.join(sorted(names))} learns can't be kept with the run.\n"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo.networks.threads import seeded
 from ppo.world.buffer import Transitions
 
 GAMMA, LAMBDA = 0.99, 0.95
@@ -22,8 +23,7 @@ class TerminalValue(nn.Module):
 
     def __init__(self, size: int, seed: int) -> None:
         super().__init__()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             hidden = nn.Linear(size, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh()
             self.layers = nn.Sequential(*hidden, nn.Linear(WIDTH, 1))
         self.register_buffer("reward", torch.zeros(()))

@@ -5,7 +5,10 @@ import os
 
 import numba
 import pytest
+import toys
+from conftest import SMALL
 
+import ppo
 from ppo.engines.compiled.kernels.jit import kernel
 
 
@@ -58,3 +61,8 @@ def test_a_full_disk(monkeypatch):
 
     monkeypatch.setattr(os, "replace", fail)
     assert [is_found_in_cache(), is_found_in_cache()] == [False, False]
+
+
+def test_with_numba_turned_off_the_torch_engine_trains(monkeypatch, no_curve):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert ppo.train(toys.Match, steps=64, **SMALL | {"workers": 1}).engine == "torch"

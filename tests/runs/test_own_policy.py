@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from conftest import SMALL, same_weights
-from owncode import Bonus, Cautious, Plain, named
+from owncode import Bonus, Cautious, Plain, Remembering, named
 from torch import nn
 
 import ppo
@@ -145,26 +145,6 @@ def test_a_subclass_takes_the_networks_settings_and_is_scored_through_its_own_ac
     assert again.eval_return == 5
     with pytest.raises(InputError, match="--policy again"):
         train(toys.Match, init_from=run.dir)
-
-
-class Remembering(nn.Module):
-    memory_size = 1
-
-    def __init__(self, observation_space, action_space):
-        super().__init__()
-        self.head, self.value = ppo.nn.ActionHead(1, action_space), nn.Linear(1, 1)
-        self.half_precision = nn.Buffer(torch.ones(1, dtype=torch.bfloat16) / 3)
-
-    def act(self, states, actions=None, *, mask=None, memory=None, starts=None, noise=None):
-        seen = states + memory  # the sign shows once, so each row's memory is all that it needs
-        out = self.head(seen, actions, mask=mask, noise=noise)
-        return out | {"v": self.value(seen), "memory": seen}
-
-    def get_extra_state(self):
-        return {"note": ("kept", 1)}
-
-    def set_extra_state(self, state):
-        self.note = state["note"]
 
 
 def test_masks_memory_and_any_state_of_a_module():

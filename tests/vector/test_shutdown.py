@@ -104,6 +104,13 @@ for _ in range(int(steps)):
 def test_environments_that_were_never_closed_are_shut_down_at_exit():
     assert finish(start("-c", SCRIPT, "step", 0, 1))[0] == 0
     assert shut_down() == 2
+    assert finish(start("-c", SCRIPT.replace("workers=2", "workers=0"), "step", 0, 1))[0] == 0
+    assert count("closed") == 4
+
+
+def test_slow_closes_may_together_outlast_the_limit(impatient):
+    simulators(8, closing=0.4).close()
+    assert shut_down() == 8
 
 
 @pytest.mark.slow

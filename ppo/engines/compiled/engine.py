@@ -39,7 +39,7 @@ class CompiledEngine:
         )
         before = self.moments.copy(), self.steps
         try:
-            with self._working_on(self._prepare(batch), settings):
+            with self._working_on(self._prepare(batch, objective.value_offset), settings):
                 yield
         except BaseException:
             self.moments, self.steps = before
@@ -88,7 +88,7 @@ class CompiledEngine:
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))
 
-    def _prepare(self, batch: Batch) -> tuple[np.ndarray, ...]:
+    def _prepare(self, batch: Batch, offset: float) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `gradient` takes."""
         observations, layout = self.policy.observation_layout, self.policy.action_layout
         shift, scale, limit = self.network.norms()
@@ -107,7 +107,7 @@ class CompiledEngine:
             masks[:] = to_numpy(batch.masks)
         targets = np.empty((rows, 3), np.float32)
         targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs_old), to_numpy(batch.advantages)
-        targets[:, 2] = (to_numpy(batch.returns) - shift[-1]) / scale[-1]
+        targets[:, 2] = (to_numpy(batch.returns) - offset - shift[-1]) / scale[-1]
         return features, np.ascontiguousarray(actions, np.float32), masks, targets
 
     def _load_kernels(self) -> None:

@@ -4,6 +4,7 @@ Each module must be recognized. Whatever isn't, however harmless, is left to the
 """
 
 import functools
+import os
 
 import torch
 from torch import nn
@@ -57,6 +58,8 @@ def unsupported_reason(policy: object) -> str | None:
         return "it has a custom encoder"
     if isinstance(policy.head, BoundedHead):
         return f"its distribution is {policy.head.name}"
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):  # kernels can't run as Python
+        return "NUMBA_DISABLE_JIT is set"
     # Torch has no public way to ask for hooks.
     if any(getattr(torch_hooks, f"_global{name}") for name in HOOKS):
         return "all modules have hooks"

@@ -25,7 +25,7 @@ class EpisodeState:
     """Never changed in place, so a reference is a snapshot that no later fault can spoil."""
 
     states: list[np.ndarray]  # the observation's leaves, and then the masks
-    masked: bool
+    masked: int
     returns: np.ndarray
     lengths: np.ndarray
     histories: Sequence[History | None]  # None where an episode can't be replayed

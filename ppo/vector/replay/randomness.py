@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from ppo.utils.nested import KeyPath
-from ppo.utils.seeds import derive_seed
+from ppo.utils.seeds import borrowing_globals, derive_seed
 from ppo.vector.build.factory import layers
 
 # Swapping generators costs more than a CartPole step, so it stops for those that a copy has not
@@ -181,15 +181,13 @@ class PrivateGlobals:
     def call(self, function: Callable[..., T], *args: object, **kwargs: object) -> T:
         if not self.streams:
             return function(*args, **kwargs)
-        self._swap()
-        try:
-            return function(*args, **kwargs)
-        finally:
+        with borrowing_globals():
             self._swap()
-            self._calls += 1
-            if self._calls == PROBATION_CALLS:
-                self._note_use()
-                self.streams = {k: v for k, v in self.streams.items() if k in self._used}
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._swap()
+                self._count_call()
 
     def state(self) -> dict[str, np.ndarray]:
         """It leaves out what seeding again gives: 15 kB an episode, for most environments."""
@@ -201,6 +199,12 @@ class PrivateGlobals:
     def restore(self, state: dict[str, np.ndarray]) -> None:
         for name in state.keys() & self.streams.keys():
             self.streams[name].set(state[name])
+
+    def _count_call(self) -> None:
+        self._calls += 1
+        if self._calls == PROBATION_CALLS:
+            self._note_use()
+            self.streams = {k: v for k, v in self.streams.items() if k in self._used}
 
     def _swap(self) -> None:
         for stream in self.streams.values():

@@ -10,12 +10,11 @@ import time
 from functools import partial
 
 from ppo.utils.child import end_group
-from ppo.vector.status import Status
+from ppo.vector.status import CLOSING, Status
 
 FINISH_SECONDS = 2.0  # for the call under way, which is then interrupted
 HUNG_SECONDS = 10.0  # for a call that ignores the interrupt
 CLOSE_SECONDS = 60.0  # for a copy's close()
-CLOSING = -1  # the last phase of a worker's `Status`
 PR_SET_PDEATHSIG = 1
 
 

@@ -1,7 +1,9 @@
 """Groups of environments in worker processes, driven as one."""
 
 import contextlib
+import functools
 import mmap
+import operator
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -142,7 +144,7 @@ class WorkerPool(BaseStepper):
             lambda s: request(Service.replay, episodes=episodes[s])
         )
         self._copy_states(0, buffer, 0)
-        buffer.events.masked = any(reply.masked for reply in replies)
+        buffer.events.masked = functools.reduce(operator.or_, (reply.masked for reply in replies))
         return [score for reply in replies for score in reply.scores]
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:

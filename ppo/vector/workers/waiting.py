@@ -9,8 +9,7 @@ from typing import Any
 
 from ppo.errors import notice
 from ppo.vector.group import CrashError
-from ppo.vector.status import BUILD, CALL, IDLE, RESET, STEP
-from ppo.vector.workers.ending import CLOSING
+from ppo.vector.status import BUILD, CALL, CLOSING, IDLE, RESET, STEP
 from ppo.vector.workers.process import WorkerProcess, end_workers
 
 POLL_SECONDS = 0.1

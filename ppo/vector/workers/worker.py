@@ -26,9 +26,9 @@ from ppo.utils.messages import Channel, dumps
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import Events, Flags, History, StepBuffer
 from ppo.vector.group import EnvGroup, EnvShard
-from ppo.vector.status import IDLE, Status
+from ppo.vector.status import CLOSING, IDLE, Status
 from ppo.vector.stepper import EnvInfo, Seeds
-from ppo.vector.workers.ending import CLOSING, end_with_parent, heed_countdown
+from ppo.vector.workers.ending import end_with_parent, heed_countdown
 from ppo.vector.workers.spin_wait import SpinWait
 
 P = ParamSpec("P")
@@ -48,7 +48,7 @@ def request(
 
 class Replayed(NamedTuple):
     scores: list[float | None]
-    masked: bool
+    masked: int
 
 
 class Service:
