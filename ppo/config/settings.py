@@ -47,6 +47,7 @@ class Config:
     )
     pretrain: str | None = setting(None, parsing.path, RUN, "first clone the episodes in this file")
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
+    track: str | None = setting(None, choice("wandb", "mlflow"), RUN, "report to wandb or mlflow")
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
     workers: int | None = setting(

@@ -1,5 +1,6 @@
 """The parts of a run that differ from one way of learning to another."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 class Method:
     """Plain PPO. Cloning and learned models override what they do otherwise."""
+
+    # Callbacks that hear of each update after the user's. Only rank 0 calls them.
+    reporters: Sequence[Callback] = ()
 
     def open_envs(self, spec: RunSpec, ranks: ProcessGroup) -> AbstractContextManager[parallelEnv]:
         return open_envs(spec.config, ranks)

@@ -79,7 +79,7 @@ class Session:
         if folder:
             self.checkpointer = Checkpointer(run, folder, self._state.changes, self._state.content)
             self._judges.append(self.checkpointer.kept)
-            self._writers += [self.checkpointer.metrics, self.checkpointer]
+            self._writers += [*self._method.reporters, self.checkpointer.metrics, self.checkpointer]
             if self._spec.resumed and (steps := self._spec.resumed["training"]["steps"]):
                 MetricsFile(folder.path / METRICS, run.metrics).read(steps)
         if folder and config.tensorboard:
