@@ -31,12 +31,12 @@ def settings(name: str, is_stock: bool = False) -> dict[str, Any]:
 
 
 def scores(name: str, seed: int, is_stock: bool = False) -> dict[str, float]:
-    """Of the final policy on fresh episodes, which are held out where the example holds some out."""
+    """Of the final policy on fresh episodes, in the held-out environment if there is one."""
     given = settings(name, is_stock)
     with tempfile.TemporaryDirectory() as folder:
         run = ppo.train(**given, seed=seed, out=folder)
-    making = {"env_kwargs": given.get("eval_env_kwargs"), "wrapper": given.get("wrapper")}
-    result = ppo.evaluate(run.policy, given["env"], EPISODES, seed=FIRST_EPISODE, **making)
+    held_out = given.get("eval_env_kwargs")
+    result = ppo.evaluate(run.policy, episodes=EPISODES, seed=FIRST_EPISODE, env_kwargs=held_out)
     return result.infos | {"return": result.mean}
 
 

@@ -12,7 +12,7 @@ MAX_STEPS = 10
 class Beacons(gym.Env):
     """Fly to the brightest of `count` beacons. Each step pays the distance that it gains.
 
-    A row of the observation is the way to one beacon, and its brightness. Their order means nothing.
+    A row of the observation is the way to one beacon, and its brightness, in no order.
     """
 
     def __init__(self, count: int = 12) -> None:
