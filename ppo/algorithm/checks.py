@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ppo.algorithm.rollout import Rollout
 from ppo.errors import DivergedError, InputError, notice
 from ppo.networks.acting import RESULTS, method_name
-from ppo.networks.batches import to_numpy
+from ppo.networks.batches import ArrayLike, to_numpy
 from ppo.networks.provenance import provenance_of
+from ppo.utils.overrides import overridden
 
 STOCK_TERMS = "policy", "value", "entropy"
 
@@ -24,8 +26,12 @@ def per_step(values: object, shape: tuple[int, ...], what: str) -> np.ndarray:
     return array.reshape(shape).astype(np.float32, copy=False)
 
 
-def checked_targets(learner: object, result: object, shape: tuple[int, ...]) -> list[np.ndarray]:
-    method = method_name(learner, "advantages")
+def checked_targets(
+    learner: object, result: Sequence[ArrayLike], rollout: Rollout
+) -> list[np.ndarray]:
+    if not overridden(learner, ["advantages"]):
+        return list(map(to_numpy, result))
+    method, shape = method_name(learner, "advantages"), rollout.valid.shape
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError(f"{method} must return the pair (advantages, returns).")
     named = zip(("advantages", "returns"), result, strict=True)
@@ -87,10 +93,7 @@ def nan_culprit(
     for name in RESULTS[1:]:
         if not out[name].isfinite().all():
             return f"{method_name(policy, 'act')} returned NaN or infinity in {name}"
-    method, trained = (
-        method_name(learner, "loss"),
-        [p for p in policy.parameters() if p.requires_grad],
-    )
+    method, trained = method_name(learner, "loss"), list(policy.parameters())
     for name, term in terms.items():
         if not term.isfinite():
             return f"{method} returned NaN or infinity in {name!r}"

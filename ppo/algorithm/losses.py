@@ -1,7 +1,7 @@
 """PPO's loss (Schulman et al., 2017), as pure functions. `PPO.loss` weighs and joins them.
 
-The compiled engine doesn't call these: its kernels hold their gradient, worked out by hand. So try
-an edit here with `--engine torch`, or override `PPO.loss`, which takes that engine by itself.
+The compiled engine doesn't call these: its kernels hold their gradient, worked out by hand. A run
+notices an edit to the loss, here or in `PPO.loss`, and takes the torch engine.
 """
 
 import torch
@@ -14,9 +14,11 @@ def clipped_objective(log_ratio: Tensor, advantages: Tensor, clip: float) -> Ten
     return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
 
 
-def value_error(values: Tensor, returns: Tensor) -> Tensor:
-    """The value loss of a policy that has no `value_loss`. Both inputs are (rows,)."""
-    return torch.nn.functional.mse_loss(values, returns)
+def value_error(values: Tensor, returns: Tensor, spread: Tensor | None = None) -> Tensor:
+    """The mean squared error of (rows,) values. `spread`, that of the returns, is its unit."""
+    if spread is None:
+        return torch.nn.functional.mse_loss(values, returns)
+    return ((values - returns) / spread).square().mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from ppo.algorithm import checks, losses, schedules
 from ppo.algorithm.advantages import compute_gae
+from ppo.algorithm.known_loss import edited_loss
 from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample, rank_rng
 from ppo.algorithm.objective import MinibatchLoss
 from ppo.algorithm.rollout import Rollout
 from ppo.algorithm.statistics import RolloutMoments, ValueCorrection
-from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON
+from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_METRICS
 from ppo.config.parsing import real
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.engines.autograd import AutogradEngine
@@ -23,14 +24,13 @@ from ppo.engines.select import EngineChoice
 from ppo.errors import InputError
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State
 from ppo.networks.acting import method_name
-from ppo.networks.batches import ArrayLike, to_numpy
+from ppo.networks.batches import ArrayLike
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
-from ppo.utils.seeds import derive_seed
+from ppo.utils.seeds import derive_seed, restored_on_error
 
 # Rows on which the new weights are tried before they are kept.
 PROBE_ROWS = 8
-METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
 
 
 class PPO:
@@ -92,11 +92,10 @@ class PPO:
     def loss(self, batch: Batch, out: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The terms to minimize, weighted already. `out` is the policy's `act` on the batch."""
         log_ratio = out["log_pi_a"] - batch.log_probs_old
+        value_loss = self._value.loss(self.policy, batch, out)
         return {
             "policy": -losses.clipped_objective(log_ratio, batch.advantages, self.scheduled.clip),
-            "value": self.value_coef
-            / self._value.variance
-            * self._value.loss(self.policy, batch, out),
+            "value": self.value_coef / self._value.variance * value_loss,
             "entropy": -self.scheduled.entropy_coef * out["ent"].mean(),
         }
 
@@ -117,31 +116,20 @@ class PPO:
         `RunError`; after that or an interrupt, the policy and the optimizer are as they were.
         """
         self.scheduled = self._schedule(parse_value("progress", progress, real(0, 1)))
-        engine, targets = self._current_engine(), self.advantages(rollout)
+        engine = self._current_engine()
+        advantages, returns = checks.checked_targets(self, self.advantages(rollout), rollout)
         is_gae = not overridden(self, ["advantages"])
-        advantages, returns = (
-            map(to_numpy, targets)
-            if is_gae
-            else checks.checked_targets(self, targets, rollout.valid.shape)
-        )
         moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks, is_gae)
-        lr = (
-            engine.rates(self.scheduled.lr)[0]
-            if isinstance(engine, AutogradEngine)
-            else self.scheduled.lr
-        )
+        lr = self.scheduled.lr
+        if isinstance(engine, AutogradEngine):
+            lr = engine.rates(lr)[0]  # a subclass's optimizer may have a rate of its own
         if not moments.rows:
-            return dict.fromkeys([*METRICS, "explained_variance"], math.nan) | {"lr": lr}
-        self._value = (
-            moments.value_correction(self.engine) if lr and self.value_coef else ValueCorrection()
-        )
+            return dict.fromkeys([*UPDATE_METRICS, "explained_variance"], math.nan) | {"lr": lr}
+        learns_values = lr and self.value_coef
+        self._value = moments.value_correction(self.engine) if learns_values else ValueCorrection()
         batch, rows = make_batch(rollout, moments.standardized(advantages), returns)
-        order_before = self._rng.bit_generator.state
-        try:
+        with restored_on_error(self._rng):
             metrics = self._run_epochs(engine, batch, rows)
-        except BaseException:
-            self._rng.bit_generator.state = order_before
-            raise
         # Statistics move only now, so that the epochs saw the policy that collected the data.
         moments.update_policy(self._value)
         if self.lr_schedule == "adaptive":
@@ -157,7 +145,8 @@ class PPO:
     def engine(self, wanted: str) -> None:
         self.engine_choice.wanted = wanted
         seam = overridden(self, ["loss", "make_optimizer"])
-        self.engine_choice.choose(self.policy, seam and f"{method_name(self, seam)} is your own")
+        own = seam and f"{method_name(self, seam)} is your own"
+        self.engine_choice.choose(self.policy, own or edited_loss(type(self).loss))
 
     def state_dict(self) -> State:
         """The optimizer and the order of minibatches. A subclass adds state of its own."""
@@ -201,25 +190,32 @@ class PPO:
         return AutogradEngine(self.policy, optimizer, self._unscheduled_lr())
 
     def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows) -> Numbers:
-        lr, clip, bonus = self.scheduled
         loss = MinibatchLoss(self, engine, self._value, self._checks, batch)
-        weights = clip, self.value_coef / self._value.variance, bonus, self.max_grad_norm
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
-        with engine.updating(batch, Objective(loss, loss.explain, *weights, self._value.offset)):
+        with engine.updating(batch, self._objective(loss)):
             for _ in range(self.epochs):
                 steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)
                 for indices, pool in in_lockstep(self.ranks, minibatches):
-                    engine.step(indices, lr, pool)
+                    engine.step(indices, self.scheduled.lr, pool)
                     steps += 1
                 if self.target_kl:
                     kl = self.ranks.mean(engine.totals())["kl"]
                     if kl > kl_before + self.target_kl * (steps - steps_before):
                         break
             totals = self.ranks.mean(engine.totals())
-            healthy = all(map(math.isfinite, totals.values())) and engine.is_healthy(
-                indices[:PROBE_ROWS]
-            )
-            if not all(self.ranks.gather(healthy)):
+            is_finite = all(map(math.isfinite, totals.values()))
+            if not all(self.ranks.gather(is_finite and engine.is_healthy(indices[:PROBE_ROWS]))):
                 raise loss.diverged(totals)
         return {name: total / steps for name, total in totals.items()}
+
+    def _objective(self, loss: MinibatchLoss) -> Objective:
+        return Objective(
+            loss=loss,
+            explain=loss.explain,
+            clip=self.scheduled.clip,
+            value_coef=self.value_coef / self._value.variance,
+            entropy_coef=self.scheduled.entropy_coef,
+            max_grad_norm=self.max_grad_norm,
+            value_offset=self._value.offset,
+        )

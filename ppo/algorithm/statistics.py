@@ -41,8 +41,11 @@ class ValueCorrection:
     was_used: bool = False
 
     def loss(self, policy: Policy, batch: Batch, out: Mapping[str, Tensor]) -> Tensor:
-        measure = getattr(policy, "value_loss", losses.value_error)
-        loss = measure(out["v"], batch.returns - self.offset)
+        values, returns = out["v"], batch.returns - self.offset
+        if isinstance(policy, ActorCritic) and not overridden(policy, ["value_loss"]):
+            loss = losses.value_error(values, returns, policy.value_normalizer.scale)
+        else:
+            loss = getattr(policy, "value_loss", losses.value_error)(values, returns)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise InputError(f"{method_name(policy, 'value_loss')} must return one number, a mean.")
         if self.is_watched and loss.requires_grad:
@@ -107,11 +110,8 @@ class RolloutMoments:
 
     def update_policy(self, value: ValueCorrection) -> None:
         policy: Any = self._policy
-        if (
-            value.offset
-            and (value.was_used or not value.is_watched)
-            and (head := value_head(policy))
-        ):
+        is_due = value.offset and (value.was_used or not value.is_watched)
+        if is_due and (head := value_head(policy)):
             policy.value_normalizer.add_to_values(head, value.offset)
         if provenance_of(policy) is getattr(policy, "provenance", None):
             policy.trained_steps += self.rows

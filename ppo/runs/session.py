@@ -53,9 +53,8 @@ class Session:
         self._spec, self._method, self._guard, self._stack = opened.spec, method, guard, stack
         self._quiet, self.interruptible = options.quiet or ranks.rank > 0, guard.interruptible
         config = opened.spec.config
-        self._is_seeded = bool(config.policy or config.learner) or any(
-            map(is_recorded, config.callback)
-        )
+        has_callback = any(map(is_recorded, config.callback))
+        self._is_seeded = bool(config.policy or config.learner or has_callback)
         if self._is_seeded:  # alike on all ranks, so that they make the same modules
             stack.callback(set_random_state, get_random_state())
             seed_globals(config.seed)

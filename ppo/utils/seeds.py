@@ -33,3 +33,13 @@ def borrowing_globals() -> Iterator[None]:
     finally:
         if is_held:
             _GLOBALS.release()
+
+
+@contextlib.contextmanager
+def restored_on_error(rng: np.random.Generator) -> Iterator[None]:
+    before = rng.bit_generator.state
+    try:
+        yield
+    except BaseException:
+        rng.bit_generator.state = before
+        raise

@@ -214,3 +214,26 @@ def test_further_outputs_of_act_are_extras():
         rollout = collect_trajectories(envs, policy, 4)
     assert list(rollout.extras) == ["features"]
     assert torch.allclose(rollout.extras["features"], policy.body(rollout.states))
+
+
+@pytest.mark.parametrize(
+    ("name", "edited"),
+    [
+        ("clipped_objective", lambda log_ratio, gains, clip: (log_ratio.exp() * gains).mean()),
+        (
+            "value_error",
+            lambda values, returns, spread=1: ((values - returns) / spread).abs().mean(),
+        ),
+    ],
+)
+def test_an_edit_to_the_stock_loss_is_learned_from(pair, monkeypatch, name, edited):
+    policy, rollout = pair
+    stock = PPO(copy.deepcopy(policy), seed=0, lr=0.05, engine="torch")
+    assert PPO(policy).engine == "compiled"
+    stock.update(rollout)
+    monkeypatch.setattr(f"ppo.algorithm.losses.{name}", edited)
+    learner = PPO(policy, seed=0, lr=0.05)
+    learner.update(rollout)
+    assert learner.engine == "torch" and not same_weights(policy, stock.policy)
+    with pytest.raises(InputError, match="its loss has been edited"):
+        PPO(policy, engine="compiled")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import SMALL, same_weights
+from owncode import named
 from toys import MaskedRecall, Slide
 
 import ppo
@@ -77,6 +78,17 @@ def runs_stop_and_resume_as_one(ranks):
         ppo.train(Slide, out="whole", **settings)
 
 
+def own_code_stays_equal_and_resumes(ranks):
+    own = {"policy": named("Normalizing"), "learner": named("Cautious"), "callback": named("Bonus")}
+    settings = SMALL | own | {"steps": 512, "eval_every": 256, "eval_episodes": 2}
+    whole = ppo.train(Slide, out="own", **settings)
+    assert_equal_on_all(ranks, whole.policy)
+    assert len(set(ranks.gather(whole.learner.level.item()))) == 1
+    assert len(set(ranks.gather(whole.metrics[-1]["eval_return"]))) == 1
+    ppo.train(Slide, out="own-cut", pause_at=256, **settings)
+    assert same_weights(ppo.train(resume="own-cut", quiet=True).policy, whole.policy)
+
+
 def print_gloo_threads(when):
     names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     print(f"gloo runs {when}: {any('gloo' in name for name in names)}")
@@ -91,3 +103,4 @@ if __name__ == "__main__":
         same_step_as_one_rank(ranks, Slide, engine)
     same_step_as_one_rank(ranks, MaskedRecall, "torch", recurrent=True)
     runs_stop_and_resume_as_one(ranks)
+    own_code_stays_equal_and_resumes(ranks)

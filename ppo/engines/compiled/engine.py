@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.config.constants import FEATURE_CLIP
+from ppo.config.constants import FEATURE_CLIP, UPDATE_METRICS
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.compiled.alignment import aligned
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.kernels.jit import announcing_compilation
-from ppo.engines.compiled.kernels.learning import METRICS, adam
+from ppo.engines.compiled.kernels.learning import adam
 from ppo.engines.compiled.sharing import SharedGradient
 from ppo.interfaces import Numbers, State
 from ppo.networks.actor_critic import ActorCritic
@@ -55,7 +55,7 @@ class CompiledEngine:
         self._totals += metrics
 
     def totals(self) -> Numbers:
-        return dict(zip(METRICS, self._totals.tolist(), strict=True))
+        return dict(zip(UPDATE_METRICS, self._totals.tolist(), strict=True))
 
     def is_healthy(self, rows: Tensor) -> bool:
         _, probe = self.gradient.compute(rows.numpy())
@@ -83,7 +83,7 @@ class CompiledEngine:
     def _working_on(
         self, rows: tuple[np.ndarray, ...], settings: Sequence[float]
     ) -> contextlib.AbstractContextManager[None]:
-        self.params, self._totals = aligned(self.network.read()), np.zeros(len(METRICS))
+        self.params, self._totals = aligned(self.network.read()), np.zeros(len(UPDATE_METRICS))
         self._settings = np.array(settings, np.float64)
         network = self.params, self.network.layers, self.network.columns
         return self.gradient.working_on((*network, *rows, self._settings))

@@ -4,7 +4,13 @@ import math
 
 import numpy as np
 
-from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, LOG_ROOT_TWO_PI
+from ppo.config.constants import (
+    ADAM_BETA1,
+    ADAM_BETA2,
+    ADAM_EPSILON,
+    LOG_ROOT_TWO_PI,
+    UPDATE_METRICS,
+)
 from ppo.engines.compiled.kernels.acting import CHOICES, OFFSET, SCALE, softmax
 from ppo.engines.compiled.kernels.jit import Array, F, kernel
 from ppo.engines.compiled.kernels.network import (
@@ -20,8 +26,7 @@ from ppo.engines.compiled.kernels.table import ACTION_HEAD, VALUE_HEAD, WRITES
 
 # The entries of `settings` and of `totals`.
 CLIP, VALUE_COEF, ENTROPY_COEF, MAX_GRAD_NORM = range(4)
-METRICS = "policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm"
-POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(len(METRICS))
+POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(len(UPDATE_METRICS))
 
 
 @kernel()
