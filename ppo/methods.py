@@ -5,6 +5,15 @@ from ppo.runs.method import Method
 
 
 def method_for(config: Config) -> Method:
+    method = _way_of_learning(config)
+    if config.track:
+        from ppo.interop.tracking import Tracking
+
+        method.reporters = [Tracking(config.track)]
+    return method
+
+
+def _way_of_learning(config: Config) -> Method:
     if config.method:
         from ppo.world.methods import ModelBased, Offline, Planning
 

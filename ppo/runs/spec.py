@@ -1,5 +1,6 @@
 """Decide a new run's settings, from the defaults, its preset, a file and flags."""
 
+import importlib.util
 import secrets
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from ppo.config.settings import (
     flag,
     parse_settings,
 )
-from ppo.errors import InputError, notice
+from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import Settings, State
 from ppo.storage.archive import read_archive
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
@@ -96,6 +97,8 @@ def check_settings(config: Config) -> None:
                 f"this run's {name} was an object in a Python program, {shown}, and is not saved.\n"
                 f"Pass it again as `{name}`."
             )
+    if config.track and importlib.util.find_spec(config.track) is None:
+        raise missing_package(f"--track {config.track}", config.track)
     if callable(config.lr) and config.lr_schedule != "constant":
         raise InputError(
             f"lr is a function, and so can't also have the schedule {config.lr_schedule}."

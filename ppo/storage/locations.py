@@ -12,6 +12,8 @@ CHECKPOINT = "checkpoint"  # the kind of archive
 RUNS = Path("checkpoints")
 LAST, BEST = "last.safetensors", "best.safetensors"
 CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
+POLICY = "policy.safetensors"  # a policy alone, as it is handed to others
+TRACKED = "tracker.json"  # which run of a tracker's this one is
 SEEDS = "seeds.json"  # marks a set of seeds
 STUDY, TUNED = "study.db", "tuned.toml"  # a tuning study, and what it found
 

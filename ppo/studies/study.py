@@ -29,7 +29,7 @@ NAME = "ppo"
 DEFAULT_TRIALS, RANDOM_TRIALS, UNPRUNED_TRIALS = 20, 8, 4
 FIRST_PRUNED_STAGE = 4
 # Settings that a resumed study may be given again, since they don't change what a score means.
-FREE = "workers", "step_timeout", "max_restarts", "device"
+FREE = "workers", "step_timeout", "max_restarts", "device", "track"
 
 
 class Study:

@@ -58,6 +58,8 @@ def tune(
     on `check_seeds` fresh seeds, and the better of the two is written for `--config`.
     """
     given = read_settings(config) if config else {}
+    if given.pop("track", None) and "track" not in settings:  # a file is mostly one run's
+        notice(f"note: trials are tracked only with --track, whatever {config} says.")
     given |= parse_settings(settings if env is None else {"env": env, **settings})
     refuse_live_envs(given)
     wanted = None if trials is None else parse_value("trials", trials, count(1, 10**6))
