@@ -62,6 +62,20 @@ def test_a_version_1_run_with_a_learned_model_opens_and_resumes():
     assert run.metrics["steps"] == [20, 40] and len(run.learner.buffer) == 40
 
 
+def test_a_version_2_run_with_its_users_code_opens_and_resumes():
+    shutil.copytree(FIXTURE.parent / "run-v2", "run")
+    assert ppo.load("run", trust=True).predict([1, 0, 0.5]) == pytest.approx([-0.800396], abs=1e-5)
+    run = ppo.train(resume="run", quiet=True)
+    # The bonus depends on the callback's state, the global generators and the episodes under way.
+    assert run.metrics["bonus"] == pytest.approx([0.23674, -0.17296, -0.60310, -0.85186], abs=1e-3)
+    assert run.policy.predict([1, 0, 0.5]) == pytest.approx([-0.531447], abs=1e-2)
+
+
+def test_a_version_2_network_opens():
+    policy = ppo.load(FIXTURE.parent / "network-v2.safetensors")
+    assert policy.predict({"seen": [0.3, -0.7]}) == pytest.approx([1.256719, 0.951899], abs=1e-5)
+
+
 def test_any_plain_data_comes_back_and_the_metadata_is_strict_json():
     table = np.arange(6.0).reshape(2, 3).T  # not contiguous
     data = {
