@@ -16,27 +16,28 @@ import gymnasium as gym
 
 import ppo
 from benchmarks.common import CASES
-from ppo.runs import checkpointer
+from ppo.runs import checkpointer, stock_callbacks
 from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.group import EnvGroup
 
 TURNS, UPDATES_IN_TURN, RUNS = 100, 4, 4
 GUARDED = EnvGroup.step, EnvGroup.check
 PARENTS_GUARDS = (
-    "runs.checkpointer.Checkpointer.note_update",
-    "runs.checkpointer.Checkpointer.keep_up",
+    "runs.checkpointer.Checkpointer.on_update",
+    "runs.kept_policies.KeptPolicies.on_update",
+    "runs.stock_callbacks.SideFile.on_update",
     "engines.compiled.engine.CompiledEngine.is_healthy",
 )
 
 
-def bare_step(self: EnvGroup, actions: Any, buffer: StepBuffer, t: int, infos: bool) -> None:
+def bare_step(self: EnvGroup, actions: Any, buffer: StepBuffer, t: int, *_: object) -> None:
     each = self.env_info.actions.to_list(actions)
     for i, copy in enumerate(self.copies):
-        obs, buffer.rewards[t, i], terminated, truncated, _ = copy.env.step(each[i])
+        obs, buffer.rewards[t, i], terminated, truncated = copy.env.step(each[i])[:4]
         if terminated or truncated:
             buffer.terminated[t, i], buffer.truncated[t, i] = terminated, truncated
             buffer.events.endings.append(Ending(t, i, [obs], {}))
-            obs, _ = copy.env.reset()
+            obs = copy.env.reset()[0]
         buffer.obs[0][t + 1, i] = obs
 
 
@@ -85,7 +86,7 @@ if __name__ == "__main__":
     # intervals give those turns as many writes a second as an ordinary run has.
     checkpointer.SAVE_SECONDS *= 2
     checkpointer.SAVE_SHARE /= 2
-    checkpointer.METRICS_SECONDS *= 2
+    stock_callbacks.WRITE_SECONDS *= 2
     turns = [seconds for seed in range(RUNS) for seconds in one_run(seed)]
     costs = [1 - bare / guarded for guarded, bare in zip(turns[::2], turns[1::2], strict=True)]
     low, _, high = quantiles(costs)
