@@ -43,7 +43,7 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("package", ["ppo", "ppo.episodes", "ppo.world"])
+@pytest.mark.parametrize("package", ["ppo", "ppo.nn", "ppo.episodes", "ppo.world"])
 def test_the_api_page_lists_exactly_the_public_names(package):
     table = (ROOT / "docs/api.md").read_text().split(f"| In `{package}` |")[1].split("\n\n")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
