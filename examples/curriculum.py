@@ -2,6 +2,7 @@
 
 From far off, random moves never find the dock. Training starts beside it, and goes up a level when
 most episodes succeed. The score is always from a distance at which no episode was trained.
+On so small a task, a fixed mix of the levels does as well: what counts is having easy ones.
 """
 
 from typing import Any
