@@ -113,7 +113,9 @@ def report() -> None:
         if len(runs) == len(wanted):
             same = variant == "preset" and groups.get(env, {}).get("default") == runs
             groups.setdefault(env, {})["default" if same else variant] = runs
-    print_header("Task", "Steps", "Bar", "Settings", "Mean", "Std", "Worst", "Each seed", "Seconds")
+    print_header(
+        "Task", "Steps", "Reference", "Settings", "Mean", "Std", "Worst", "Each seed", "Seconds"
+    )
     for env, variants in groups.items():
         for variant, runs in variants.items():
             scores, task = [run["score"] for run in runs], TASKS[env]
