@@ -122,7 +122,7 @@ class PPO:
         moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks, is_gae)
         lr = self.scheduled.lr
         if isinstance(engine, AutogradEngine):
-            lr = engine.rates(lr)[0]  # a subclass's optimizer may have a rate of its own
+            lr = engine.groups.follow(lr)[0]  # a subclass's optimizer may have a rate of its own
         if not moments.rows:
             return dict.fromkeys([*UPDATE_METRICS, "explained_variance"], math.nan) | {"lr": lr}
         learns_values = lr and self.value_coef

@@ -10,24 +10,27 @@ import torch
 from torch import Tensor, nn
 
 from ppo.engines.base import Batch, Objective, Pool
+from ppo.engines.groups import ParameterGroups
 from ppo.interfaces import Numbers, State
 from ppo.networks.batches import device_of, to_numpy
 from ppo.networks.frozen import freeze, thaw
 from ppo.utils.nested import Nested, map_leaves
 
 MOMENTS = "exp_avg", "exp_avg_sq"
+GROUPS, OUTSIDE = "the groups", "outside the policy"  # keys of the state that name no parameter
 
 
 class AutogradEngine:
     def __init__(self, policy: nn.Module, optimizer: torch.optim.Optimizer, lr: float) -> None:
-        """`lr` is the learner's rate now. Each of the optimizer's keeps its ratio to that."""
+        """`lr` is the learner's rate, as it was when the optimizer was made."""
         self.policy, self.optimizer = policy, optimizer
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._first_lr = lr
-        self._first_rates = [group.get("lr", lr) for group in optimizer.param_groups]
+        self.groups = ParameterGroups(optimizer, lr)
         names = {parameter: name for name, parameter in policy.named_parameters()}
         others = (f"outside the policy.{k}" for k in itertools.count())
         self._names = [names.get(parameter) or next(others) for parameter in self.parameters]
+        # Those of a module that the learner holds, which no other `state_dict` need have.
+        self._outside = [parameter for parameter in self.parameters if parameter not in names]
 
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
@@ -35,13 +38,13 @@ class AutogradEngine:
         self._batch = Batch(**map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch)))
         self._objective, self._device = objective, device
         self._totals: dict[tuple[str, ...], Tensor] = {}  # by the names of a step's metrics
-        before = copy.deepcopy((self.policy.state_dict(), self.optimizer.state_dict()))
+        before = copy.deepcopy(self.policy.state_dict()), self.state_dict()
         try:
             with torch.enable_grad():
                 yield
         except BaseException:
             self.policy.load_state_dict(before[0])
-            self.optimizer.load_state_dict(before[1])
+            self.load_state_dict(before[1])
             raise
         finally:
             del self._batch  # a rollout of images is too large to keep beside the next
@@ -59,15 +62,10 @@ class AutogradEngine:
         # Reading a number back from a GPU would make each step wait for it.
         if norm.is_cpu and not math.isfinite(norm.item()):
             self._objective.explain(batch)
-        for group, rate in zip(self.optimizer.param_groups, self.rates(lr), strict=True):
-            group["lr"] = rate
+        self.groups.follow(lr)
         self.optimizer.step()
         names = *metrics, "grad_norm"
         self._totals[names] = self._totals.get(names, 0) + torch.stack([*metrics.values(), norm])
-
-    def rates(self, lr: float) -> list[float]:
-        share = lr / self._first_lr if self._first_lr else 1
-        return [lr if first == self._first_lr else first * share for first in self._first_rates]
 
     def totals(self) -> Numbers:
         totals: Numbers = {}
@@ -82,7 +80,8 @@ class AutogradEngine:
 
     def state_dict(self) -> State:
         """Adam's (step, first moment, second moment), or another optimizer's own entries."""
-        state = {}
+        own = {GROUPS: self.groups.state_dict(), OUTSIDE: freeze(self._outside)}
+        state = {key: value for key, value in own.items() if value}
         for name, parameter in zip(self._names, self.parameters, strict=True):
             entries = self.optimizer.state.get(parameter, {})
             if entries.keys() == {"step", *MOMENTS} and isinstance(entries["step"], Tensor):
@@ -97,6 +96,9 @@ class AutogradEngine:
     def load_state_dict(self, state: State) -> None:
         saved = {k: _entries(state[name]) for k, name in enumerate(self._names) if name in state}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved})
+        self.groups.load_state_dict(state.get(GROUPS, {}))
+        for parameter, values in zip(self._outside, thaw(state.get(OUTSIDE, [])), strict=False):
+            parameter.data.copy_(values)
 
     def _rows(self, rows: Tensor) -> Batch:
         return self._batch[rows.to(self._device, non_blocking=True)]

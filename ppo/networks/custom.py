@@ -1,6 +1,7 @@
 """A network of the user's: making it, and giving it what an `ActorCritic` has beside `act`."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator
 
@@ -49,12 +50,19 @@ def make_policy(
             f"the policy must be a torch.nn.Module with act(states, actions=None), and "
             f"{type(policy).__name__} is not."
         )
+    _shape_lazy_weights(policy, spaces)
     _adopt(policy, spaces)
     if type(policy) is not ActorCritic or not (maker is ActorCritic or maker is policy):
         provenance = provenance_of(policy)
         provenance.maker = name or name_of(maker)
         provenance.maker_kwargs = None if policy is maker else recorded(_named(kwargs))
     return policy
+
+
+def _shape_lazy_weights(policy: UserCode, spaces: tuple[Space, Space]) -> None:
+    if any(map(nn.parameter.is_lazy, policy.parameters())):
+        with user_code("the policy's first call"):
+            PredictByAct(policy, *spaces)(copy.deepcopy(spaces[0]).sample(), deterministic=False)
 
 
 def _named(kwargs: Settings) -> Settings:

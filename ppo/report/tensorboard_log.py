@@ -35,9 +35,9 @@ class TensorBoardLog:
         self._rows = 0
         self._last_row: Numbers = {}
 
-    def write(self) -> None:
+    def write(self, sync: bool = False) -> None:
         if self._file and self._file.is_as_left():
-            self._file.append(_records(self._news()))
+            self._file.append(_records(self._news()), sync)
         else:
             for old in self.folder.glob(f"{PREFIX}*{SUFFIX}"):
                 old.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from ppo.inference.playing import BrokenEpisodeError
 from ppo.interfaces import EnvSource
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.fit import check_spaces
+from ppo.networks.switches import set_switches, switches_of
 from ppo.runs.callbacks import Callback
 from ppo.runs.env_setup import open_envs
 from ppo.runs.random_state import keeping_random_state
@@ -56,6 +57,7 @@ class Evaluator(Callback):
         policy, weights, guard = run.policy, None, contextlib.ExitStack()
         if type(policy) is not ActorCritic:
             guard.enter_context(keeping_random_state())
+            guard.callback(set_switches, policy, switches_of(policy))
             policy, weights = copy.copy(policy), copy.deepcopy(policy.state_dict())
         try:
             with guard:

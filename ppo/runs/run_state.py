@@ -1,7 +1,7 @@
 """A whole run as a checkpoint's content, and back."""
 
 from ppo.algorithm.ppo import PPO
-from ppo.interfaces import State
+from ppo.interfaces import State, UserCode
 from ppo.networks.acting import takes_released_masks_only
 from ppo.runs.callbacks import Callback
 from ppo.runs.env_setup import env_seed
@@ -50,14 +50,13 @@ class RunState:
     def restore(self) -> None:
         """All the rest but the episodes, and the weights again: `on_start` may attach a module."""
         run, learner = self._run, self._run.learner
-        self._load_weights()
-        (PPO if isinstance(learner, PPO) else type(learner)).load_state_dict(
-            learner, self._saved["learner"]
-        )
-        for callback in self.stock:
-            callback.load_state_dict(self._saved)
         has_own = run.ranks.rank < len(self.ranks) and "own" in self.ranks[run.ranks.rank]
         own = self.ranks[run.ranks.rank if has_own else 0].get("own", {})
+        self._load_weights()
+        self._user.load_switches(own)
+        _stock_class(learner).load_state_dict(learner, self._saved["learner"])
+        for callback in self.stock:
+            callback.load_state_dict(self._saved)
         self._user.load_state_dict(own, self._spec.changed, has_own)
 
     def restore_envs(self) -> None:
@@ -81,10 +80,7 @@ class RunState:
             "steps": run.steps,
             "seconds": run.seconds,
             "changes": self.changes,
-            # Not a subclass's `state_dict`, which need not call that of `PPO`.
-            "learner": PPO.state_dict(learner)
-            if isinstance(learner, PPO)
-            else learner.state_dict(),
+            "learner": _stock_class(learner).state_dict(learner),
             "envs": self.ranks[0],
             "other_ranks": self.ranks[1:],
             **run.history.state_dict(),
@@ -92,3 +88,8 @@ class RunState:
         for callback in self.stock:
             state |= callback.state_dict()
         return describe_policy(run.policy) | {"training": state}
+
+
+def _stock_class(learner: object) -> UserCode:
+    """Not a subclass of `PPO`, whose own `state_dict` need not call that of its base."""
+    return PPO if isinstance(learner, PPO) else type(learner)

@@ -96,9 +96,7 @@ class SideFile(Callback, Generic[WriterT]):
             if self._folder.path != self._place:
                 self._place = self._folder.path
                 self._writer = self._open_in(self._place)
-            self._writer.write(sync) if isinstance(
-                self._writer, MetricsFile
-            ) else self._writer.write()
+            self._writer.write(sync)
         except OSError as error:
             if not self._is_failing:
                 notice(f"warning: can't write {self._name} in {run.dir}: {error.strerror}.")

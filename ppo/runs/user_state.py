@@ -1,12 +1,14 @@
 """What a user's learner and callbacks hold, which a resumed run must get back."""
 
 import numpy as np
+from torch import nn
 
 from ppo.algorithm.ppo import PPO
 from ppo.config.settings import OTHER_NAMES
 from ppo.errors import notice, notice_once, suggest, user_code
 from ppo.interfaces import State, UserCode
 from ppo.networks.frozen import thaw
+from ppo.networks.switches import set_switches, switches_of
 from ppo.runs.callbacks import Callback, Function
 from ppo.runs.learner_setup import PPO_SETTINGS
 from ppo.runs.random_state import get_random_state, set_random_state
@@ -26,6 +28,11 @@ class UserState:
         self._functions, self._is_seeded = len(callbacks) - len(self._objects), is_seeded
         self._first = dict(vars(self._learner))
         self._names = set(self._first)
+        # A setting stays among these once it is back at its first value: `on_start` may change it.
+        self._changed: set[str] = set()
+        is_watched = isinstance(run.policy, nn.Module) and (callbacks or is_seeded)
+        self._policy = run.policy if is_watched else nn.Module()
+        self._first_switches = switches_of(self._policy)
 
     def note_names(self) -> None:
         """Call before callbacks, and `warn_of_new_names` after them."""
@@ -41,24 +48,32 @@ class UserState:
                 )
 
     def changed_settings(self) -> State:
-        """The learner's plain attributes that are no longer what it was made with."""
+        """The learner's plain attributes that have been changed since it was made."""
         changed = {}
         for name, value in vars(self._learner).items():
-            if name.startswith("_") or value is self._first.get(name, self):
+            is_first = value is self._first.get(name, self) and name not in self._changed
+            if name.startswith("_") or is_first:
                 continue
             if isinstance(value, SCALAR):
                 changed[name] = value
             elif name in PPO_SETTINGS:
                 notice_once(f"warning: run.learner.{name} is an object now, and is not saved.")
+        self._changed |= changed.keys()
         return changed
 
     def state_dict(self) -> State:
         state = {"functions": self._functions, "settings": self.changed_settings()}
+        state["switches"] = self._changed_switches()
         if not self._is_seeded:
             return state
         callbacks = [[type(one).__name__, _state_of(one)] for one in self._objects]
         learner = _state_of(self._learner) if self._has_own_state() else None
         return state | {"callbacks": callbacks, "learner": learner, "random": get_random_state()}
+
+    def load_switches(self, state: State) -> None:
+        """Before the optimizer's state, which is that of the weights that aren't frozen."""
+        set_switches(self._policy, state.get("switches", {}))
+        self._changed.update(state.get("switches", {}))
 
     def load_state_dict(self, state: State, changed: frozenset[str], is_own: bool) -> None:
         """Settings in `changed` were given anew. Another rank's state serves if not `is_own`."""
@@ -67,6 +82,7 @@ class UserState:
         for name, value in state.get("settings", {}).items():
             if name not in changed:
                 setattr(self._learner, name, value)
+                self._changed.add(name)
         waiting = list(self._objects)
         for name, saved in state.get("callbacks", []):
             callback = next((one for one in waiting if type(one).__name__ == name), None)
@@ -77,6 +93,11 @@ class UserState:
             _load(self._learner, state["learner"])
         if "random" in state and is_own:
             set_random_state(state["random"])
+
+    def _changed_switches(self) -> dict[str, bool]:
+        now = switches_of(self._policy)
+        self._changed.update(k for k, on in now.items() if on != self._first_switches.get(k, True))
+        return {name: on for name, on in now.items() if name in self._changed}
 
     def _has_own_state(self) -> bool:
         return isinstance(self._learner, PPO) and bool(overridden(self._learner, ["state_dict"]))
