@@ -39,13 +39,15 @@ class Clock:
 class Contender:
     """The driver's handle on one. It starts with empty caches, so that compiling can be timed."""
 
-    def __init__(self, case: str, who: str, *options: str) -> None:
+    def __init__(
+        self, case: str, who: str, *options: str, module: str = "benchmarks.contenders"
+    ) -> None:
         self.who, self.options = who, options
         self.rates: list[float] = []
         self._scratch = tempfile.TemporaryDirectory()
         caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TMPDIR"], self._scratch.name)
         self.process = subprocess.Popen(
-            python("-m", "benchmarks.contenders", case, who, *options),
+            python("-m", module, case, who, *options),
             cwd=ROOT,
             env=os.environ | caches,
             stdin=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """Which way of learning a run's settings ask for. Each loads only when it is asked for."""
 
-from ppo.config.settings import Config
+from ppo.config.settings import DEFAULTS, Config, flag
+from ppo.errors import InputError
 from ppo.runs.method import Method
 
 
@@ -14,6 +15,15 @@ def method_for(config: Config) -> Method:
 
 
 def _way_of_learning(config: Config) -> Method:
+    if config.self_play:
+        if config.method:
+            raise InputError("--self-play can't be combined with a learned model: choose one.")
+        from ppo.selfplay.method import SelfPlay
+
+        return SelfPlay()
+    for name in ("pool_size", "pool_every", "eval_games"):
+        if getattr(config, name) != getattr(DEFAULTS, name):
+            raise InputError(f"{flag(name)} needs --self-play.")
     if config.method:
         from ppo.world.methods import ModelBased, Offline, Planning
 

@@ -27,6 +27,7 @@ def make_parser(prog: str) -> Parser:
     add("--episodes", metavar="N", help="episodes to play [10; 3 in a window; 1 in a video]")
     add("--render", action="store_true", help="show it in a window")
     add("--video", metavar="FILE", help="record a .gif or .mp4, which needs no display")
+    add("--opponent", metavar="RUN", help="in a game of two sides: random, or another run")
     add_playing_flags(parser)
     return parser
 
@@ -52,7 +53,8 @@ def main(prog: str, words: list[str]) -> None:
         except KeyboardInterrupt:
             guard.exit()
     if print_result:
-        names = "env", "mean", "std", "returns", "lengths", "capped", "infos"
+        names: tuple[str, ...] = "env", "mean", "std", "returns", "lengths", "capped", "infos"
+        names += ("wins", "draws", "losses") * ("opponent" in given)
         print_result({name: getattr(result, name) for name in names})
     else:
         say(_report(result))
@@ -92,5 +94,7 @@ def _report(result: "Evaluation") -> str:
         f"{count} episode{'s' * (count > 1)} of mean length {score(sum(result.lengths) / count)}",
         "Returns: " + "  ".join(map(score, result.returns[:20])) + "  ..." * (count > 20),
     ]
+    if result.wins is not None:
+        lines.append(f"wins: {result.wins}, draws: {result.draws}, losses: {result.losses}")
     lines += [f"{one_line(key)}: {score(value)}" for key, value in result.infos.items()]
     return "\n".join(lines)

@@ -12,6 +12,7 @@ def make_parser(prog: str) -> Parser:
     add("--out", metavar="FILE", default="policy.onnx", help="the file to write [policy.onnx]")
     add("--best", action="store_true", help=BEST_HELP)
     add("--policy", metavar="NAME", help=POLICY_HELP)
+    add("--agent", metavar="NAME", help="of a policy for many agents, this one's alone")
     add("--trust", action="store_true", help="import the code that the checkpoint names")
     return parser
 

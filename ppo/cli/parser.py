@@ -61,11 +61,11 @@ def add_playing_flags(parser: Parser) -> None:
 
 
 def chosen_policy(path: Path, given: Settings) -> UserCode:
-    """The checkpoint's path, or with --policy, the policy itself."""
+    """The checkpoint's path, or with --policy or --agent, the policy itself."""
     from ppo.storage.checkpoint import load
 
-    kind = given.pop("policy", None)
-    return load(path, policy=kind, trust=given.get("trust", False)) if kind else path
+    chosen = {name: given.pop(name) for name in ("policy", "agent") if name in given}
+    return load(path, **chosen, trust=given.get("trust", False)) if chosen else path
 
 
 def _tidy(words: list[str]) -> list[str]:

@@ -3,14 +3,14 @@
 from ppo.cli.settings import SettingsParser
 from ppo.cli.train import run_and_report, with_run_flags
 from ppo.config.files import method_defaults, read_settings
-from ppo.config.settings import LEARNING, NETWORK, SETTINGS
+from ppo.config.settings import LEARNING, NETWORK, SELF_PLAY, SETTINGS
 
 FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates", "info_keys"
 NAMES = [
     name
     for name, about in SETTINGS.items()
     if name in ("rollout_length", "device")
-    or not (about["group"] in (LEARNING, NETWORK) or name in FOR_PPO_ALONE)
+    or not (about["group"] in (LEARNING, NETWORK, SELF_PLAY) or name in FOR_PPO_ALONE)
 ]
 
 

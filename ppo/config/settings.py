@@ -11,7 +11,7 @@ from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, Schedule, Settings, UserCode
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
-MODEL, PLANNER = "learned model", "planner"
+MODEL, PLANNER, SELF_PLAY = "learned model", "planner", "self-play"
 
 
 def setting(default: object, parse: Parser[object], group: str, text: str) -> Any:
@@ -118,7 +118,10 @@ class Config:
         None, parsing.sizes, NETWORK, "give the value its own trunk, of these widths"
     )
     critic_only: tuple[str, ...] = setting(
-        (), parsing.keys, NETWORK, "keys of the observation that only the critic sees"
+        (),
+        parsing.keys,
+        NETWORK,
+        "keys of the observation that only the critic sees, or PettingZoo's state",
     )
     raw_observations: bool | tuple[str, ...] = setting(
         (), parsing.truth_or_keys, NETWORK, "don't standardize the observation, or these keys of it"
@@ -139,6 +142,11 @@ class Config:
         "auto", choice("auto", "compiled", "torch"), NETWORK, "auto, compiled or torch"
     )
     device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
+
+    self_play: bool = setting(False, truth, SELF_PLAY, "play two sides against past policies too")
+    pool_size: int = setting(10, count(1, 1000), SELF_PLAY, "past policies that are kept")
+    pool_every: int = setting(50_000, count(1), SELF_PLAY, "steps between two of them")
+    eval_games: int = setting(100, count(2), SELF_PLAY, "games behind each win rate")
 
     model_based: bool = setting(False, truth, MODEL, "learn from rollouts in a learned model")
     offline: str | None = setting(
@@ -167,6 +175,11 @@ class Config:
     def subject(self) -> EnvSource:
         """What a run is named after."""
         return Path(self.offline).stem if self.env is None and self.offline else self.env
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether the policy is evaluated while it trains."""
+        return bool(self.eval_every or self.self_play)
 
     @property
     def method(self) -> str | None:

@@ -10,7 +10,7 @@ from ppo.config.settings import parse_value
 from ppo.engines.compiled.support import unsupported_reason
 from ppo.engines.select import useful_threads
 from ppo.episodes.trajectory import Episodes, Trajectory
-from ppo.errors import notice
+from ppo.errors import InputError, notice
 from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches
 from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
 from ppo.inference.saved_env import EnvSettings, copies_for, env_settings, loaded
@@ -87,6 +87,8 @@ def _open_envs(
     threads = torch_threads(useful_threads(policy, available_cores()))
     # A suite's own vector class can't give each episode its seed.
     with threads, settings._replace(backend="subprocess").open(n, seed, workers) as envs:
+        if envs.stepper.env_info.agents:
+            raise InputError("recorded episodes are of one agent, and this environment has many.")
         envs.tracker.load_wrapper_state(provenance_of(policy).wrappers)
         yield envs
 

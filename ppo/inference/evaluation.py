@@ -14,8 +14,8 @@ from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
 from ppo.engines.select import useful_threads
 from ppo.errors import InputError, RunError, notice
-from ppo.inference.players import player_for
-from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
+from ppo.inference.players import Player, player_for
+from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, Watch, first_seed, play
 from ppo.inference.saved_env import copies_for, env_settings, loaded
 from ppo.inference.screen import Screen, WindowClosedError, renderable
 from ppo.interfaces import EnvSource, Numbers, PathLike, UserCode
@@ -24,6 +24,7 @@ from ppo.networks.threads import torch_threads
 from ppo.report.metrics import mean, mean_by_key
 from ppo.utils.importing import name_of
 from ppo.utils.machine import available_cores
+from ppo.vector.adapter import has_many_agents
 from ppo.vector.parallel import parallelEnv
 
 
@@ -34,6 +35,17 @@ class Evaluation:
     lengths: list[int] = field(default_factory=list)
     capped: int = 0  # episodes that were cut because they didn't end
     infos: Numbers = field(default_factory=dict)  # means of the last infos' numbers
+    # Against an opponent: the games in which the policy's side earned more, as much, and less.
+    wins: int | None = None
+    draws: int | None = None
+    losses: int | None = None
+
+    @property
+    def merit(self) -> float:
+        """What the best policy is chosen by: the mean return, or wins less losses for each game."""
+        if self.wins is None or self.losses is None:
+            return self.mean
+        return (self.wins - self.losses) / len(self.returns)
 
     @property
     def mean(self) -> float:
@@ -57,18 +69,21 @@ def evaluate(
     render: bool = False,
     video: PathLike | None = None,
     trust: bool = False,
+    opponent: UserCode = None,
 ) -> Evaluation:
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
 
     `policy` is anything with `predict` or `act`, or a run's folder or file. `env` defaults to the
     one it was trained in, whose arguments, wrappers and time limit apply unless others are given.
-    It may also be an environment that is already made, which is left open.
+    It may also be an environment that is already made, which is left open. In a game of two sides,
+    `opponent` is "random" or another policy, against which it plays each seat equally often.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
+    opponent = opponent if opponent == "random" else loaded(opponent, trust)
     screen = Screen(render, video) if render or video else None
     with contextlib.ExitStack() as stack:
-        if isinstance(env, parallelEnv | VectorEnv | gym.Env):
+        if isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env):
             envs = _borrow(env, is_altered=bool(env_kwargs or wrapper))
         else:
             making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
@@ -82,9 +97,17 @@ def evaluate(
         if wrappers := provenance_of(policy).wrappers:
             envs.tracker.load_wrapper_state(wrappers)
             stack.enter_context(envs.tracker.frozen_wrappers())
-        player = player_for(policy, envs, deterministic)
+        if agents := envs.stepper.env_info.agents:
+            from ppo.inference.matches import game_player
+
+            player, cap = game_player(policy, envs, deterministic), cap * len(agents["agents"])
+        else:
+            player = player_for(policy, envs, deterministic)
         watch = stack.enter_context(screen.showing(envs)) if screen else None
-        result = _score(name_of(env), play(player, Rules(episodes, seed, cap), watch))
+        if opponent is None:
+            result = _score(name_of(env), play(player, Rules(episodes, seed, cap), watch))
+        else:
+            result = _score_match(name_of(env), player, opponent, Rules(episodes, seed, cap), watch)
     if result.capped and not limit:
         notice(
             f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
@@ -113,6 +136,19 @@ def _score(env: str, stretches: Iterator[Stretch]) -> Evaluation:
     return Evaluation(env, [returns[k] for k in ended], [lengths[k] for k in ended], capped, infos)
 
 
+def _score_match(
+    env: str, player: Player, opponent: UserCode, rules: Rules, watch: Watch | None
+) -> Evaluation:
+    from ppo.inference.matches import play_match
+
+    games = list(play_match(player, opponent, rules, watch))
+    returns, lengths = [game.ours for game in games], [game.moves for game in games]
+    capped, infos = sum(g.is_capped for g in games), mean_by_key([g.numbers for g in games])
+    wins, losses = sum(g.ours > g.theirs for g in games), sum(g.ours < g.theirs for g in games)
+    draws = len(games) - wins - losses
+    return Evaluation(env, returns, lengths, capped, infos, wins, draws, losses)
+
+
 class _LeftOpen(gym.Wrapper):
     """Older Gymnasiums close a vector environment when it is dropped."""
 
@@ -120,10 +156,18 @@ class _LeftOpen(gym.Wrapper):
         pass
 
 
+def _is_made_game(env: EnvSource) -> bool:
+    return has_many_agents(env) and not isinstance(env, type)
+
+
 def _borrow(env: parallelEnv | VectorEnv | gym.Env, is_altered: bool) -> parallelEnv:
     """What the caller made is the caller's to close."""
     if is_altered:
         raise InputError("env_kwargs and wrapper can't be applied to environments already made.")
+    if _is_made_game(env):
+        from ppo.vector.agents.game import Game
+
+        env = Game(env, None, with_state=False)
     if isinstance(env, gym.Env):
         return parallelEnv(lambda: _LeftOpen(env), 1, workers=0)
     return env if isinstance(env, parallelEnv) else parallelEnv(env)

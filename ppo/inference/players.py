@@ -141,9 +141,11 @@ class PredictPlayer(Player):
         return self.actions.flatten(as_batch(action), 1)
 
 
-def predict(policy: UserCode, obs: Observation, deterministic: bool, mask: object) -> Action:
+def predict(
+    policy: UserCode, obs: Observation, deterministic: bool, mask: object, agent: str | None = None
+) -> Action:
     """Call `predict` with the keywords that it takes."""
-    offered = {"deterministic": deterministic, "mask": mask}
+    offered = {"deterministic": deterministic, "mask": mask, "agent": agent}
     keywords = {k: v for k, v in offered.items() if v is not None and accepts(policy.predict, k)}
     action = policy.predict(obs, **keywords)
     has_state = type(action) is tuple and len(action) == 2 and action[1] is None

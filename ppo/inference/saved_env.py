@@ -26,11 +26,13 @@ class EnvSettings(NamedTuple):
     wrapper: Sequence[UserCode] = ()
     backend: str = "subprocess"
     max_episode_steps: int | None = None
+    with_state: bool = False
 
     def open(self, n: int, seed: int, workers: int | None = 0) -> parallelEnv:
         return parallelEnv(
             self.env, n, seed, workers=workers, env_kwargs=self.env_kwargs, wrappers=self.wrapper,
             backend=self.backend, max_episode_steps=self.max_episode_steps,
+            with_state=self.with_state,
         )  # fmt: skip
 
 
@@ -58,7 +60,8 @@ def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
         if name not in asked:
             require_trust(name, code, trust)
     kwargs = trained.get("env_kwargs", {}) | asked.get("env_kwargs", {})
-    return EnvSettings(**trained | asked | {"env_kwargs": kwargs})
+    with_state = bool((provenance_of(policy).agents or {}).get("state"))
+    return EnvSettings(**trained | asked | {"env_kwargs": kwargs}, with_state=with_state)
 
 
 def copies_for(policy: object, episodes: int, workers: int | None = 0) -> int:

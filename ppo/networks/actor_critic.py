@@ -147,10 +147,19 @@ class ActorCritic(nn.Module):
         result = self.head.act(outputs, actions, mask, noise) | {"v": values}
         return result if memory is None else result | {"memory": memory}
 
-    def predict(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
-        """An action in the space for one raw observation, or a batch of them for a batch."""
+    def predict(
+        self,
+        obs: Observation,
+        deterministic: bool = True,
+        mask: object = None,
+        agent: object = None,
+    ) -> Action:
+        """An action in the space for one raw observation, or a batch of them for a batch.
+
+        In a game of many agents, `agent` names the one that has made this observation.
+        """
         return self.predictor.predict(
-            partial(choose, self), obs, deterministic, mask, self.provenance
+            partial(choose, self), obs, deterministic, mask, self.provenance, agent
         )
 
     def reset(self) -> None:

@@ -101,9 +101,17 @@ class PredictByAct:
         self.policy, self.actions = policy, ActionLayout(action_space)
         self.predictor = Predictor(ObservationLayout(observation_space), self.actions, None)
 
-    def __call__(self, obs: Observation, deterministic: bool = True, mask: object = None) -> Action:
+    def __call__(
+        self,
+        obs: Observation,
+        deterministic: bool = True,
+        mask: object = None,
+        agent: object = None,
+    ) -> Action:
         choose = ActChooser(self.policy, self.actions, deterministic)
-        return self.predictor.predict(choose, obs, deterministic, mask, provenance_of(self.policy))
+        return self.predictor.predict(
+            choose, obs, deterministic, mask, provenance_of(self.policy), agent
+        )
 
     def reset(self) -> None:
         self.predictor.memory = None

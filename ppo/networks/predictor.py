@@ -1,6 +1,8 @@
 """Deploying a policy: from raw observations, checked, to actions that are in the space."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,6 +17,9 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
 from ppo.vector.masks import as_masks, mask_leaf
+
+if TYPE_CHECKING:
+    from ppo.networks.agents import Seat
 
 # From states, masks, memory and noise to flat actions and the next memory.
 Choose = Callable[
@@ -31,6 +36,7 @@ class Predictor:
         self.observations, self.actions = observations, actions
         self.memory: Tensor | None = None
         self._mask_leaf = mask_leaf(observations, actions)
+        self._seats: dict[str, tuple[Seat, Predictor]] = {}  # by agent, in a game of many
         self.reseed(seed)
 
     def reseed(self, seed: int | None) -> None:
@@ -51,7 +57,18 @@ class Predictor:
         deterministic: bool,
         mask: object,
         provenance: Provenance,
+        agent: object = None,
     ) -> Action:
+        if agent is not None:
+            seat, own = self._seat(agent, provenance)
+            own.rng, choose = self.rng, partial(_choose_in_seat, seat, provenance, choose)
+            try:
+                return own.predict(choose, obs, deterministic, mask, seat.provenance(provenance))
+            except InputError as error:
+                raise InputError(f"agent {agent!r}: {error}") from None
+        if provenance.agents and not (isinstance(obs, Mapping) and "agent" in obs):
+            first = provenance.agents["agents"][0][0]
+            raise InputError(f"this policy plays many agents: call predict(obs, agent={first!r}).")
         if provenance.needs_mask and mask is None and not self.reads_mask(provenance):
             lack = "this policy was trained with action masks: call predict(obs, mask=mask)."
             if not provenance.mask_is_optional:
@@ -78,6 +95,20 @@ class Predictor:
         flat = layout.bound(flat)
         return layout.to_batch(flat) if batch else layout.to_list(flat)[0]
 
+    def _seat(self, agent: object, provenance: Provenance) -> tuple["Seat", "Predictor"]:
+        """With a predictor for that agent's own spaces."""
+        from ppo.networks.agents import Seat
+
+        if not provenance.agents:
+            raise InputError(
+                "predict() got an agent, but train() didn't make this policy for a game of many: "
+                "leave `agent` out."
+            )
+        if str(agent) not in self._seats:
+            seat = Seat(provenance, agent, self.observations)
+            self._seats[str(agent)] = seat, Predictor(seat.observations, seat.actions, None)
+        return self._seats[str(agent)]
+
     def _read_observation(self, obs: Observation) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """Checked leaves with a batch axis, and the batch's shape: () for one observation."""
         layout = self.observations
@@ -101,3 +132,18 @@ class Predictor:
         if not self.actions.has_choice(allowed).all():
             raise InputError("an action mask that allows no action")
         return allowed
+
+
+def _choose_in_seat(
+    seat: "Seat",
+    provenance: Provenance,
+    choose: Choose,
+    states: Observation,
+    mask: np.ndarray | None,
+    memory: Tensor | None,
+    noise: np.ndarray,
+) -> tuple[np.ndarray, Tensor | None]:
+    allowed = seat.mask(None if mask is None else torch.tensor(mask), len(noise), provenance)
+    draws = seat.noise(torch.tensor(noise)).numpy()
+    flat, memory = choose(seat.states(states), map_leaves(to_numpy, allowed), memory, draws)
+    return flat[:, seat.columns], memory

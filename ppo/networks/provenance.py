@@ -17,6 +17,7 @@ class Provenance:
     released_masks_only: bool = False  # as for a policy from that release
     wrappers: State | None = None  # what the environments' wrappers had learned beside it
     copies_per_process: int | None = None  # in its run
+    agents: State | None = None  # the `Roster` of a game of many, as plain data
     from_file: bool = False  # so that the code which its settings name is a stranger's
     # Of a class of the user's: its name, and unless it was made by hand, its keywords and spaces.
     maker: str | None = None

@@ -40,6 +40,7 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
             keywords["rollout_length"] = config.rollout_length
+            keywords["with_state"] = "state" in config.critic_only
             is_ours = config.backend == "subprocess" and not isinstance(config.env, VectorEnv)
             if ranks.size > 1 and config.workers is None and is_ours:
                 keywords["workers"] = ranks.cores()
@@ -48,6 +49,8 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             )
             if envs.vector_env is not config.env:
                 stack.enter_context(envs)
+        if envs.stepper.env_info.agents and (config.method or config.pretrain):
+            raise InputError("learned models and --pretrain take one agent, and here are many.")
         _check_network_fits(config, envs)
         plain = not (
             config.recurrent

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from ppo.errors import InputError, RunError, notice
 from ppo.inference.evaluation import Evaluation, evaluate
 from ppo.inference.playing import BrokenEpisodeError
-from ppo.interfaces import EnvSource
+from ppo.interfaces import EnvSource, UserCode
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.fit import check_spaces
 from ppo.networks.switches import set_switches, switches_of
@@ -36,15 +36,25 @@ class Evaluator(Callback):
     """Every score is of the same episodes, so that two of them differ by the policy alone."""
 
     def __init__(
-        self, run: Run, tell: Callable[[Evaluation], None], stack: contextlib.ExitStack
+        self,
+        run: Run,
+        tell: Callable[[Evaluation], None],
+        stack: contextlib.ExitStack,
+        episodes: int,
     ) -> None:
         self._tell, config = tell, run.config
-        self._envs = None if run.ranks.rank else _open(run, stack)
+        self._envs = None if run.ranks.rank else _open(run, stack, episodes)
         if (config.eval_every or 0) > run.total_steps and not run.ranks.rank:
             notice(f"warning: eval_every is more than the run's {run.total_steps:,} steps.")
 
+    def is_due(self, run: Run) -> bool:
+        return is_due(run, run.config.eval_every)
+
+    def play(self, policy: UserCode, run: Run, seed: int) -> Evaluation:
+        return evaluate(policy, self._envs, run.config.eval_episodes, seed=seed)
+
     def on_update(self, run: Run) -> None:
-        if is_due(run, run.config.eval_every):
+        if self.is_due(run):
             seed = derive_seed(run.config.seed, "evaluation during training")
             evaluation = run.ranks.share(
                 Evaluation("") if run.ranks.rank else self.score(run, seed)
@@ -63,7 +73,7 @@ class Evaluator(Callback):
             with guard:
                 while True:  # each broken episode uses up a restart
                     with contextlib.suppress(BrokenEpisodeError):
-                        return evaluate(policy, self._envs, run.config.eval_episodes, seed=seed)
+                        return self.play(policy, run, seed)
         except RunError as error:
             raise RunError(f"{error}\nThat was in an environment for evaluation.") from error
         finally:
@@ -71,7 +81,7 @@ class Evaluator(Callback):
                 run.policy.load_state_dict(weights)
 
 
-def _open(run: Run, stack: contextlib.ExitStack) -> EnvSource:
+def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     config = run.config
     env = config.env if config.eval_env is None else config.eval_env
     if env is None or (isinstance(env, MADE) and env is config.env):
@@ -82,7 +92,7 @@ def _open(run: Run, stack: contextlib.ExitStack) -> EnvSource:
         return env
     is_same = env is config.env or short_name(env) == short_name(config.env)
     kwargs = (config.env_kwargs if is_same else {}) | config.eval_env_kwargs
-    copies = len(env) if isinstance(env, tuple) else min(config.num_envs, config.eval_episodes)
+    copies = len(env) if isinstance(env, tuple) else min(config.num_envs, episodes)
     held_out = replace(config, env=env, env_kwargs=kwargs, num_envs=copies, rollout_length=1)
     envs = stack.enter_context(open_envs(replace(held_out, engine="torch"), ProcessGroup()))
     trained = run.envs.observation_space, run.envs.action_space

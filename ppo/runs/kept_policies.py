@@ -25,7 +25,7 @@ class KeptPolicies(Callback):
     def on_update(self, run: Run) -> None:
         if is_due(run, run.config.keep_every):
             self._keep(run, f"step-{run.steps}.safetensors")
-        if run.config.eval_every and self._best_score > -math.inf:
+        if run.config.is_scored and self._best_score > -math.inf:
             return
         recent = run.history.settled_return()
         if recent is None or recent > self._best_return:
@@ -33,9 +33,11 @@ class KeptPolicies(Callback):
             self._best_return = -math.inf if recent is None else recent
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
-        if evaluation.mean > self._best_score:
+        # Once every game is won, the later policy is likely the stronger.
+        is_tie = evaluation.wins is not None and evaluation.merit == self._best_score
+        if evaluation.merit > self._best_score or is_tie:
             self._keep(run, BEST)
-            self._best_score = evaluation.mean
+            self._best_score = evaluation.merit
 
     def write(self, folder: Path) -> None:
         for name in list(self.unwritten):

@@ -29,7 +29,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     config, spaces = spec.config, (envs.observation_space, envs.action_space)
     if saved := spec.resumed or spec.initial:
         check_spaces(saved_spaces(saved), spaces)
-    policy = _policy(config, spaces)
+    policy = _policy(config, spaces, bool(envs.stepper.env_info.agents))
     check_fit(policy, *spaces)
     if spec.initial:
         load_weights(policy, spec.initial)
@@ -43,6 +43,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
         elif not envs.stepper.env_info.actions.num_gaussian:
             notice("warning: initial_std has no effect, since no action is continuous.")
     policy.provenance.run_settings = record(config)
+    policy.provenance.agents = envs.stepper.env_info.agents
     move(policy, ranks.device(config.device))
     learner = _learner(config, policy)
     learner.ranks = ranks
@@ -60,12 +61,14 @@ def move(policy: nn.Module, device: str) -> None:
         ) from None
 
 
-def _policy(config: Config, spaces: tuple[Space, Space]) -> UserCode:
+def _policy(config: Config, spaces: tuple[Space, Space], is_game: bool) -> UserCode:
     maker = _imported(config.policy) if config.policy is not None else ActorCritic
     values = {name: getattr(config, name) for name in (*ARCHITECTURE, "initial_std")}
     shape = {name: value for name, value in values.items() if value != getattr(DEFAULTS, name)}
     if isinstance(maker, type) and issubclass(maker, ActorCritic):
         shape |= {"seed": config.seed} if accepts(maker, "seed") else {}
+    elif is_game and shape == {"critic_only": ("state",)}:
+        shape = {}  # it has put the state in the observation, for the user's critic to take
     elif shape:
         raise InputError(
             f"{flag(next(iter(shape)))} shapes the stock network and its subclasses. "

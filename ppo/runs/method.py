@@ -1,7 +1,7 @@
 """The parts of a run that differ from one way of learning to another."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from ppo.interfaces import Learner
@@ -14,6 +14,8 @@ from ppo.vector.parallel import parallelEnv
 
 if TYPE_CHECKING:
     from ppo.algorithm.rollout import Rollout
+    from ppo.inference.evaluation import Evaluation
+    from ppo.runs.evaluator import Evaluator
 
 
 class Method:
@@ -38,6 +40,13 @@ class Method:
 
     def callbacks(self) -> list[Callback]:
         return []
+
+    def make_evaluator(
+        self, run: Run, tell: Callable[["Evaluation"], None], stack: ExitStack
+    ) -> "Evaluator":
+        from ppo.runs.evaluator import Evaluator
+
+        return Evaluator(run, tell, stack, run.config.eval_episodes)
 
     def score(self, run: Run, episodes: int, seed: int) -> float | None:
         """The final policy's mean return, or None where there is nothing to try it in."""

@@ -26,6 +26,7 @@ FIXED = (
     "policy",
     "policy_kwargs",
     "learner",
+    "self_play",
 )
 # What a run did whose checkpoint doesn't say, where that isn't the default.
 UNRECORDED = {"noise_correlation": 0.0}

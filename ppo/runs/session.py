@@ -19,7 +19,6 @@ from ppo.runs import start
 from ppo.runs.callbacks import Callback, call_each, users_callback
 from ppo.runs.checkpointer import Checkpointer
 from ppo.runs.closing import closing_score, saving
-from ppo.runs.evaluator import Evaluator
 from ppo.runs.history import RolloutStats
 from ppo.runs.learner_setup import PPO_SETTINGS
 from ppo.runs.method import Method
@@ -63,7 +62,7 @@ class Session:
         stack.enter_context(torch_threads(useful_threads(run.policy, ranks.cores())))
         self._users = [users_callback(one, self.interruptible) for one in config.callback]
         self._user_state = UserState(run, self._users, self._is_seeded)
-        is_volatile = self._is_seeded or bool(config.eval_every)
+        is_volatile = self._is_seeded or config.is_scored
         self._state = RunState(run, opened.spec, self._user_state, is_volatile)
         self._add_stock_callbacks(opened, options)
 
@@ -72,9 +71,11 @@ class Session:
         self._judges: list[Callback] = [Stopping(options.pause_at), *self._method.callbacks()]
         self._writers: list[Callback] = [options.reporter] if options.reporter else []
         self._evaluator = self.checkpointer = None
-        if config.eval_every or config.eval_env or config.eval_env_kwargs:
+        if config.is_scored or config.eval_env or config.eval_env_kwargs:
             with self.interruptible():
-                self._evaluator = Evaluator(run, self._tell_evaluation, self._stack)
+                self._evaluator = self._method.make_evaluator(
+                    run, self._tell_evaluation, self._stack
+                )
         if folder:
             self.checkpointer = Checkpointer(run, folder, self._state.changes, self._state.content)
             self._judges.append(self.checkpointer.kept)

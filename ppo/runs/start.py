@@ -22,8 +22,10 @@ def announce(run: Run, spec: RunSpec, quiet: bool, notes_rounding: bool) -> None
         )
     if not quiet:
         say(opening(run))
-    if (leaf := mask_leaf(env_info.observations, env_info.actions)) is not None:
-        use = "ignored as" if takes_released_masks_only(run.policy) else "also used as"
+    leaf = mask_leaf(env_info.observations, env_info.actions)
+    is_ignored = takes_released_masks_only(run.policy)
+    if leaf is not None and (is_ignored or not env_info.agents):  # there it is the usual place
+        use = "ignored as" if is_ignored else "also used as"
         notice(f"note: {env_info.observations.leaves[leaf].name} is {use} an action mask.")
     if notes_rounding and run.total_steps > run.config.steps > run.steps:
         (notice if quiet else say)(

@@ -43,8 +43,8 @@ class Stopping(Callback):
     on_start = on_update
 
     def on_evaluation(self, run: Run, evaluation: "Evaluation") -> None:
-        self._stale = 0 if evaluation.mean > self._best else self._stale + 1
-        self._best = max(self._best, evaluation.mean)
+        self._stale = 0 if evaluation.merit > self._best else self._stale + 1
+        self._best = max(self._best, evaluation.merit)
         if run.config.patience and self._stale >= run.config.patience:
             run.stop()
             run.stop_reason = f"after {self._stale} evaluations with no gain"
@@ -57,6 +57,14 @@ class Stopping(Callback):
         self._best = state.get("best_evaluation", -math.inf)
 
 
+def shown_return(run: Run) -> float:
+    """The recent return. In self-play, where that says nothing, the latest against random play."""
+    if not run.config.self_play:
+        return run.metrics[-1]["episode_return"]
+    scores = run.metrics["eval_return"] if "eval_return" in run.metrics.columns else []
+    return next((score for score in reversed(scores) if not math.isnan(score)), math.nan)
+
+
 class ProgressDisplay(Callback):
     def on_start(self, run: Run) -> None:
         self._stack = contextlib.ExitStack()
@@ -64,8 +72,7 @@ class ProgressDisplay(Callback):
         self._progress = self._stack.enter_context(display)
 
     def on_update(self, run: Run) -> None:
-        recent = run.metrics[-1]["episode_return"]
-        self._progress.show(run.steps, recent, run.steps - self._progress.first)
+        self._progress.show(run.steps, shown_return(run), run.steps - self._progress.first)
 
     def on_end(self, run: Run) -> None:
         self._stack.close()

@@ -36,6 +36,7 @@ def summary(run: Run) -> str:
     if run.eval_return is not None:
         count = run.config.eval_episodes
         episodes = f"{count} fresh episode{'s' * (count > 1)}"
+        episodes = "fresh games against random play" if run.config.self_play else episodes
         lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
     lines += [f"Advice:  {advice}" for advice in run.advice]
     lines.append(f"Saved in {run.dir}")

@@ -29,6 +29,7 @@ from ppo.utils.importing import PLACEHOLDER, accepts, import_object, name_of
 
 SPACES = "observation_space", "action_space"
 ARCHITECTURE_OF_VERSION_1 = {"hidden", "separate_critic", "recurrent", "encoder"}
+NOTES_OF_VERSION_2 = "wrappers", "mask_is_optional", "agents"
 
 
 def save(policy: object, path: PathLike) -> None:
@@ -63,19 +64,23 @@ def load(
     policy: UserCode = None,
     policy_kwargs: Mapping[str, object] | None = None,
     trust: bool = False,
+    agent: str | None = None,
 ) -> Any:
     """The policy in a file, or a run folder's last (or `best`) one, on the CPU.
 
     No code is run. One with a class or an encoder of your own needs `policy` or `encoder` again, or
     `trust=True` to import what the file names. `policy_kwargs` go over those that it had.
+    Of a policy for many agents, `agent` gives that one's alone, in its own spaces.
     """
     path = find_checkpoint(path, best)
     content = read_archive(path, CHECKPOINT)
-    given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs}
+    given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs, "agent": agent}
     try:
         for key in LOADERS.keys() & content.keys():
             if any(given.values()):
-                raise InputError(f"{path} holds a learned model, which takes no policy or encoder.")
+                raise InputError(
+                    f"{path} holds a learned model, which takes no policy, encoder or agent."
+                )
             return LOADERS[key](content, trust)
         built = _build(
             content, encoder, policy, parse_argument("policy_kwargs", policy_kwargs), trust
@@ -88,6 +93,10 @@ def load(
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
     if isinstance(built, ActorCritic):
         built.predictor.reseed(None)
+    if agent is not None:
+        from ppo.networks.one_agent import for_agent
+
+        return for_agent(built, agent)
     return built
 
 
@@ -122,7 +131,7 @@ def write_checkpoint(path: Path, content: State) -> None:
     """In version 1, unless a reader of that version would miss a part of it."""
     is_new = (
         any(content.get(key) for key in ("policy", "attached"))
-        or any(content.get("notes", {}).get(key) for key in ("wrappers", "mask_is_optional"))
+        or any(content.get("notes", {}).get(key) for key in NOTES_OF_VERSION_2)
         or content.get("architecture", {}).keys() - ARCHITECTURE_OF_VERSION_1
         or content.get("training", {}).get("envs", {}).get("own", {}).get("random")
     )

@@ -7,6 +7,7 @@ from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, PathLike
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
+from ppo.utils.names import game_name
 
 CHECKPOINT = "checkpoint"  # the kind of archive
 RUNS = Path("checkpoints")
@@ -70,4 +71,5 @@ def seed_folders(folder: Path) -> list[Path]:
 def env_label(env: EnvSource) -> str:
     """A short name for an environment that is also safe as a folder's."""
     name = split_name(name_of(env).removeprefix(PLACEHOLDER).split("<locals>.")[-1])[1]
+    name = game_name(env) or name
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "env"

@@ -14,7 +14,7 @@ from ppo.networks.frozen import freeze, thaw
 from ppo.networks.provenance import provenance_of
 
 # The fields of `Provenance` that a checkpoint keeps as `notes`. The first release wrote none.
-NOTES = "mask_is_optional", "released_masks_only", "wrappers", "copies_per_process"
+NOTES = "mask_is_optional", "released_masks_only", "wrappers", "copies_per_process", "agents"
 
 
 def describe_weights(tensors: Mapping[str, Tensor]) -> State:

@@ -15,6 +15,7 @@ from ppo.methods import method_for
 from ppo.runs.callbacks import Callback
 from ppo.runs.opening import Options, Request
 from ppo.runs.run import Run
+from ppo.runs.stock_callbacks import shown_return
 from ppo.studies.job_pool import JobPool
 from ppo.training import train_run
 
@@ -56,7 +57,7 @@ class Reporter(Callback):
         now = stage if self._by_stages else time.monotonic() // REPORT_SECONDS
         if now > self._last:
             self._last = now
-            if self._report(Report(run.steps, run.total_steps, run.metrics[-1]["episode_return"])):
+            if self._report(Report(run.steps, run.total_steps, shown_return(run))):
                 self.has_stopped = run.status == "running"
                 run.stop()
 

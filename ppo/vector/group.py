@@ -15,6 +15,7 @@ from ppo.errors import InputError, RunError, blame, describe, notice
 from ppo.interfaces import Info, Observation
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
+from ppo.vector.adapter import Adapter
 from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, own_info
 from ppo.vector.build.atari import gives_raw_frames
 from ppo.vector.build.factory import EnvFactory, layers, time_limit
@@ -328,6 +329,8 @@ class EnvGroup(BaseStepper):
 def _info_of(one: EnvCopy) -> EnvInfo:
     env = one.env
     info = info_of(env, env.observation_space, env.action_space, time_limit(env))
+    adapters = (layer for layer in layers(env) if isinstance(layer, Adapter))
+    info = info._replace(agents=next((adapter.agents for adapter in adapters), None))
     return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))
 
 

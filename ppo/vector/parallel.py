@@ -26,6 +26,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     makes an environment, a list of these with one for each copy, or a Gymnasium vector environment.
     The last two decide `n`. Environment i is seeded with `seed + i`. The keywords mean what the
     flags of `ppo train` do; `rollout_length` serves only to refuse early what memory can't hold.
+    `with_state` adds `state()` to the observations of a PettingZoo environment, and of no other.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         step_timeout: float | None = None,
         max_restarts: int = 0,
         rollout_length: int | None = None,
+        with_state: bool = False,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
         making: Settings = {
@@ -62,6 +64,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
             self.stepper = ours or ForeignStepper(env_name)
         elif backend == "subprocess":
+            making["with_state"] = with_state
             self.vector_env = ProcessVectorEnv(
                 env_name, n, seed=seed, rollout_length=rollout_length, **making, **running
             )
@@ -78,6 +81,11 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.observation_space = self.stepper.env_info.observations.space
         self.action_space = self.stepper.env_info.actions.space
         self.tracker = EpisodeTracker(self.stepper, seed)
+        if self.stepper.env_info.agents:
+            from ppo.vector.games.stepper import GameStepper, GameTracker
+
+            self.stepper = GameStepper(self.stepper)
+            self.tracker = GameTracker(self.stepper, seed)
 
     def reset(self, *, seed: int | None = None) -> Observation:
         """Start new episodes and return their observations. Only the first call seeds itself."""

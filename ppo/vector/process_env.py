@@ -63,6 +63,7 @@ class ProcessVectorEnv(VectorEnv):
         max_restarts: int = 0,
         seed: int | None = None,
         rollout_length: int | None = None,
+        with_state: bool = False,
     ) -> None:
         if is_list(env) and not env:
             raise InputError("the list of environments is empty: give one for each copy.")
@@ -74,6 +75,7 @@ class ProcessVectorEnv(VectorEnv):
             dict(env_kwargs or {}),
             parse_argument("wrapper", wrappers),
             parse_argument("max_episode_steps", max_episode_steps),
+            with_state=with_state,
         )
         self.stepper = _make_stepper(
             EnvShard(

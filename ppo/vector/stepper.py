@@ -32,6 +32,7 @@ class EnvInfo(NamedTuple):
     time_limit: int | None
     wrappers_learn: bool = False  # whether `wrapper_state` has anything to give
     raw_atari_frames: bool = False  # single screens, neither shrunk nor stacked
+    agents: State | None = None  # of a PettingZoo environment: its `Roster`, as plain data
 
 
 def info_of(

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ppo.errors import InputError, missing_package, suggest
 from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, absolute_name, accepts, split_name
+from ppo.vector.adapter import Adapter, has_many_agents
 from ppo.vector.build.arguments import own_data
 from ppo.vector.build.atari import is_atari, make_atari, with_ranges
 from ppo.vector.build.old_gym import OldGymEnv, is_modern
@@ -26,6 +27,7 @@ class EnvFactory:
     wrappers: Sequence[UserCode] = ()
     max_episode_steps: int | None = None
     shared: frozenset[str] = frozenset()  # the arguments that no copy gets its own of
+    with_state: bool = False  # whether many agents' observations get the environment's `state()`
 
     def for_copy(self, i: int) -> "EnvFactory":
         return replace(self, source=self.source[i]) if is_list(self.source) else self
@@ -61,6 +63,11 @@ class EnvFactory:
             if extra is None:
                 raise
             raise missing_package(getattr(source, "id", "the environment"), extra[0]) from None
+        if has_many_agents(env):
+            from ppo.vector.agents.game import Game, wrapped
+
+            env = wrapped(env, map(find_wrapper, self.wrappers))
+            return Game(env, self.max_episode_steps, self.with_state)
         for wrapper in self.wrappers:
             env = find_wrapper(wrapper)(env)
         return env
@@ -78,7 +85,9 @@ class EnvFactory:
         return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
 
     def _call(self, creator: Callable[..., object]) -> gym.Env:
-        env = _modernize(creator(**self.arguments()))
+        if has_many_agents(env := creator(**self.arguments())):
+            return cast(gym.Env, env)  # which it becomes once it has its wrappers
+        env = _modernize(env)
         if self.max_episode_steps:
             env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
         return env
@@ -114,7 +123,7 @@ def is_list(source: EnvSource) -> bool:
 
 def layers(env: gym.Env) -> list[gym.Env]:
     """An environment's wrappers from the outside in, and then the environment itself."""
-    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | OldGymEnv) else [env]
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | Adapter) else [env]
 
 
 def attribute_names(env: gym.Env) -> set[str]:

@@ -9,6 +9,7 @@ from ppo.errors import InputError
 from ppo.interfaces import Action, Info, Observation, UserCode
 from ppo.spaces.tree import plain_space
 from ppo.utils.importing import accepts
+from ppo.vector.adapter import Adapter
 
 Step = tuple[Observation, Any, Any, Any, Info]  # the reward and the flags are unchecked
 
@@ -55,18 +56,16 @@ def _has_form(value: object, space: gym.Space) -> bool:
     return not isinstance(value, Mapping)
 
 
-class OldGymEnv(gym.Env):
+class OldGymEnv(Adapter):
     """Gives any object with `reset` and `step` Gymnasium's interface."""
 
     def __init__(self, env: UserCode) -> None:
-        self.env = env
+        super().__init__(env)
         for name in ("observation_space", "action_space"):
             space = getattr(env, name)
             if not isinstance(space, gym.Space):
                 space = plain_space(space, name, [] if name == "observation_space" else None)
             setattr(self, name, space)
-        self.metadata = {"render_modes": [], **getattr(env, "metadata", {})}
-        self.render_mode = getattr(env, "render_mode", None)
 
     def reset(
         self, *, seed: int | None = None, options: Info | None = None
@@ -87,18 +86,3 @@ class OldGymEnv(gym.Env):
         if accepts(self.env.render, "mode"):
             return self.env.render(mode="rgb_array")
         return self.env.render()
-
-    def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
-
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self.env, name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self.env, name)
-
-    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
-        if force or hasattr(self.env, name):
-            setattr(self.env, name, value)
-        return hasattr(self.env, name)

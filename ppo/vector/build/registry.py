@@ -13,6 +13,8 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from ppo.errors import InputError, missing_package, suggest
 from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, import_object, import_place, split_name
+from ppo.utils.names import game_name
+from ppo.vector.build.game_ids import find_game, require_package
 
 # Packages that register their ids when imported: (prefixes of the ids, what to install).
 SUITES = {
@@ -45,7 +47,9 @@ def _find_named_env(name: str) -> object:
     if not place and name.endswith(".py"):
         raise InputError(f"name the class in the file too, as in {name}:MyEnv.")
     if not place:
-        return _find_spec(name)
+        return _registered(name) or find_game(name) or _find_spec(name)
+    if game_name(name):
+        require_package(name)
     module = import_place(place)
     if hasattr(module, attribute):
         return getattr(module, attribute)
@@ -57,8 +61,6 @@ def _find_named_env(name: str) -> object:
 
 
 def _find_spec(name: str) -> EnvSpec:
-    if spec := _registered(name):
-        return spec
     # The suite that the name points to goes first, since importing the others takes time.
     for module in sorted(SUITES, key=lambda module: not name.startswith(SUITES[module][0])):
         prefixes, requirement = SUITES[module]

@@ -1,0 +1,1 @@
+"""Learning a game of two sides against past versions of the policy."""
