@@ -1,6 +1,6 @@
 """Which way of learning a run's settings ask for. Each loads only when it is asked for."""
 
-from ppo.config.settings import DEFAULTS, Config, flag
+from ppo.config.settings import DEFAULTS, POOL_SETTINGS, Config, flag
 from ppo.errors import InputError
 from ppo.runs.method import Method
 
@@ -21,7 +21,7 @@ def _way_of_learning(config: Config) -> Method:
         from ppo.selfplay.method import SelfPlay
 
         return SelfPlay()
-    for name in ("pool_size", "pool_every", "eval_games"):
+    for name in POOL_SETTINGS:
         if getattr(config, name) != getattr(DEFAULTS, name):
             raise InputError(f"{flag(name)} needs --self-play.")
     if config.method:

@@ -36,7 +36,8 @@ class Turns(AECEnv):
         self.clock += 1
         self.agent_selection = self.agents[(self.agents.index(agent) + 1) % len(self.agents)]
         self._cumulative_rewards[agent] = 0
-        self.rewards = dict.fromkeys(self.agents, 0) | self.move(agent, action)
+        paid = self.move(agent, action)
+        self.rewards = dict.fromkeys(self.agents, 0) | paid
         self._accumulate_rewards()
 
     def begin(self):
@@ -70,6 +71,30 @@ class Ledger(Turns):
         else:
             self.agent_selection = self.ORDER[self.clock]
         return {"first": self.clock, "second": 10 * self.clock}
+
+
+class Relay(Ledger):
+    """`first` makes two moves and is cut. Then `second` joins for two. Move k pays its mover k."""
+
+    def begin(self):
+        self.agents = ["first"]
+        for table in self.tables():
+            del table["second"]
+
+    def tables(self):
+        flags = self.terminations, self.truncations
+        return self.rewards, self._cumulative_rewards, self.infos, *flags
+
+    def move(self, agent, action):
+        if self.clock == 2:
+            self.agents.append("second")
+            for table, blank in zip(self.tables(), (0, 0, {}, False, False), strict=True):
+                table["second"] = blank
+            self.truncations["first"], self.agent_selection = True, "second"
+            self._deads_step_first()
+        if self.clock == 4:
+            self.end()
+        return {agent: self.clock}
 
 
 class Nim(Turns):

@@ -10,11 +10,12 @@ from pathlib import Path
 import tomli_w
 
 from ppo.config.literals import recorded
-from ppo.config.settings import SETTINGS, WORLD_SETTINGS, Config, parse_settings
+from ppo.config.settings import POOL_SETTINGS, SETTINGS, WORLD_SETTINGS, Config, parse_settings
 from ppo.errors import InputError
 from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
 from ppo.utils.files import expand_path, write_atomically
 from ppo.utils.importing import PLACEHOLDER, name_of
+from ppo.utils.names import game_name
 
 PRESETS = Path(__file__).parent / "presets"
 MAX_BYTES = 2**20
@@ -41,7 +42,7 @@ def preset_for(env: EnvSource) -> Settings:
     if not isinstance(env, str):
         return {}
     files = {file.stem: file for file in PRESETS.glob("*.toml")}
-    file = files.get(env) or files.get(env.partition("/")[0])
+    file = files.get(game_name(env) or env) or files.get(env.partition("/")[0])
     return _read_preset(file) if file else {}
 
 
@@ -80,7 +81,8 @@ def is_recorded(callback: UserCode) -> bool:
 def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
     """Write the settings that bear on a run. TOML has no null, so an unset one is "none"."""
     has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
-    names = [n for n in SETTINGS if n in settings and (has_model or n not in WORLD_SETTINGS)]
+    idle = WORLD_SETTINGS * (not has_model) + POOL_SETTINGS * (not settings.get("self_play"))
+    names = [name for name in SETTINGS if name in settings and name not in idle]
     flat = {name: "none" if settings[name] is None else settings[name] for name in names}
     text = tomli_w.dumps(flat)
     comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)

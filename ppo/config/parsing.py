@@ -16,6 +16,7 @@ from ppo.config.literals import read_literal
 from ppo.errors import notice, suggest
 from ppo.interfaces import UserCode
 from ppo.utils.importing import PLACEHOLDER
+from ppo.utils.names import named_if_game
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -146,7 +147,9 @@ def mapping(value: object) -> dict[str, object]:
 
 def environment(value: object) -> UserCode:
     """One environment, or a list of them with one for each copy."""
-    return names_or_objects(value) if isinstance(value, list | tuple) else name_or_object(value)
+    if isinstance(value, list | tuple):
+        return names_or_objects(value)
+    return name_or_object(named_if_game(value))
 
 
 def name_or_object(value: object) -> UserCode:

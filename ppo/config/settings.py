@@ -194,6 +194,7 @@ class Config:
 SETTINGS = {item.name: item.metadata for item in fields(Config)}
 DEFAULTS = Config()
 WORLD_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] in (MODEL, PLANNER)]
+POOL_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] == SELF_PLAY]
 # The keywords of `ActorCritic` that a checkpoint needs to make it again.
 ARCHITECTURE = (
     *("hidden", "activation", "layer_norm", "separate_critic", "critic_hidden", "critic_only"),

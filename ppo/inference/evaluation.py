@@ -80,7 +80,8 @@ def evaluate(
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
-    opponent = opponent if opponent == "random" else loaded(opponent, trust)
+    is_random = isinstance(opponent, str) and opponent.lower() == "random"
+    opponent = "random" if is_random else loaded(opponent, trust)
     screen = Screen(render, video) if render or video else None
     with contextlib.ExitStack() as stack:
         if isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env):

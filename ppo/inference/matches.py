@@ -13,10 +13,11 @@ from ppo.errors import InputError, notice
 from ppo.inference.players import Player, PredictPlayer, Turn, as_batch, player_for, predict
 from ppo.inference.playing import Rules, Watch, play
 from ppo.inference.screen import WindowClosedError
-from ppo.interfaces import Actor, Numbers, UserCode
+from ppo.interfaces import Action, Actor, Numbers, Observation, UserCode
 from ppo.networks.acting import takes_released_masks_only
 from ppo.networks.fit import spaces_of
 from ppo.networks.provenance import provenance_of
+from ppo.spaces.serial import outline
 from ppo.utils.nested import pick, rows
 from ppo.vector.agents.game import RETURNS
 from ppo.vector.agents.roster import AGENT
@@ -29,6 +30,19 @@ class Sampling(NamedTuple):
     """An opponent that samples its moves, whatever the other side does."""
 
     policy: UserCode
+
+
+class AnyAgent(NamedTuple):
+    """A network for one agent's own spaces. It plays whichever is due, and takes no name."""
+
+    policy: UserCode
+
+    def predict(self, obs: Observation, deterministic: bool, mask: object = None) -> Action:
+        return predict(self.policy, obs, deterministic, mask)
+
+    def reset(self) -> None:
+        if hasattr(self.policy, "reset"):
+            self.policy.reset()
 
 
 class Result(NamedTuple):
@@ -112,9 +126,19 @@ def game_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Pla
         return RandomPlayer(None, envs, deterministic=False)
     if _differs_in_state(policy, envs):
         return AgentPlayer(SimpleNamespace(predict=policy.predict), envs, deterministic)
+    if _has_own_spaces(policy, envs):
+        return AgentPlayer(AnyAgent(policy), envs, deterministic)
     if spaces_of(policy) or hasattr(policy, "act"):
         return player_for(policy, envs, deterministic)
     return AgentPlayer(policy, envs, deterministic)
+
+
+def _has_own_spaces(policy: UserCode, envs: parallelEnv) -> bool:
+    """Whether it is a network that was made for one agent of this game."""
+    if not (made_for := spaces_of(policy)):
+        return False
+    seen = [agent.observations.space for agent in cast(GameStepper, envs.stepper).roster.agents]
+    return outline(made_for[0], bounds=False) in [outline(one, bounds=False) for one in seen]
 
 
 def _differs_in_state(policy: UserCode, envs: parallelEnv) -> bool:

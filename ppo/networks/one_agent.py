@@ -1,5 +1,7 @@
 """A shared policy as the policy of one of its agents, to deploy or export."""
 
+from typing import NoReturn
+
 from torch import Tensor, nn
 
 from ppo.errors import InputError
@@ -21,6 +23,12 @@ class OneAgent(nn.Module):
         self.shared, self._actions = shared, ActionLayout(shared.action_space)
         self.seat = Seat(shared.provenance, name, ObservationLayout(shared.observation_space))
         self.provenance = self.seat.provenance(shared.provenance)
+
+    def checkpoint_content(self) -> NoReturn:
+        raise InputError(
+            "one agent's part of a policy can't be saved alone. Save the whole policy and load it "
+            "with `agent`, or export this one."
+        )
 
     def act(
         self,

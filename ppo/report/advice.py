@@ -44,6 +44,11 @@ def _known(run: Facts, name: str) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
+def _progress(run: Facts) -> np.ndarray:
+    """The returns that rise as a policy learns. Those of self-play stay level."""
+    return _known(run, "eval_return" if run.config.self_play else "episode_return")
+
+
 def _no_episode(run: Facts) -> str | None:
     if len(_known(run, "episode_return")):
         return None
@@ -105,7 +110,7 @@ def _large_kl(run: Facts) -> str | None:
 def _collapsed_entropy(run: Facts) -> str | None:
     """A policy that has solved its task is rightly sure, so the return must not have risen."""
     entropy, layout, config = _known(run, "entropy"), run.env_info.actions, run.config
-    if not entropy.any() or _has_improved(_known(run, "episode_return")):
+    if not entropy.any() or _has_improved(_progress(run)):
         return None
     # Only the stock Gaussian's entropy tells how wide it is.
     if layout.num_gaussian and (config.policy is not None or config.distribution != "normal"):
@@ -141,7 +146,7 @@ def _has_improved(returns: np.ndarray) -> bool:
 
 
 def _useless_values(run: Facts) -> str | None:
-    explained, returns = _known(run, "explained_variance"), _known(run, "episode_return")
+    explained, returns = _known(run, "explained_variance"), _progress(run)
     if len(explained) < LEAST_UPDATES or np.quantile(explained, 0.8) >= LEAST_EXPLAINED:
         return None
     # Once a task is solved, all that is left to explain is noise.
@@ -152,15 +157,16 @@ def _useless_values(run: Facts) -> str | None:
         return None
     return (
         "The value function explains nothing: its explained variance stayed near "
-        f"{np.median(explained):.2f}. {_cure_for_values(run.config)}"
+        f"{np.median(explained):.2f}. {_cure_for_values(run.config, bool(run.env_info.agents))}"
     )
 
 
-def _cure_for_values(config: Config) -> str:
+def _cure_for_values(config: Config, has_many_agents: bool) -> str:
     if not config.value_coef:
         return "Try --value-coef 0.5."
     if config.policy is not None:
         return "Check the value that your policy's act() returns."
     is_apart = config.separate_critic or config.critic_hidden or config.critic_only
-    memory = ", or --recurrent if the observation hides part of the state" * (not config.recurrent)
+    memory = ", or --recurrent if the observation hides part of the state"
+    memory *= not (config.recurrent or has_many_agents)
     return f"Try {'a wider --critic-hidden' if is_apart else '--separate-critic'}{memory}."

@@ -25,14 +25,13 @@ from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.trust import named_code
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER
-from ppo.utils.names import game_name
 from ppo.vector.parallel import parallelEnv
 
 # Settings that mean nothing without one of some others.
 NEEDS = {
     "policy_kwargs": ["policy"],
     "learner_kwargs": ["learner"],
-    "patience": ["eval_every"],
+    "patience": ["eval_every", "self_play"],
     "eval_every": ["eval_episodes"],
     "eval_env": ["eval_episodes"],
     "eval_env_kwargs": ["eval_episodes"],
@@ -70,13 +69,7 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     _refuse_unused(given, method)
     if env is None and method != "offline":
         raise InputError("name an environment, as in --env CartPole-v1 or --env file.py:MyEnv.")
-    preset = (
-        method_defaults(method)
-        if method
-        else preset_for(game_name(env) or env)
-        if use_preset
-        else {}
-    )
+    preset = method_defaults(method) if method else preset_for(env) if use_preset else {}
     if given.get("policy"):  # a preset's network is the stock one
         preset = {name: v for name, v in preset.items() if SETTINGS[name]["group"] != NETWORK}
     settings: Settings = (

@@ -1,5 +1,7 @@
 """The lines that open and close a run."""
 
+import math
+
 from ppo.report.progress import duration, score
 from ppo.runs.commands import command, resume_command
 from ppo.runs.run import Run
@@ -38,6 +40,8 @@ def summary(run: Run) -> str:
         episodes = f"{count} fresh episode{'s' * (count > 1)}"
         episodes = "fresh games against random play" if run.config.self_play else episodes
         lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
+    if rates := _latest_rates(run):
+        lines.append(rates)
     lines += [f"Advice:  {advice}" for advice in run.advice]
     lines.append(f"Saved in {run.dir}")
     if run.status in ("paused", "stopped"):
@@ -52,6 +56,16 @@ def summary(run: Run) -> str:
         trust = ["--trust"] if named_code(settings) else []
         lines.append(f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}")
     return "\n".join(lines)
+
+
+def _latest_rates(run: Run) -> str | None:
+    row = run.metrics[-1] if run.config.self_play and len(run.metrics) else {}
+    if math.isnan(row.get("win_rate_pool", math.nan)):
+        return None
+    return (
+        "Against random play it won {win_rate_random:.0%} and lost {loss_rate_random:.0%}; "
+        "against the pool, {win_rate_pool:.0%} and {loss_rate_pool:.0%}."
+    ).format_map(row)
 
 
 def _may_draw(run: Run) -> bool:

@@ -28,7 +28,7 @@ class SelfPlay(Method):
         if spec.config.stop_at_return is not None:
             raise InputError(
                 "--stop-at-return follows the mean return of both sides, which says nothing in "
-                "self-play. Use --eval-every with --patience."
+                "self-play. Use --patience."
             )
         with super().open_envs(spec, ranks) as envs:
             if not isinstance(stepper := envs.stepper, GameStepper):

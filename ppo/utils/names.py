@@ -1,6 +1,7 @@
 """Whether two ways of giving some code mean the same."""
 
 import re
+import sys
 
 from ppo.utils.importing import PLACEHOLDER, name_of, split_name
 
@@ -15,6 +16,16 @@ def game_name(code: object) -> str | None:
     """`simple_spread_v4` for `mpe2.simple_spread_v4:parallel_env`, whose end they all share."""
     found = GAME.fullmatch(code) if isinstance(code, str) else None
     return found and "_".join(found.groups())
+
+
+def named_if_game(code: object) -> object:
+    """PettingZoo's functions are closures, which know their name only through their module."""
+    if str(getattr(code, "__module__", "")).partition(".")[0] in ("pettingzoo", "mpe2"):
+        for place in filter(GAME.fullmatch, list(sys.modules)):
+            for name in ("env", "raw_env", "parallel_env"):
+                if vars(sys.modules[place]).get(name) is code:
+                    return f"{place}:{name}"
+    return code
 
 
 def short_name(code: object) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import games
 import numpy as np
@@ -213,6 +214,40 @@ def test_random_play_takes_each_legal_move_as_often():
     assert result.losses / 400 == pytest.approx(0.5, abs=0.08)
 
 
+def test_one_agents_policy_plays_a_match_but_is_not_saved_alone():
+    alone = ppo.load(FIXTURE, agent="second")
+    result = ppo.evaluate(games.PerfectNim(), games.Nim, 20, seed=0, opponent=alone)
+    assert (result.wins, result.losses) == (10, 10)
+    with pytest.raises(ppo.InputError, match="Save the whole policy"):
+        ppo.save(alone, "alone.safetensors")
+
+
+def test_patience_follows_the_games_against_random_play(capsys):
+    settings = SMALL | POOL | {"quiet": False, "lr": 0, "patience": 2}
+    run = ppo.train(games.Nim, steps=6400, raw_observations=True, **settings)
+    assert (run.status, run.steps) == ("stopped", 3 * 128)
+    assert f"it won {run.metrics[-1]['win_rate_random']:.0%}" in capsys.readouterr().out
+
+
+def test_pettingzoos_function_stands_for_its_name():
+    from mpe2 import simple_spread_v4
+
+    run = ppo.train(simple_spread_v4.parallel_env, steps=64, **SMALL | {"rollout_length": 24})
+    assert run.dir.parent.name == "simple_spread_v4" and run.config.gamma == 0.9  # its preset
+    assert ppo.evaluate(run.dir, episodes=1, trust=True).lengths == [75]
+    assert "pool" not in (run.dir / "config.toml").read_text()
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "chess", None)
+    with pytest.raises(ppo.InputError, match=r'pip install "pettingzoo\[classic\]"'):
+        ppo.parallelEnv("chess_v6", 1, workers=0)
+    monkeypatch.setitem(sys.modules, "pettingzoo", None)
+    for name in ("tictactoe_v3", "pettingzoo.classic.tictactoe_v3:env"):
+        with pytest.raises(ppo.InputError, match='pip install "?pettingzoo'):
+            ppo.parallelEnv(name, 1, workers=0)
+
+
 def test_teams_play_as_sides():
     class Always:
         def __init__(self, right):
@@ -247,6 +282,7 @@ def test_the_commands_play_a_match_and_film_it(capsys):
         (games.Nim, {"rollout_length": 2}, "too short for 2 agents"),
         (games.Ledger, {"critic_only": "state"}, "has none"),
         ("tictacto_v3", {}, "Did you mean tictactoe_v3"),
+        ("simple_spread", {}, "Did you mean simple_spread_v"),
     ],
 )
 def test_what_cannot_work_is_refused(env, settings, words):

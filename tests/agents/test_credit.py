@@ -79,6 +79,11 @@ def test_agents_leave_and_join_and_each_has_its_own_time_limit(length):
     assert {end for each in ends for end in each} == {(6, 6), (20, 2), (200, 2)}
 
 
+def test_agents_leave_and_join_a_turn_based_game():
+    expected = {(0, 0): 1 + 1, (0, 1): 2 + 2, (1, 2): 3 + 1003, (1, 3): 4}
+    assert by_move(collect(games.Relay, 17, rollouts=3), one_step_returns) == expected
+
+
 def test_a_parallel_game_and_its_turn_based_form_give_the_same_steps():
     def rollout(env):
         with ppo.parallelEnv(env, 2, seed=0, workers=0) as envs:

@@ -37,6 +37,12 @@ def test_rewards_that_differ_below_float32_are_named_as_such(size):
     assert "differ too little" in run.advice[0] and "never varied" not in str(run.advice)
 
 
+def test_self_play_is_judged_by_its_return_against_random_play():
+    sure = {"entropy": 1e-3, "settings": {"self_play": True}}
+    assert "collapsed" in advice(eval_return=NOISY, **sure)
+    assert not advice(eval_return=np.arange(12), **sure)
+
+
 def test_a_reward_is_called_constant_only_if_all_agrees():
     assert "it was -1 at every step" in advice((-1, -1), episode_return=-10)
     assert "it was 0.1 at" in advice((float(np.float32(0.1)),) * 2, episode_return=sum([0.1] * 10))

@@ -14,7 +14,7 @@ from ppo.errors import InputError, missing_package, suggest
 from ppo.interfaces import EnvSource, UserCode
 from ppo.utils.importing import PLACEHOLDER, import_object, import_place, split_name
 from ppo.utils.names import game_name
-from ppo.vector.build.game_ids import find_game, require_package
+from ppo.vector.build.game_ids import find_game, install_hint, require_package
 
 # Packages that register their ids when imported: (prefixes of the ids, what to install).
 SUITES = {
@@ -74,7 +74,7 @@ def _find_spec(name: str) -> EnvSpec:
     renamed = newest_first.get(name.rpartition("-v")[0].lower())
     raise InputError(
         f"there is no environment {name!r}.{suggest(name, [renamed] if renamed else gym.registry)}"
-        "\nName your own as path/file.py:Class or module:Id."
+        f"\nName your own as path/file.py:Class or module:Id.{install_hint(name)}"
     )
 
 
