@@ -1,10 +1,11 @@
 """PPO for Gymnasium environments as they are. Names load lazily, so workers never import torch."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo.interfaces import State
-from ppo.storage.loaders import LOADERS
+from ppo.storage.loaders import CONVERTERS, LOADERS, OWN_CODE
 
 if TYPE_CHECKING:
     from ppo.algorithm.advantages import compute_gae as compute_gae
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ppo.inference.evaluation import Evaluation as Evaluation
     from ppo.inference.evaluation import evaluate as evaluate
     from ppo.interop.onnx_export import export as export
+    from ppo.interop.sb3.convert import from_sb3 as from_sb3
     from ppo.networks.actor_critic import ActorCritic as ActorCritic
     from ppo.report.plotting import plot as plot
     from ppo.runs.callbacks import Callback as Callback
@@ -48,6 +50,7 @@ _HOMES = {
     "compute_gae": "algorithm.advantages",
     "evaluate": "inference.evaluation",
     "export": "interop.onnx_export",
+    "from_sb3": "interop.sb3.convert",
     "load": "storage.checkpoint",
     "parallelEnv": "vector.parallel",
     "plot": "report.plotting",
@@ -78,4 +81,12 @@ def _load_learned_model(content: State, trust: bool) -> object:
     return build_saved(content, trust)
 
 
+def _read_sb3_zip(path: Path) -> State:
+    from ppo.interop.sb3.convert import read_zip
+
+    return read_zip(path)
+
+
 LOADERS["ensemble"] = _load_learned_model
+CONVERTERS[".zip"] = _read_sb3_zip
+OWN_CODE.add("ppo.interop.sb3.encoder:Extractor")

@@ -33,8 +33,8 @@ def train(
     run by calling `run.stop()` or by returning False.
     Returns a `Run`, or with `seeds` a `RunSet`.
     """
-    given = read_settings(config) if config else {}
-    given |= parse_settings(settings if env is None else {"env": env, **settings})
+    given = parse_settings(settings if env is None else {"env": env, **settings})
+    given = (read_settings(config, given) if config else {}) | given
     given |= {} if callback is None else parse_settings({"callback": callback})
     request = Request(given, out, resume, not no_preset)
     pause = parse_value("pause_at", pause_at, optional(count(0)))

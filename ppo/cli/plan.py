@@ -21,7 +21,7 @@ def make_parser(prog: str) -> SettingsParser:
 
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
-    in_file = read_settings(given["config"]) if "config" in given else {}
+    in_file = read_settings(given["config"], given) if "config" in given else {}
     if "resume" not in given and not in_file.get("planner"):
         given.setdefault("planner", "cem")
     run_and_report(given)

@@ -49,7 +49,7 @@ class SettingsParser(Parser):
             add(flag(name), help=text, **shape)
         add = self.add_run_flag = groups[RUN].add_argument
         add("--out", metavar="DIR", help="its folder [a new one under checkpoints/]")
-        add("--config", metavar="FILE", help="settings in a TOML file")
+        add("--config", metavar="FILE", help="settings in a TOML file, or RL Zoo's YAML")
         add("--no-preset", action="store_true", help="ignore the environment's tuned settings")
         add("--resume", nargs="?", const=True, metavar="DIR", help="continue one [the newest]")
         add("--quiet", action="store_true", help=QUIET_HELP)

@@ -1,4 +1,4 @@
-"""Settings in TOML files: a user's, a preset, and the one that a run records."""
+"""Settings in files: a user's, a preset, and the one that a run records."""
 
 import contextlib
 import io
@@ -9,8 +9,10 @@ from pathlib import Path
 
 import tomli_w
 
+from ppo.config.linear import Linear, revived
 from ppo.config.literals import recorded
 from ppo.config.settings import POOL_SETTINGS, SETTINGS, WORLD_SETTINGS, Config, parse_settings
+from ppo.config.zoo import read_yaml
 from ppo.errors import InputError
 from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
 from ppo.utils.files import expand_path, write_atomically
@@ -18,19 +20,24 @@ from ppo.utils.importing import PLACEHOLDER, name_of
 from ppo.utils.names import game_name
 
 PRESETS = Path(__file__).parent / "presets"
+SCHEDULES = "lr", "clip", "entropy_coef"
 MAX_BYTES = 2**20
 ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"  # as editors, PowerShell and Excel write
 PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
 
 
-def read_settings(path: PathLike) -> Settings:
+def read_settings(path: PathLike, given: Settings | None = None) -> Settings:
+    """`given` has the settings that will go over these. Its `env` picks an entry of RL Zoo's."""
     path = expand_path(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError("a settings file can't be larger than 1 MB.")
-        return parse_settings(_ungroup(_parse_toml(decode(data))))
+        if path.suffix.lower() in (".yml", ".yaml"):
+            return parse_settings(read_yaml(decode(data), given or {}))
+        settings = parse_settings(_ungroup(_parse_toml(decode(data))))
+        return settings | {name: revived(settings[name]) for name in settings.keys() & SCHEDULES}
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
     except InputError as error:
@@ -61,8 +68,9 @@ def record(config: Config) -> Settings:
     settings = dict(vars(config))
     for name in ("env", "eval_env", "policy", "learner", "encoder", "reward"):
         settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
-    for name in ("lr", "clip", "entropy_coef"):
-        settings[name] = f"{PLACEHOLDER}function>" if callable(settings[name]) else settings[name]
+    for name in SCHEDULES:
+        if callable(value := settings[name]):
+            settings[name] = str(value) if isinstance(value, Linear) else f"{PLACEHOLDER}function>"
     settings["wrapper"] = [name_of(wrapper) for wrapper in config.wrapper]
     settings["callback"] = [name_of(one) for one in config.callback if is_recorded(one)]
     for name, value in settings.items():

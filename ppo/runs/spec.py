@@ -20,8 +20,8 @@ from ppo.config.settings import (
 )
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import Settings, State
-from ppo.storage.archive import read_archive
-from ppo.storage.locations import CHECKPOINT, find_checkpoint
+from ppo.storage.archive import read_checkpoint
+from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import named_code
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER
@@ -58,7 +58,7 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     initial = None
     if given.get("init_from"):
         path = find_checkpoint(given["init_from"])
-        initial = read_archive(path, CHECKPOINT)
+        initial = read_checkpoint(path)
         given = _inherit(given, initial) | {"init_from": str(path.resolve())}
     for name in ("pretrain", "offline"):
         if given.get(name):

@@ -13,6 +13,8 @@ import safetensors.numpy
 
 from ppo.errors import InputError
 from ppo.interfaces import State
+from ppo.storage.loaders import CONVERTERS
+from ppo.storage.locations import CHECKPOINT
 from ppo.utils.files import write_atomically
 from ppo.utils.plain import pack, unpack
 
@@ -28,6 +30,13 @@ def write_archive(path: Path, kind: str, content: State, version: int = 1) -> No
     data = _serialized(header, arrays) or _spilled(header, arrays)
     # Not `save_file`, which is not atomic and makes the file private to its owner.
     write_atomically(path, data)
+
+
+def read_checkpoint(path: Path) -> State:
+    """A checkpoint, or the policy in another tool's file as if it were one."""
+    convert = CONVERTERS.get(path.suffix.lower())
+    # `save` writes a checkpoint under any name.
+    return convert(path) if convert and not _is_archive(path) else read_archive(path, CHECKPOINT)
 
 
 def read_archive(path: Path, kind: str) -> State:
@@ -50,6 +59,15 @@ def read_archive(path: Path, kind: str) -> State:
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is corrupt: {error}.") from None
+
+
+def _is_archive(path: Path) -> bool:
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(path, "np"),
+    ):
+        return True
+    return False
 
 
 def _serialized(header: State, arrays: dict[str, np.ndarray]) -> bytes | None:

@@ -19,7 +19,7 @@ from ppo.networks.threads import seeded
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
-from ppo.storage.archive import read_archive, write_archive
+from ppo.storage.archive import read_checkpoint, write_archive
 from ppo.storage.loaders import LOADERS
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.trust import require_trust
@@ -68,12 +68,14 @@ def load(
 ) -> Any:
     """The policy in a file, or a run folder's last (or `best`) one, on the CPU.
 
+    A `.zip` is a model of Stable-Baselines3: see `from_sb3`.
+
     No code is run. One with a class or an encoder of your own needs `policy` or `encoder` again, or
     `trust=True` to import what the file names. `policy_kwargs` go over those that it had.
     Of a policy for many agents, `agent` gives that one's alone, in its own spaces.
     """
     path = find_checkpoint(path, best)
-    content = read_archive(path, CHECKPOINT)
+    content = read_checkpoint(path)
     given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs, "agent": agent}
     try:
         for key in LOADERS.keys() & content.keys():

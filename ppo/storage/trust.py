@@ -2,6 +2,7 @@
 
 from ppo.errors import InputError
 from ppo.interfaces import Settings
+from ppo.storage.loaders import OWN_CODE
 from ppo.utils.importing import PLACEHOLDER
 
 
@@ -18,13 +19,13 @@ def named_code(settings: Settings, for_training: bool = False) -> dict[str, str]
         names["eval_env"] = named_code({"env": settings.get("eval_env")}).get("env")
         names["learner"] = settings.get("learner")
         names["callback"] = ", ".join(map(str, settings.get("callback") or ()))
-    return {key: str(name) for key, name in names.items() if name}
+    return {key: str(name) for key, name in names.items() if name and str(name) not in OWN_CODE}
 
 
 def require_trust(key: str, name: str, trust: bool) -> None:
     if name.startswith(PLACEHOLDER):
         raise InputError(f"the checkpoint's {key} was {name}, an object: pass it again as `{key}`.")
-    if not trust:
+    if not trust and name not in OWN_CODE:
         again = f"--{key}" if key in ("env", "policy") else f"{key}= in Python"
         raise InputError(
             f"the checkpoint's {key} is code, {name!r}, and importing it would run it.\n"

@@ -57,10 +57,11 @@ def tune(
     The first trial has the settings that `train` would use. The best is then compared with those
     on `check_seeds` fresh seeds, and the better of the two is written for `--config`.
     """
-    given = read_settings(config) if config else {}
-    if given.pop("track", None) and "track" not in settings:  # a file is mostly one run's
+    given = parse_settings(settings if env is None else {"env": env, **settings})
+    in_file = read_settings(config, given) if config else {}
+    if in_file.pop("track", None) and "track" not in given:  # a file is mostly one run's
         notice(f"note: trials are tracked only with --track, whatever {config} says.")
-    given |= parse_settings(settings if env is None else {"env": env, **settings})
+    given = in_file | given
     refuse_live_envs(given)
     wanted = None if trials is None else parse_value("trials", trials, count(1, 10**6))
     checks = parse_value("check_seeds", check_seeds, count(1, 1000))

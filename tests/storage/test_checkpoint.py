@@ -76,6 +76,12 @@ def test_a_version_2_network_opens():
     assert policy.predict({"seen": [0.3, -0.7]}) == pytest.approx([1.256719, 0.951899], abs=1e-5)
 
 
+def test_a_policy_that_was_converted_from_sb3_opens():
+    policy = ppo.load(FIXTURE.parent / "from-sb3-v2.safetensors")
+    image = np.arange(72, dtype=np.uint8).reshape(8, 9, 1)
+    assert policy.predict(image) == pytest.approx([-0.023786, 0], abs=1e-5)
+
+
 def test_any_plain_data_comes_back_and_the_metadata_is_strict_json():
     table = np.arange(6.0).reshape(2, 3).T  # not contiguous
     data = {

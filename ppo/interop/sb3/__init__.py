@@ -1,0 +1,1 @@
+"""Stable-Baselines3's saved models, read without that library and without running their code."""
