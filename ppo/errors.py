@@ -2,11 +2,13 @@
 
 import contextlib
 import difflib
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 
 OURS = "ppo", "contextlib", "importlib"  # the packages through which a user's code is called
+NEAR = 0.8  # the share of their letters that a slip leaves two names in common
 
 
 class InputError(ValueError):
@@ -23,9 +25,26 @@ class DivergedError(RunError):
 
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that names the option nearest to `word`, or nothing when none is near."""
-    by_lowercase = {option.lower(): option for option in options}
-    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
-    return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
+    near = [option for option in options if _is_near(*map(_telling, (word, option)))]
+    nearest = max(near, key=lambda option: _likeness(word.lower(), option.lower()), default=None)
+    return f" Did you mean {nearest}?" if nearest else ""
+
+
+def _telling(name: str) -> str:
+    """Without what unrelated names share: dashes, a folder or namespace, a version, a suffix."""
+    return re.sub(r"^-+|^.*[/\\]|-v\d+$|\.(py|safetensors)$", "", name.lower())
+
+
+def _is_near(word: str, option: str) -> bool:
+    """A slip of the fingers, or a name's beginning or last words."""
+    is_part = len(word) > 3 and (
+        option.startswith(word) or option.endswith((f"-{word}", f"_{word}"))
+    )
+    return is_part or sorted(word) == sorted(option) or _likeness(word, option) >= NEAR
+
+
+def _likeness(first: str, second: str) -> float:
+    return difflib.SequenceMatcher(None, first, second).ratio()
 
 
 def describe(error: BaseException) -> str:

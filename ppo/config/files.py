@@ -34,9 +34,9 @@ def read_settings(path: PathLike, given: Settings | None = None) -> Settings:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError("a settings file can't be larger than 1 MB.")
-        if path.suffix.lower() in (".yml", ".yaml"):
-            return parse_settings(read_yaml(decode(data), given or {}))
-        settings = parse_settings(_ungroup(_parse_toml(decode(data))))
+        text, is_yaml = decode(data), path.suffix.lower() in (".yml", ".yaml")
+        table = _parse_yaml(text, given or {}) if is_yaml else _parse_toml(text)
+        settings = parse_settings(_ungroup(table))
         return settings | {name: revived(settings[name]) for name in settings.keys() & SCHEDULES}
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None
@@ -86,13 +86,16 @@ def is_recorded(callback: UserCode) -> bool:
     return isinstance(callback, str) or hasattr(callback, "on_rollout")
 
 
-def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
-    """Write the settings that bear on a run. TOML has no null, so an unset one is "none"."""
+def bearing_on_run(settings: Settings) -> Settings:
+    """Without those of a model or a pool that it lacks. TOML has no null, so unset is "none"."""
     has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
     idle = WORLD_SETTINGS * (not has_model) + POOL_SETTINGS * (not settings.get("self_play"))
     names = [name for name in SETTINGS if name in settings and name not in idle]
-    flat = {name: "none" if settings[name] is None else settings[name] for name in names}
-    text = tomli_w.dumps(flat)
+    return {name: "none" if settings[name] is None else settings[name] for name in names}
+
+
+def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
+    text = tomli_w.dumps(bearing_on_run(settings))
     comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)
     write_atomically(path, (comments + text).encode())
 
@@ -105,11 +108,22 @@ def decode(data: bytes) -> str:
     return io.TextIOWrapper(io.BytesIO(data), found or "utf-8", errors="replace").read()
 
 
+def _unpasted(text: str) -> str:
+    """Without what a page or a chat adds: code fences, hard spaces and curly quotes."""
+    return re.sub(r"(?m)^```\w*$", "", text).translate(PASTED)
+
+
+def _parse_yaml(text: str, given: Settings) -> Settings:
+    if (cleaned := _unpasted(text)) != text:
+        with contextlib.suppress(InputError):
+            return read_yaml(text, given)
+    return read_yaml(cleaned, given)
+
+
 def _parse_toml(text: str) -> Settings:
     with contextlib.suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(text)
-    # Text pasted from a page or a chat: code fences, hard spaces and curly quotes.
-    text = re.sub(r"(?m)^```\w*$", "", text).translate(PASTED)
+    text = _unpasted(text)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

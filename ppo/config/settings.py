@@ -1,6 +1,6 @@
 """Every setting once: its default, its limits and its help text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ def setting(default: object, parse: Parser[object], group: str, text: str) -> An
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Mapping[str, Any]):
     """The settings of a run. Each is a flag, a key in a TOML file, and a keyword of `train`."""
 
     env: EnvSource = setting(
@@ -171,6 +171,15 @@ class Config:
     smoothing: float = setting(0.1, real(0, 1), PLANNER, "weight kept from the round before")
     warm_start: bool = setting(True, truth, PLANNER, "begin from the last step's plan")
 
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
     @property
     def subject(self) -> EnvSource:
         """What a run is named after."""
@@ -201,6 +210,8 @@ ARCHITECTURE = (
     *("raw_observations", "distribution", "recurrent", "encoder", "encoder_kwargs"),
 )
 
+# Flags of `train` that say what to do with a run, and that no settings file holds.
+CALL_OPTIONS = "seeds", "out", "config", "resume", "pause_at", "no_preset", "quiet", "json"
 # What other trainers call the same things, for error messages only.
 OTHER_NAMES = {
     "learning_rate": "lr",
@@ -244,6 +255,8 @@ def parse_settings(given: Mapping[str, object]) -> Settings:
     settings: Settings = {}
     for key, value in given.items():
         name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+        if name in CALL_OPTIONS:
+            raise InputError(f"there is no setting {key!r}, only a flag of `train`: {flag(name)}.")
         if name not in SETTINGS:
             raise InputError(
                 f"there is no setting {key!r}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}"
