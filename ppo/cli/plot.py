@@ -1,5 +1,5 @@
 """Draw a line for each run. A set of seeds, or any folder of runs, gives their interquartile mean
-with a 95% bootstrap band.
+with a 95% bootstrap band. A folder of sets gives a line for each.
 """
 
 from ppo.cli.parser import Parser
@@ -14,7 +14,7 @@ def make_parser(prog: str) -> Parser:
     add("runs", nargs="*", metavar="RUN", help="folders of runs or sets [the newest]")
     add("--metric", nargs="+", metavar="NAME", help="columns of metrics.csv [episode_return]")
     add("--x", metavar="NAME", help="steps or seconds [steps]")
-    add("--labels", nargs="+", metavar="TEXT", help="one for each RUN [their names]")
+    add("--labels", nargs="+", metavar="TEXT", help="one for each line [their names]")
     add("--title", metavar="TEXT", help="[the environment's name]")
     add("--smooth", metavar="N", help="average over this many updates [1]")
     add("--out", metavar="FILE", default="plot.png", help="a .png, .svg or .pdf [plot.png]")

@@ -1,6 +1,7 @@
 """Draw series on axes, in one style."""
 
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from ppo.report.fonts import add_fallback_fonts
 from ppo.report.series import Series
 from ppo.utils.files import replacing
 
@@ -25,15 +27,24 @@ AXIS_NAMES = {
     "eval_return": "Evaluation return",
     "kl": "KL divergence",
     "lr": "Learning rate",
+    "info_is_success": "Success rate",
+    "info_success": "Success rate",
 }
 EVALUATION_STYLE: Any = {"ls": ":", "lw": 1, "marker": "D", "ms": 4, "mfc": "white"}
 MOST_MARKERS = 30
+SMALL_IN_A_ROW, SMALL_TITLE_LETTERS = 4, 24
 # Text stays text in an SVG, and a PDF gets the TrueType fonts that publishers ask for.
 FILE_STYLE: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
 
 
 class Chart(Figure):
     """A figure that shows itself in a notebook."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        add_fallback_fonts(self)
+        with warnings.catch_warnings():  # one note has named all such letters
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            super().savefig(*args, **options)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -56,6 +67,42 @@ def new_chart(
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
+def new_dashboard(count: int) -> tuple[Chart, Axes, list[Axes]]:
+    """A large panel over `count` small ones.
+
+    Their places are fixed, in inches: fitting them to the labels takes as long again as drawing.
+    """
+    rows = -(-count // SMALL_IN_A_ROW)
+    columns = -(-count // rows) if rows else 1
+    width, height, pitch = 9.0, 3.7 + 1.75 * rows, 8.7 / columns
+    figure = Chart(figsize=(width, height))
+    figure.set_layout_engine("none")
+
+    def panel(left: float, top: float, wide: float, high: float) -> Axes:
+        return figure.add_axes(
+            (left / width, 1 - (top + high) / height, wide / width, high / height)
+        )
+
+    large = panel(0.8, 0.4, 8.0, 2.7)
+    places = [(0.8 + k % columns * pitch, 4.0 + k // columns * 1.75) for k in range(count)]
+    return figure, large, [panel(*place, pitch - 0.7, 1.1) for place in places]
+
+
+def draw_small(axes: Axes, series: list[Series], y: str) -> None:
+    """A panel of a dashboard, whose large one names the steps' axis for all."""
+    name = _axis_name(y)
+    title = name if len(name) <= SMALL_TITLE_LETTERS else f"{name[: SMALL_TITLE_LETTERS - 1]}\u2026"
+    draw_series(axes, series, "steps", y, "")
+    axes.set(xlabel="", ylabel="")
+    axes.set_title(title, parse_math=False, fontsize=9.5, y=1)
+    axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:.4g}")
+    axes.tick_params(labelsize=8)
+    if y == "explained_variance":  # one early value far below zero would flatten the rest
+        axes.set_ylim(max(axes.get_ylim()[0], -1.0) if axes.get_ylim()[1] > 0 else None, 1.05)
+
+
 def draw_series(axes: Axes, series: list[Series], x: str, y: str, title: str) -> list[Line2D]:
     """Returns the lines, for a legend."""
     lines = []
@@ -67,7 +114,7 @@ def draw_series(axes: Axes, series: list[Series], x: str, y: str, title: str) ->
             axes.fill_between(one.x, *one.band, color=color, alpha=0.18, lw=0)
     if not any(len(one.x) for one in series):
         axes.text(0.5, 0.5, "no values yet", ha="center", transform=axes.transAxes)
-    axes.set_title(title, parse_math=False, fontsize=11)
+    axes.set_title(title, parse_math=False, fontsize=11, y=1)  # a given place is quicker to draw
     axes.set_xlabel(_axis_name(x), parse_math=False)
     axes.set_ylabel(_axis_name(y), parse_math=False)
     axes.set_xlim(left=0)
@@ -106,4 +153,7 @@ def add_legend(
 
 
 def _axis_name(name: str) -> str:
-    return AXIS_NAMES.get(name, name.removeprefix("info_").replace("_", " ").capitalize())
+    words = name.removeprefix("info_").replace("_", " ")
+    return AXIS_NAMES.get(
+        name, words.capitalize() if words.isascii() and words.islower() else words
+    )

@@ -18,6 +18,7 @@ from ppo.report.series import (
     TRAINING,
     combine,
     folder_of,
+    line_folders,
     read_columns,
     read_evaluations,
     run_folders,
@@ -42,6 +43,7 @@ def plot(
     """A matplotlib figure with a line for each run, and a panel for each metric.
 
     A set of seeds, or any folder of runs, gives their interquartile mean with a 95% bootstrap band.
+    A folder of sets gives a line for each.
     Scores from `eval_every` are drawn beside the training return.
     `smooth` averages over so many updates. `out` names a PNG, SVG or PDF file to write.
     """
@@ -51,7 +53,7 @@ def plot(
     x = parse_value("x", x, choice("steps", "seconds"))
     smooth = parse_value("smooth", smooth, count(1))
     path = None if out is None else _checked_path(out)
-    folders = [folder_of(source) for source in sources]
+    folders = [line for top in map(folder_of, sources) for line in line_folders(top) or [top]]
     groups = [run_folders(folder) for folder in folders]
     names = _labels(folders, groups, labels)
     asked = [metric] if isinstance(metric, str) else metric
@@ -95,7 +97,8 @@ def _labels(
     if given is not None:
         given = [given] if isinstance(given, str) else list(given)
         if len(given) != len(folders):
-            raise InputError(f"got {len(given)} labels for {len(folders)} runs.")
+            listed = ", ".join(map(str, folders))
+            raise InputError(f"got {len(given)} labels for {len(folders)} runs: {listed:.300}.")
         return list(map(str, given))
     full = [folder.resolve() for folder in folders]
     shared = os.path.commonpath([folder.parent for folder in full])

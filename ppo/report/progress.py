@@ -7,12 +7,22 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-Draw = Callable[[int, str], None]  # the units done, and the text beside them
+from ppo.interfaces import Numbers
+from ppo.report.health import short_label, vital_columns
+
+Draw = Callable[[int, str, list[str]], None]  # the units done, the text beside them, more below
 
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed pipe must not end the run
-        print(text, flush=True)
+        print(_printable(text), flush=True)
+
+
+def _printable(text: str) -> str:
+    """Nor must a name of the user's that the output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    is_strict = getattr(sys.stdout, "errors", None) == "strict"
+    return text.encode(encoding, "backslashreplace").decode(encoding) if is_strict else text
 
 
 def in_notebook() -> bool:
@@ -20,11 +30,11 @@ def in_notebook() -> bool:
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
-def score(value: float) -> str:
-    """A return to about four digits, whatever its scale."""
+def score(value: float, digits: int = 4) -> str:
+    """A return to about so many digits, whatever its scale."""
     if math.isnan(value):
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
 def duration(seconds: float) -> str:
@@ -41,6 +51,11 @@ class Progress:
         self.first, self._done, self._total = done, done, total
         self._draw, self._interval = draw, interval
         self._began, self._drawn_at, self._undrawn = time.monotonic(), -math.inf, ""
+        self._metrics: Numbers = {}
+
+    def note(self, row: Numbers) -> None:
+        """Take in a row of metrics. One that isn't in every row keeps its latest value."""
+        self._metrics |= {name: value for name, value in row.items() if not math.isnan(value)}
 
     def show(self, done: int, recent_return: float, steps: int) -> None:
         """`steps` counts the environment steps since this display opened."""
@@ -58,14 +73,16 @@ class Progress:
     def flush(self) -> None:
         text, self._undrawn = self._undrawn, ""
         if text and self._draw:
+            names = vital_columns(self._metrics)
+            details = [f"{short_label(name)} {score(self._metrics[name], 3)}" for name in names]
             with contextlib.suppress(OSError):
-                self._draw(self._done, text)
+                self._draw(self._done, text, details)
 
 
 @contextlib.contextmanager
 def open_progress(done: int, total: int, unit: str, quiet: bool) -> Iterator[Progress]:
-    def print_line(done: int, text: str) -> None:
-        say(f"{done / total:4.0%}  {unit} {done:,}  {text}")
+    def print_line(done: int, text: str, details: list[str]) -> None:
+        say("  ".join([f"{done / total:4.0%}  {unit} {done:,}  {text}", *details]))
 
     with contextlib.ExitStack() as stack:
         if quiet:
@@ -82,26 +99,47 @@ def open_progress(done: int, total: int, unit: str, quiet: bool) -> Iterator[Pro
 
 @contextlib.contextmanager
 def _bar(done: int, total: int) -> Iterator[Draw]:
-    from rich import progress
+    from rich import console, live, progress, text
 
     columns = progress.BarColumn(28), progress.TaskProgressColumn(), "{task.description}"
-    bar = progress.Progress(*columns, auto_refresh=False)
+    bar = progress.Progress(*columns)
     task = bar.add_task("", total=total, completed=done)
-    bar.start()
+    screen = live.Live(bar, auto_refresh=False)
+
+    def draw(done: int, beside: str, details: list[str]) -> None:
+        bar.update(task, completed=done, description=beside)
+        # As Text, so that brackets in a user's name aren't taken for markup.
+        lines = [text.Text(_printable(line)) for line in _lines(details, screen.console.width)]
+        screen.update(console.Group(bar, *lines), refresh=True)
+
+    screen.start()
     try:
-        bar.console.show_cursor()  # a run that is killed couldn't bring it back
-        yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
+        screen.console.show_cursor()  # a run that is killed couldn't bring it back
+        yield draw
     finally:
         with contextlib.suppress(OSError):
-            bar.stop()
+            screen.stop()
+
+
+def _lines(details: list[str], width: int) -> list[str]:
+    """As many on a line as fit, so that no name is parted from its number."""
+    lines: list[str] = []
+    for detail in details:
+        if lines and len(joined := f"{lines[-1]}  {detail}") <= width:
+            lines[-1] = joined
+        else:
+            lines.append(detail)
+    return lines
 
 
 def _notebook_bar(total: int) -> Draw:
     handle = sys.modules["IPython"].display.display({"text/plain": ""}, raw=True, display_id=True)
 
-    def draw(done: int, text: str) -> None:
-        text = f"{done / total:.0%}  {text}"
-        bar = f'<progress value="{done}" max="{total}"></progress> {html.escape(text)}'
-        handle.update({"text/html": bar, "text/plain": text}, raw=True)
+    def draw(done: int, text: str, details: list[str]) -> None:
+        lines = list(filter(None, [f"{done / total:.0%}  {text}", "  ".join(details)]))
+        # In <code>, since a notebook would set text between dollars as mathematics.
+        shown = "<br>".join(html.escape(line).replace("  ", "&nbsp; ") for line in lines)
+        bar = f'<progress value="{done}" max="{total}"></progress> <code>{shown}</code>'
+        handle.update({"text/html": bar, "text/plain": "\n".join(lines)}, raw=True)
 
     return draw

@@ -30,14 +30,29 @@ def folder_of(source: Any) -> Path:
     return path.parent if path.is_file() else path
 
 
+def line_folders(folder: Path, depth: int = 3) -> list[Path]:
+    """What gets a line each: the sets in a folder that has some, and else the folder itself.
+
+    A folder with no run directly in it, such as checkpoints/, stands for the folders that have.
+    """
+    inside = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
+    if (folder / METRICS).is_file() or (_runs_in(folder) and not any(map(is_set, inside))):
+        return [folder]
+    return [line for path in inside if depth for line in line_folders(path, depth - 1)]
+
+
 def run_folders(folder: Path) -> list[Path]:
     """The runs that a folder stands for: itself, its seeds, or the runs directly in it."""
-    if (folder / METRICS).is_file():
-        return [folder]
-    inside = seed_folders(folder) if is_set(folder) else sorted(folder.iterdir())
-    if runs := [run for run in inside if (run / METRICS).is_file()]:
+    if runs := _runs_in(folder):
         return runs
     raise holds_no(folder, METRICS)
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    if (folder / METRICS).is_file():
+        return [folder]
+    inside = seed_folders(folder) if is_set(folder) else sorted(folder.glob("*"))
+    return [run for run in inside if os.path.isfile(run / METRICS)]
 
 
 def read_columns(folder: Path, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:

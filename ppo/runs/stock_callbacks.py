@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ppo.errors import notice
 from ppo.interfaces import State
+from ppo.report.curve import NotebookCurve
 from ppo.report.metrics import MetricsFile
-from ppo.report.progress import open_progress
+from ppo.report.progress import in_notebook, open_progress
 from ppo.report.tensorboard_log import TensorBoardLog
 from ppo.runs.callbacks import Callback
 from ppo.runs.folder import RunFolder
 from ppo.runs.run import Run
+from ppo.storage.locations import env_label
 
 if TYPE_CHECKING:
     from ppo.inference.evaluation import Evaluation
@@ -70,9 +72,16 @@ class ProgressDisplay(Callback):
         self._stack = contextlib.ExitStack()
         display = open_progress(run.steps, run.total_steps, "step", quiet=False)
         self._progress = self._stack.enter_context(display)
+        self._curve = None
+        if in_notebook():
+            self._curve = NotebookCurve(run.metrics, env_label(run.config.subject))
+            self._stack.callback(self._curve.draw)
 
     def on_update(self, run: Run) -> None:
+        self._progress.note(run.metrics[-1])
         self._progress.show(run.steps, shown_return(run), run.steps - self._progress.first)
+        if self._curve:
+            self._curve.draw_if_due()
 
     def on_end(self, run: Run) -> None:
         self._stack.close()

@@ -51,7 +51,7 @@ def test_the_command_writes_png_and_svg_in_which_labels_stay_text(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["ppo", "plot", *words, *["--out", "a.svg"] * bool(words)])
         assert main() == 0
     assert Image.open("plot.png").size == (1650, 1080)
-    assert {label, "Is success", "Match"} <= set(ElementTree.parse("a.svg").getroot().itertext())
+    assert {label, "Success rate", "Match"} <= set(ElementTree.parse("a.svg").getroot().itertext())
     assert run.plot()._repr_png_().startswith(b"\x89PNG")
 
 
