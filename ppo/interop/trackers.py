@@ -18,7 +18,7 @@ class About(NamedTuple):
 
     project: str
     name: str
-    group: str | None  # its set of seeds
+    group: str | None  # its set of seeds, or its study
     settings: Settings
 
 

@@ -16,7 +16,7 @@ from ppo.interfaces import Numbers
 from ppo.interop.trackers import TRACKERS, About, Tracker
 from ppo.runs.callbacks import Callback
 from ppo.runs.run import Run
-from ppo.storage.locations import POLICY, TRACKED, env_label, is_set
+from ppo.storage.locations import POLICY, STUDY, TRACKED, env_label, is_set
 from ppo.utils.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -45,7 +45,7 @@ class Tracking(Callback):
     def on_start(self, run: Run) -> None:
         self._run, self._first_steps, self._queued = run, run.steps, 0
         self._home = Path.cwd()  # the user's code may change it
-        self._is_in_set = is_set(run.dir.parent)
+        self._is_in_set = is_set(run.dir.parent) or (run.dir.parent / STUDY).is_file()
         with self._tolerating("This run is not tracked."):
             if run.steps:
                 self._recall()

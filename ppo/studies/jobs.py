@@ -83,12 +83,18 @@ def score_settings(
     base: Config,
     changes: Settings,
     seed: int,
+    label: Path,
     answer: Callable[[Report], object] = lambda _: False,
 ) -> float | None:
-    """The closing evaluation of a run that is not kept, or None if `answer` stopped it."""
+    """The closing evaluation of a run that is not kept, or None if `answer` stopped it.
+
+    A tracker names a run after its folder, so a tracked one trains in the study's, under `label`.
+    """
     keywords = vars(base) | share_of_workers(base, pool.cores) | changes
-    with tempfile.TemporaryDirectory(prefix="ppo-trial-") as folder:
-        keywords |= {"seed": seed, "out": folder, "tensorboard": False}
+    home, prefix = (label.parent, f"{label.name}-") if base.track else (None, "ppo-trial-")
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
+        out = home / Path(folder).name if home else folder
+        keywords |= {"seed": seed, "out": out, "tensorboard": False}
         return pool.run(TrainingJob(keywords, by_stages=True), answer).eval_return
 
 

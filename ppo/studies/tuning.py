@@ -94,8 +94,9 @@ def _search(study: "Study", pool: JobPool, total: int, quiet: bool) -> None:
     def run_trial(_: int) -> str:
         trial, values = study.ask()
         seed = derive_seed(study.base.seed, "trial", trial.number)
+        label, answer = study.folder.name / f"trial-{trial.number}", partial(study.is_behind, trial)
         try:
-            earned = score_settings(pool, study.base, values, seed, partial(study.is_behind, trial))
+            earned = score_settings(pool, study.base, values, seed, label, answer)
         except (InputError, RunError) as error:
             # The baseline's failure is the environment's or the user's, and would be every trial's.
             if not values:
@@ -117,9 +118,10 @@ def _check(study: "Study", pool: JobPool, winner: Numbers, repeats: int) -> list
     seeds = [derive_seed(study.base.seed, "check", k) for k in range(repeats)]
     key = "check of {} on seed {}".format  # under which the study stores a score
     jobs = {
-        key(_flags(values), seed): partial(score_settings, pool, study.base, values, seed)
+        key(_flags(values), seed): partial(score_settings, pool, study.base, values, seed, label)
         for seed in seeds
         for values in ({}, winner)
+        for label in [study.folder.name / ("check-best" if values else "check-untuned")]
     }
     earned = dict(pool.each(lambda name: study.remembered(name, jobs[name]), jobs))
     scores = cast(Numbers, earned)  # only a pruned trial has no score

@@ -167,7 +167,6 @@ def wandb_values(items):
 @pytest.mark.slow
 def test_mlflow_gets_a_resumed_run_and_a_set():
     mlflow = pytest.importorskip("mlflow")
-    pytest.importorskip("optuna")
 
     def log(run):
         run.log("../odd (name)", 1)
@@ -191,6 +190,18 @@ def test_mlflow_gets_a_resumed_run_and_a_set():
     seeds = client.search_runs(experiment, "tags.`set` = 'set'")
     assert sorted(one.data.params["seed"] for one in seeds) == ["0", "1"]
     assert [one.data.metrics["steps"] for one in seeds] == [256, 256]
+
+
+@pytest.mark.slow
+def test_mlflow_gets_a_studys_trials_as_a_group():
+    mlflow = pytest.importorskip("mlflow")
+    small = SMALL | {"eval_episodes": 1, "steps": 64, "engine": "torch"}
+    ppo.tune("CartPole-v1", trials=1, check_seeds=1, out="study", track="mlflow", **small)
+    runs = mlflow.search_runs(experiment_names=["CartPole-v1"], output_format="list")
+    names = sorted(run.info.run_name.rpartition("-")[0] for run in runs)
+    assert names == ["study/check-untuned", "study/trial-0"]
+    assert all(run.data.tags["set"] == "study" and run.data.metrics["final_return"] for run in runs)
+    assert not [path for path in Path("study").iterdir() if path.is_dir()]
 
 
 @pytest.mark.parametrize("asked", [{}, {"track": "wandb"}])
