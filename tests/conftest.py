@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -52,6 +53,16 @@ ACTION_SPACES = {
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def apart_from_the_users_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+def as_a_strangers(run):
+    """A run is one's own only where it was trained."""
+    return shutil.copytree(run.dir, "received", dirs_exist_ok=True)
 
 
 @pytest.fixture

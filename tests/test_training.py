@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from conftest import SMALL, same_weights
+from conftest import SMALL, as_a_strangers, same_weights
 from PIL import Image
 
 import ppo
@@ -102,9 +102,9 @@ class TestSmallRuns:
         assert not same_weights(whole.policy.trunks[0].encoder, part.policy.trunks[0].encoder)
         assert same_weights(train(resume=part.dir, quiet=True).policy, whole.policy)
         with pytest.raises(InputError, match="--trust"):
-            ppo.load(whole.dir)
+            ppo.load(received := as_a_strangers(whole))
         for keywords in ({"trust": True}, {"encoder": "my_encoder.py:Net"}):
-            assert same_weights(ppo.load(whole.dir, **keywords), whole.policy)
+            assert same_weights(ppo.load(received, **keywords), whole.policy)
 
     def test_the_users_own_parallel_env_stays_open(self):
         with parallelEnv(toys.Match, 4, workers=0) as envs:

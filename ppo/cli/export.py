@@ -1,6 +1,6 @@
 """Write a policy as one ONNX file that takes raw observations and gives valid actions."""
 
-from ppo.cli.parser import BEST_HELP, POLICY_HELP, Parser, chosen_policy
+from ppo.cli.parser import BEST_HELP, POLICY_HELP, TRUST_HELP, Parser, chosen_policy
 from ppo.report.progress import say
 from ppo.storage.locations import find_checkpoint
 
@@ -13,7 +13,7 @@ def make_parser(prog: str) -> Parser:
     add("--best", action="store_true", help=BEST_HELP)
     add("--policy", metavar="NAME", help=POLICY_HELP)
     add("--agent", metavar="NAME", help="of a policy for many agents, this one's alone")
-    add("--trust", action="store_true", help="import the code that the checkpoint names")
+    add("--trust", action="store_true", help=TRUST_HELP)
     return parser
 
 

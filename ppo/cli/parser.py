@@ -11,6 +11,7 @@ from ppo.interfaces import Settings, UserCode
 
 POLICY_HELP = "its class, if that is your own: file.py:Class"
 BEST_HELP = "the run's best checkpoint, and not its last"
+TRUST_HELP = "import the code that a checkpoint names, though you didn't train it here"
 JSON_HELP = "print the result as JSON, and the rest to stderr"
 QUIET_HELP = "print only notes, warnings and errors"
 
@@ -56,7 +57,7 @@ def add_playing_flags(parser: Parser) -> None:
     add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
     add("--policy", metavar="NAME", help=POLICY_HELP)
-    add("--trust", action="store_true", help="import the code that the checkpoint names")
+    add("--trust", action="store_true", help=TRUST_HELP)
     add("--json", action="store_true", help=JSON_HELP)
 
 

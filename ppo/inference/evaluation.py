@@ -30,12 +30,18 @@ from ppo.vector.parallel import parallelEnv
 
 @dataclass
 class Evaluation:
+    """What `evaluate` returns: the `returns` and `lengths` of its episodes in `env`.
+
+    `capped` counts those that were cut because they didn't end. `infos` has the means of the
+    numbers in their last infos. Against an opponent, `wins`, `draws` and `losses` count the games
+    in which the policy's side earned more, as much, and less.
+    """
+
     env: str
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
-    capped: int = 0  # episodes that were cut because they didn't end
-    infos: Numbers = field(default_factory=dict)  # means of the last infos' numbers
-    # Against an opponent: the games in which the policy's side earned more, as much, and less.
+    capped: int = 0
+    infos: Numbers = field(default_factory=dict)
     wins: int | None = None
     draws: int | None = None
     losses: int | None = None

@@ -18,6 +18,7 @@ from ppo.runs.run import Run
 from ppo.runs.stock_callbacks import SideFile
 from ppo.storage.checkpoint import write_checkpoint
 from ppo.storage.locations import BEST, CONFIG, CURVE, LAST, METRICS, env_label
+from ppo.storage.own_runs import note_own_run
 
 # Saves come this often, or less often where that would take more than this share of the time.
 SAVE_SECONDS, MAX_SAVE_SECONDS, SAVE_SHARE = 2.0, 60.0, 0.005
@@ -81,6 +82,7 @@ class Checkpointer(Callback):
         # The checkpoint goes last, so that the other files are never behind it.
         self.metrics.write(self.run, sync=True)
         content = self._content()
+        note_own_run(self._folder.path, content)
         try:
             self.kept.write(self._folder.path)
         except OSError as error:

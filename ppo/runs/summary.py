@@ -5,6 +5,8 @@ import math
 from ppo.report.progress import duration, score
 from ppo.runs.commands import command, resume_command
 from ppo.runs.run import Run
+from ppo.storage.checkpoint import describe_policy
+from ppo.storage.own_runs import is_own_run
 from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER, name_of
 
@@ -53,7 +55,8 @@ def summary(run: Run) -> str:
     ):
         lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
     elif run.config.env is not None:
-        trust = ["--trust"] if named_code(settings) else []
+        is_doubted = named_code(settings) and not is_own_run(run.dir, describe_policy(run.policy))
+        trust = ["--trust"] if is_doubted else []
         lines.append(f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}")
     return "\n".join(lines)
 

@@ -20,8 +20,9 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_checkpoint, write_archive
-from ppo.storage.loaders import LOADERS
+from ppo.storage.loaders import LOADERS, OWN_CODE
 from ppo.storage.locations import CHECKPOINT, find_checkpoint
+from ppo.storage.own_runs import is_own_run
 from ppo.storage.trust import require_trust
 from ppo.storage.weights import NOTES, check_shapes, describe_state, load_weights
 from ppo.utils.files import expand_path
@@ -70,12 +71,15 @@ def load(
 
     A `.zip` is a model of Stable-Baselines3: see `from_sb3`.
 
-    No code is run. One with a class or an encoder of your own needs `policy` or `encoder` again, or
-    `trust=True` to import what the file names. `policy_kwargs` go over those that it had.
+    A custom class or encoder is imported only for a run that you trained in that folder. For any
+    other file, pass `policy` or `encoder` again, or `trust=True` to import what the file names.
+    `policy_kwargs` go over those that it had.
     Of a policy for many agents, `agent` gives that one's alone, in its own spaces.
     """
     path = find_checkpoint(path, best)
     content = read_checkpoint(path)
+    is_own = is_own_run(path.parent, content)
+    trust = trust or is_own
     given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs, "agent": agent}
     try:
         for key in LOADERS.keys() & content.keys():
@@ -83,12 +87,14 @@ def load(
                 raise InputError(
                     f"{path} holds a learned model, which takes no policy, encoder or agent."
                 )
-            return LOADERS[key](content, trust)
+            model = LOADERS[key](content, trust)
+            provenance_of(model).from_file = not is_own
+            return model
         built = _build(
             content, encoder, policy, parse_argument("policy_kwargs", policy_kwargs), trust
         )
         load_weights(built, content)
-        built.provenance.run_settings, built.provenance.from_file = content["config"], True
+        built.provenance.run_settings, built.provenance.from_file = content["config"], not is_own
     except (InputError, RunError):
         raise
     except Exception as error:
@@ -162,7 +168,7 @@ def _build(
     elif architecture.get("encoder") and (maker is None or is_subclass):
         require_trust("encoder", str(architecture["encoder"]), trust)
     if maker is None:
-        if not architecture["encoder"]:
+        if not architecture["encoder"] or str(architecture["encoder"]) in OWN_CODE:
             _check_sizes(spaces, architecture, content["weights"])
         return make_policy(ActorCritic, spaces, architecture | kwargs | {"seed": 0})
     name, maker = name_of(maker), import_object(maker) if isinstance(maker, str) else maker

@@ -8,11 +8,14 @@ from ppo.utils.importing import PLACEHOLDER
 
 def named_code(settings: Settings, for_training: bool = False) -> dict[str, str]:
     """The settings whose use would import something, with what they name."""
+    arguments = settings.get("policy_kwargs")
+    inner = arguments.get("encoder") if isinstance(arguments, dict) else None
     names = {
         "env": settings.get("env") if ":" in str(settings.get("env")) else None,
         "wrapper": ", ".join(map(str, settings.get("wrapper") or ())),
         "policy": settings.get("policy"),
         "encoder": settings.get("encoder"),
+        "policy_kwargs": inner if ":" in str(inner) else None,
         "reward": None if settings.get("reward") == "env" else settings.get("reward"),
     }
     if for_training:

@@ -13,5 +13,5 @@ def build_saved(content: State, trust: bool) -> Ensemble | MPCPolicy:
     for name, code in named_code({"reward": content["planner"]["reward"]}).items():
         require_trust(name, code, trust)
     policy = MPCPolicy(model, **content["planner"], seed=0)
-    policy.provenance.run_settings, policy.provenance.from_file = content["config"], True
+    policy.provenance.run_settings = content["config"]
     return policy

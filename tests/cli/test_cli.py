@@ -48,12 +48,12 @@ def test_json_is_alone_on_standard_output_whatever_the_env_prints(no_curve):
         start(ROOT / "train.py", "--env", toys.named("Untidy"), *flags.split())
     )
     result = json.loads(output)
-    assert status == 0 and "stepped" in errors and "evaluate.py run --trust" in errors
+    assert status == 0 and "stepped" in errors and "evaluate.py run\n" in errors
     assert result.pop("steps_per_second") == pytest.approx(64 / result.pop("seconds"))
     same = ppo.train(config="run/config.toml", quiet=True)
     assert result.pop("eval_return") == same.eval_return > 0
     assert result == {"run_dir": "run", "steps": 64, "engine": "compiled", "workers": 0}
-    flags = "run --trust --json --episodes 8 --seed 1 --stochastic"
+    flags = "run --json --episodes 8 --seed 1 --stochastic"
     status, output, _ = finish(start(ROOT / "evaluate.py", *flags.split()))
     result = json.loads(output)
     assert result["lengths"] == [5] * 8 and result["env"] == toys.named("Untidy")

@@ -8,7 +8,7 @@ import imageio.v3
 import numpy as np
 import pytest
 import toys
-from conftest import ROOT, SMALL, same_weights
+from conftest import ROOT, SMALL, as_a_strangers, same_weights
 from PIL import Image
 
 import ppo
@@ -89,7 +89,7 @@ def test_episodes_that_never_end_are_capped_and_reported(monkeypatch, capsys):
 def test_the_environment_is_rebuilt_as_it_was_trained():
     settings = SMALL | {"env_kwargs": {"length": 9}, "max_episode_steps": 4, "steps": 64}
     run = ppo.train(toys.named("Counter"), **settings)
-    assert evaluate(run.dir, toys.Counter, 1).lengths == [4]  # named again, so no trust is needed
+    assert evaluate(as_a_strangers(run), toys.Counter, 1).lengths == [4]  # named again, so trusted
     assert evaluate(run.dir, None, 1, max_episode_steps=99, trust=True).lengths == [9]
     assert evaluate(run.policy, episodes=1, env_kwargs={"length": 2}).lengths == [2]
     with pytest.raises(InputError, match="policy's observation space"):
@@ -98,8 +98,8 @@ def test_the_environment_is_rebuilt_as_it_was_trained():
 
 def test_a_wrapper_that_is_named_again_needs_no_trust():
     run = ppo.train(toys.Counter, steps=64, wrapper=toys.Doubled, **SMALL)
-    score = evaluate(run.dir, toys.Counter, 1, wrapper=[toys.Doubled]).mean
-    episode = record(run.dir, toys.Counter, 1, wrapper=[toys.Doubled])[0]
+    score = evaluate(received := as_a_strangers(run), toys.Counter, 1, wrapper=[toys.Doubled]).mean
+    episode = record(received, toys.Counter, 1, wrapper=[toys.Doubled])[0]
     assert score == episode.rews.sum() == 2 * evaluate(run.dir, toys.Counter, 1, wrapper=[]).mean
 
 

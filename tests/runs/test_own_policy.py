@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from conftest import SMALL, same_weights
+from conftest import SMALL, as_a_strangers, same_weights
 from owncode import Bonus, Cautious, Plain, Remembering, named
 from torch import nn
 
@@ -34,7 +34,7 @@ def test_a_module_with_only_act_learns_and_predicts():
         assert policy.trained_steps == 1536
     assert ppo.evaluate(run.dir, trust=True).mean == 5
     with pytest.raises(InputError, match="(?s)policy is code.*--trust"):
-        ppo.load(run.dir)
+        ppo.load(as_a_strangers(run))
     with pytest.raises(InputError, match="don't fit the network"):
         ppo.load(run.dir, policy=Plain, policy_kwargs={"widths": (3,)})
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import ROOT, finish, same_weights, start
+from conftest import ROOT, as_a_strangers, finish, same_weights, start
 from gymnasium.envs.classic_control import CartPoleEnv
 from toys import Slide, named
 
@@ -61,8 +61,9 @@ def test_a_planner_takes_the_environments_reward_and_code_needs_trust():
     assert ppo.evaluate(run.dir, named("Slide"), 3, seed=0).mean > 9
     run = ppo.train(named("Slide"), reward=named("push"), **settings)
     with pytest.raises(InputError, match="reward is code"):
-        ppo.load(run.dir)
-    assert ppo.load(run.dir, trust=True).predict([-0.5])[0] > 0.7
+        ppo.load(received := as_a_strangers(run))
+    assert ppo.load(received, trust=True).predict([-0.5])[0] > 0.7
+    assert len(ppo.evaluate(ppo.load(run.dir), episodes=1).returns) == 1
 
 
 def test_offline_takes_no_real_step_and_imports_nothing_that_its_file_names(aimless, monkeypatch):
