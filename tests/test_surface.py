@@ -42,7 +42,8 @@ def test_released_calls_still_bind(package):
         assert all(word in then or word[0] == "*" or word[-1] == "=" for word in now), name
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", list(RELEASED["flags"]))
 def test_released_flags_still_exist(command):
+    assert command in COMMANDS
     parser = importlib.import_module(f"ppo.cli.{command}").make_parser("ppo")
     assert set(RELEASED["flags"][command].split()) <= set(parser._option_string_actions)

@@ -21,6 +21,7 @@ COMMANDS = {
     "plot": "compare runs in a picture",
     "tune": "search for good settings",
     "export": "write a policy as an ONNX model",
+    "card": "write a folder for the Hugging Face Hub",
 }
 USAGE = "usage: ppo COMMAND [options]\n\n" + "".join(
     f"  {name:10}{text}\n" for name, text in COMMANDS.items()

@@ -24,6 +24,8 @@ def find_checkpoint(path: PathLike, best: bool = False) -> Path:
     path = expand_path(path)
     if path.is_dir():
         file = path / (BEST if best else LAST)
+        if (path / POLICY).is_file() and not (best or file.exists() or (path / CONFIG).exists()):
+            return path / POLICY  # as `ppo card` leaves it
         if not file.is_file():
             raise holds_no(path, file.name)
         return file
