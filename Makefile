@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow lint docs bench
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py --env CartPole-v1
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m docs.make_reference
 
 bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks.speed

@@ -8,8 +8,9 @@ import pytest
 from conftest import ROOT
 
 import ppo
+from docs import make_reference
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -50,3 +51,7 @@ def test_the_api_page_lists_exactly_the_public_names(package):
     module = importlib.import_module(package)
     assert sorted(listed) == sorted(module.__all__)
     assert all(callable(getattr(module, name)) for name in listed)
+
+
+def test_the_reference_is_current():
+    assert make_reference.PAGE.read_text() == make_reference.reference(), "run `make docs`"
