@@ -15,6 +15,7 @@ from ppo.inference.saved_env import env_settings, loaded
 from ppo.inference.screen import NothingToShowError
 from ppo.interfaces import Settings, State, UserCode
 from ppo.interop.card_text import REPLAY, Trial, card_text
+from ppo.networks.provenance import provenance_of
 from ppo.storage.checkpoint import describe_policy, write_checkpoint
 from ppo.storage.locations import POLICY
 from ppo.storage.own_runs import RECIPE
@@ -37,6 +38,9 @@ def write_card(
     policy, seed = loaded(policy, trust), first_seed(seed)
     making = {name: options.get(name) for name in ("env", "env_kwargs", "max_episode_steps")}
     played = env_settings(policy, trust, **making)._asdict()
+    del played["with_state"]  # which follows from the policy, and is no setting
+    if (provenance_of(policy).run_settings or {}).get("self_play"):
+        options["opponent"] = "random"  # against itself, its mean return would say nothing
     check_writable(out / CARD)
     result = evaluate(policy, seed=seed, trust=trust, **options)
     content = _for_others(describe_policy(policy), played)

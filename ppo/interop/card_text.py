@@ -73,9 +73,11 @@ def card_text(content: State, trial: Trial) -> str:
 def _result(content: State, trial: Trial) -> str:
     result, steps = trial.result, content.get("trained_steps")
     count, actions = len(result.returns), "deterministic" if trial.deterministic else "sampled"
+    games = " Against random play it won {0.wins}, drew {0.draws} and lost {0.losses}."
     return (
         f"**Mean return {score(result.mean)}**, with a standard deviation of {score(result.std)}, "
         f"over {count:,} fresh episode{'s' * (count > 1)} with {actions} actions."
+        + (games.format(result) if result.wins is not None else "")
         + (f" {result.capped:,} of them had not ended, and were cut." if result.capped else "")
         + (f" The policy has learned from {steps:,} steps." if steps else "")
     )
@@ -85,7 +87,9 @@ def _use(content: State, trial: Trial) -> list[str]:
     maker = (content.get("policy") or {}).get("name")
     code = named_code(content["config"] | ({"policy": maker} if maker else {}))
     words = [f"ppo evaluate {POLICY} --episodes {len(trial.result.returns)} --seed {trial.seed}"]
+    words += ["--opponent random"] * (trial.result.wins is not None)
     words += ["--stochastic"] * (not trial.deterministic) + ["--trust"] * bool(code)
+    agent = ", agent=name" * bool((content.get("notes") or {}).get("agents"))
     parts = [
         "With brisk-ppo, this plays the same episodes:",
         _block("sh", " ".join(words)),
@@ -93,7 +97,7 @@ def _use(content: State, trial: Trial) -> list[str]:
         _block(
             "python",
             f'import ppo\n\npolicy = ppo.load("{POLICY}"{", trust=True" * bool(code)})\n'
-            "action = policy.predict(observation)",
+            f"action = policy.predict(observation{agent})",
         ),
     ]
     if code:

@@ -82,6 +82,17 @@ def test_a_users_text_stays_text_and_no_folder_is_named(command, monkeypatch, ca
     assert command("evaluate", ".") == 2 and command(*shlex.split(shell)[1:]) == 0
 
 
+def test_a_player_of_a_game_is_scored_against_random_play(command, monkeypatch):
+    pytest.importorskip("pettingzoo")
+    monkeypatch.setattr("ppo.interop.card._film", lambda *_: False)
+    run = ppo.train("tictactoe_v3", self_play=True, steps=64, eval_games=2, **SMALL)
+    assert command("card", run.dir, "--out", "hub", "--seed", 3) == 0
+    _, page, (shell, python, _) = read_card()
+    due = ppo.evaluate("hub", opponent="random", seed=3)
+    assert f"won {due.wins}, drew {due.draws} and lost {due.losses}." in page
+    assert "--opponent random" in shell and "agent=" in python
+
+
 def test_nothing_is_overwritten_and_a_failure_leaves_no_file(command, capsys):
     sample = ROOT / "checkpoints/cartpole.safetensors"
     assert command("card", sample, "--out", "hub", "--env", "Pendulum-v1") == 2
