@@ -160,6 +160,6 @@ class Tracking(Callback):
             yield
         except Exception as error:
             if not self._is_failing:
-                cause = f"{describe(error):.300}".rstrip(". \n")
+                cause = f"{describe(error):.1000}".rstrip(". \n")
                 notice(f"warning: {self._name} failed: {cause}. {outcome}".rstrip())
             self._is_failing = True

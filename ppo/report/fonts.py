@@ -1,6 +1,7 @@
 """Draw text in any script, with whichever installed font has its letters."""
 
 import contextlib
+import os
 import unicodedata
 from collections.abc import Iterator
 
@@ -43,14 +44,19 @@ def _missing(path: str, letters: set[str]) -> set[str]:
 
 
 def _installed() -> Iterator[tuple[str, str]]:
-    """Each family with its regular file, the sans-serif ones first."""
+    """Each family with one of its files, the plainest first."""
     manager = font_manager.fontManager
     # Matplotlib lists the fonts once for good, and so lacks any that was installed since.
     for path in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
         with contextlib.suppress(OSError, RuntimeError, ValueError):  # such as one of bitmaps
             manager.addfont(path)
-    names = {
-        font.name for font in manager.ttflist if PLACEHOLDERS not in font.name.replace(" ", "")
-    }
-    for name in sorted(names, key=lambda name: ("Sans" not in name, name)):
-        yield name, manager.findfont(font_manager.FontProperties(family=[name]))
+    files: dict[str, str] = {}
+    for font in sorted(manager.ttflist, key=_preference):
+        if PLACEHOLDERS not in font.name.replace(" ", ""):
+            files.setdefault(font.name, font.fname)
+    return ((name, path) for name, path in files.items() if os.path.isfile(path))
+
+
+def _preference(font: font_manager.FontEntry) -> tuple[bool, bool, str]:
+    is_regular = font.style == "normal" and font.weight in (400, "normal")
+    return not is_regular, "Sans" not in font.name, font.name
