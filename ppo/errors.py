@@ -26,6 +26,7 @@ class DivergedError(RunError):
 def suggest(word: str, options: Iterable[str]) -> str:
     """A sentence that names the option nearest to `word`, or nothing when none is near."""
     near = [option for option in options if _is_near(*map(_telling, (word, option)))]
+    near.sort(reverse=True)  # of several versions, the latest
     nearest = max(near, key=lambda option: _likeness(word.lower(), option.lower()), default=None)
     return f" Did you mean {nearest}?" if nearest else ""
 

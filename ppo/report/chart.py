@@ -29,6 +29,10 @@ AXIS_NAMES = {
     "lr": "Learning rate",
     "info_is_success": "Success rate",
     "info_success": "Success rate",
+    "win_rate_random": "Win rate vs random",
+    "loss_rate_random": "Loss rate vs random",
+    "win_rate_pool": "Win rate vs pool",
+    "loss_rate_pool": "Loss rate vs pool",
 }
 EVALUATION_STYLE: Any = {"ls": ":", "lw": 1, "marker": "D", "ms": 4, "mfc": "white"}
 MOST_MARKERS = 30

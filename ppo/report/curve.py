@@ -1,5 +1,7 @@
 """A run's curves: the picture in its folder, and the one that grows in a notebook."""
 
+import contextlib
+import importlib
 import io
 import sys
 import time
@@ -32,6 +34,9 @@ class NotebookCurve:
     """One output of the cell, which each new picture replaces."""
 
     def __init__(self, metrics: Metrics, title: str) -> None:
+        # Now, or its slow import would count as the first drawing's time, and put off the second.
+        with contextlib.suppress(ImportError):  # which drawing then reports
+            importlib.import_module("ppo.report.chart")
         self._metrics, self._title, self._rows = metrics, title, 0
         display = sys.modules["IPython"].display.display
         self._output = display({"text/plain": ""}, raw=True, display_id=True)

@@ -22,6 +22,7 @@ FLAGS = list(map(flag, SETTINGS))
         ("--render", FLAGS, None),
         ("--num-layers", FLAGS, None),
         ("Hoper-v5", gym.registry, "Hopper-v5"),
+        ("cartpole", gym.registry, "CartPole-v1"),
         ("Pong-v5", ["ALE/Pong-v5", "Ant-v5"], "ALE/Pong-v5"),
         ("Snake-v0", gym.registry, None),
         ("MyEnv-v0", gym.registry, None),
