@@ -1,6 +1,6 @@
 """Many agents: python -m benchmarks.agents [TASK ...], or with --speed beside Stable-Baselines3.
 
-Each task has its preset, which was chosen on seeds from 100 up. The score is the final policy's, in
+Each task has its preset, which was chosen on seed 100. The score is the final policy's, in
 fresh episodes. Results are kept in results/agents.json.
 """
 
@@ -30,7 +30,7 @@ TASKS = {
 }
 EPISODES, GAMES, FIRST_SEED = 500, 2000, 10**6
 
-# The speed case. Its copies, minibatch and epochs are those of PettingZoo's tutorial for SB3.
+# The speed case. Both sides have two networks of 64 x 64, which is SB3's default.
 COPIES, AGENTS, CYCLES, MINIBATCH, EPOCHS = 8, 3, 128, 256, 10
 ROLLOUT, ENDLESS = COPIES * CYCLES, 10**9  # rates are in steps of the environment
 

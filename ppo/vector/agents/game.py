@@ -93,12 +93,12 @@ class Game(Adapter):
         mean = sum(self._returns.values()) / len(self._returns)
         reward, self._paid = mean - self._paid, mean
         if info is not None:
-            return self._obs, reward, False, False, info | {CREDITS: self._credits}
+            return self._obs, reward, False, False, info | {CREDITS: tuple(self._credits)}
         exits = [credit.exit for credit in self._credits if credit.exit]
         is_cut = not all(one.terminated for one in exits)
         numbers = {key: value for one in exits for key, value in one.numbers.items()}
         numbers |= {self._return_key(k): earned for k, earned in sorted(self._returns.items())}
-        return self._obs, reward, not is_cut, is_cut, numbers | {CREDITS: self._credits}
+        return self._obs, reward, not is_cut, is_cut, numbers | {CREDITS: tuple(self._credits)}
 
     def has_wrapper_attr(self, name: str) -> bool:
         # A method can't say whose mask it gives.
@@ -187,6 +187,8 @@ def wrapped(env: UserCode, wrappers: Iterable[Callable[[UserCode], UserCode]]) -
 
 def _sendable(info: Info) -> Info:
     """What `info_keys` may ask for. A worker sends it back for every move."""
+    if not info:
+        return {}
     return own_info({k: v for k, v in info.items() if isinstance(v, KEPT) and k not in MASK_KEYS})
 
 

@@ -41,6 +41,7 @@ class Roster:
         seen = {slot: agents[self.index(slot)].observations for slot in self._sees}
         self._actions = {slot: agents[self.index(slot)].actions for slot in self._does}
         self._blanks = {slot: _blank(layout) for slot, layout in seen.items()}
+        self._indices = [np.array(k) for k in range(len(agents))]  # which need no converting
         self._mask_leaves = [mask_leaf(agent.observations, agent.actions) for agent in agents]
         self.action_space = _joined({slot: one.space for slot, one in self._actions.items()})
         self.actions = ActionLayout(self.action_space)
@@ -100,7 +101,7 @@ class Roster:
         leaves = _checked(layout, obs)
         own = layout.nest(leaves)
         shared = {
-            AGENT: k,
+            AGENT: self._indices[k],
             OWN: self._blanks | {self._sees[k]: own} if len(self._blanks) > 1 else own,
         }
         if self.adds_mask:
