@@ -21,6 +21,8 @@ class Case(NamedTuple):
     epochs: int
     hidden: tuple[int, ...] = 64, 64
     backend: str = "subprocess"
+    policy: str | None = None
+    recurrent: bool = False
 
     @property
     def rollout_size(self) -> int:
@@ -35,6 +37,8 @@ CASES = {
     "D": Case("HalfCheetah-v5", 16, 128, 256, 10),
     "D-wide": Case("HalfCheetah-v5", 16, 128, 256, 10, hidden=(256, 256)),
     "E": Case("Pendulum-v1", 4, 1024, 256, 2),
+    "F": Case("HalfCheetah-v5", 8, 256, 128, 10, policy="benchmarks.own_policy:OwnPolicy"),
+    "G": Case("CartPole-v1", 8, 128, 256, 4, recurrent=True),
     "Pong": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=()),
 }
 

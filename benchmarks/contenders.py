@@ -33,7 +33,7 @@ def ours(case: Case, workers: str | None = None) -> None:
         **case._asdict(),
         **shared,
         # The peers share their convolutions between actor and critic, and nothing else.
-        separate_critic=bool(case.hidden),
+        separate_critic=bool(case.hidden) and not case.policy,
         lr_schedule="constant",
         noise_correlation=0,
         workers=workers,
@@ -45,10 +45,28 @@ def ours(case: Case, workers: str | None = None) -> None:
 
 def sb3(case: Case, vector: str, threads: str) -> None:
     import torch
+    from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO
 
     torch.set_num_threads(int(threads))
-    _learn(PPO, case, vector)
+    if case.recurrent:
+        _learn(RecurrentPPO, case, vector, "MlpLstmPolicy", lstm_hidden_size=case.hidden[-1])
+    else:
+        _learn(PPO, case, vector, _own_sb3_policy() if case.policy else None)
+
+
+def _own_sb3_policy() -> type:
+    from stable_baselines3.common.policies import ActorCriticPolicy
+
+    from benchmarks.own_policy import trunk
+
+    class OwnPolicy(ActorCriticPolicy):
+        def _build_mlp_extractor(self) -> None:
+            super()._build_mlp_extractor()
+            self.mlp_extractor.policy_net = trunk(self.features_dim)
+            self.mlp_extractor.value_net = trunk(self.features_dim)
+
+    return OwnPolicy
 
 
 def sbx(case: Case, vector: str) -> None:
@@ -57,7 +75,7 @@ def sbx(case: Case, vector: str) -> None:
     _learn(PPO, case, vector)
 
 
-def _learn(algorithm: Any, case: Case, vector: str) -> None:
+def _learn(algorithm: Any, case: Case, vector: str, policy: Any = None, **shape: int) -> None:
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     clock = Clock(case.rollout_size)
@@ -69,7 +87,7 @@ def _learn(algorithm: Any, case: Case, vector: str) -> None:
 
     factories = [partial(make_env, case.env)] * case.num_envs
     Timed(
-        "MlpPolicy" if case.hidden else "CnnPolicy",
+        policy or ("MlpPolicy" if case.hidden else "CnnPolicy"),
         DummyVecEnv(factories) if vector == "dummy" else SubprocVecEnv(factories, vector),
         n_steps=case.rollout_length,
         batch_size=case.minibatch_size,
@@ -78,7 +96,7 @@ def _learn(algorithm: Any, case: Case, vector: str) -> None:
         gamma=GAMMA,
         gae_lambda=GAE_LAMBDA,
         max_grad_norm=MAX_GRAD_NORM,
-        policy_kwargs={"net_arch": list(case.hidden)},
+        policy_kwargs={"net_arch": list(case.hidden), **shape},
         seed=0,
         device="cpu",
     ).learn(ENDLESS)

@@ -31,14 +31,15 @@ def setups(name: str) -> list[tuple[str, ...]]:
     case, threads = CASES[name], map(str, sorted({1, available_cores()}))
     vectors = VECTORS if case.num_envs > 1 else VECTORS[:1]
     found = [("ours",), ("ceiling",)]
-    if case.env in ("CartPole-v1", "Pendulum-v1"):
+    is_stock = not (case.policy or case.recurrent)
+    if case.env in ("CartPole-v1", "Pendulum-v1") and is_stock:
         found.append(("rejax",))
     if case.backend == "native":
         return found
     found += [("sb3", vector, count) for count in threads for vector in vectors]
-    if case.hidden:
+    if case.hidden and is_stock:
         found += [("sbx", vector) for vector in vectors]
-    if case.env in ("HalfCheetah-v5", "Pendulum-v1"):
+    if case.env in ("HalfCheetah-v5", "Pendulum-v1") and is_stock:
         found += [("rltools", blas) for blas in ("mkl", "openblas", "no-blas")]
     return found
 

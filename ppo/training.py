@@ -24,6 +24,7 @@ def train_run(request: Request, options: Options, method_for: ChooseMethod) -> R
                     engine=config.engine,
                     noise_correlation=config.noise_correlation,
                     info_keys=config.info_keys,
+                    compiler=getattr(run.learner, "compiler", None),
                 )
             session.after_rollout(rollout)
             metrics = run.learner.update(rollout, progress=run.steps / run.total_steps)

@@ -45,7 +45,7 @@ class GradientChecks:
         self._tried: set[str] = set()
 
     def outputs(self, policy: nn.Module, out: Mapping[str, Tensor], used: list[str]) -> None:
-        for name in used:
+        for name in used if _can_try() else ():
             if not out[name].requires_grad and self._is_new(name):
                 if not all(parameter.requires_grad for parameter in policy.parameters()):
                     continue  # a frozen head
@@ -69,7 +69,7 @@ class GradientChecks:
                 raise InputError(f"{method} returned {name!r} of {found}, where a mean is due.")
             checked[name] = term.reshape(())
             # A term of zero may be switched off for now. A stock one may come from a frozen head.
-            is_due = f"term {name}" not in self._tried and torch.is_grad_enabled()
+            is_due = _can_try() and f"term {name}" not in self._tried
             if is_due and term.isfinite() and term != 0 and not (is_frozen and name in STOCK_TERMS):
                 if not any(grad is not None for grad in _gradients(term, parameters)):
                     raise InputError(
@@ -80,10 +80,14 @@ class GradientChecks:
         return checked
 
     def _is_new(self, name: str) -> bool:
-        is_new = torch.is_grad_enabled() and name not in self._tried
-        if is_new:
-            self._tried.add(name)
+        is_new = name not in self._tried
+        self._tried.add(name)
         return is_new
+
+
+def _can_try() -> bool:
+    """A compiled step leaves the checks to the eager one that opens each update."""
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 def nan_culprit(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -15,11 +16,14 @@ from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample
 from ppo.algorithm.objective import MinibatchLoss
 from ppo.algorithm.rollout import Rollout
 from ppo.algorithm.statistics import RolloutMoments, ValueCorrection
+from ppo.algorithm.variables import as_tensors
 from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_METRICS
 from ppo.config.parsing import real
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch, Objective
+from ppo.engines.compiler import Compiler
+from ppo.engines.compiling import CompilingEngine
 from ppo.engines.select import EngineChoice
 from ppo.errors import InputError
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State
@@ -59,6 +63,7 @@ class PPO:
         target_kl: float | None = DEFAULTS.target_kl,
         engine: str = "auto",
         seed: int | None = None,
+        compile: str | bool = DEFAULTS.compile,
     ) -> None:
         self.policy: Any = policy
         self.lr = parse_argument("lr", lr)
@@ -75,6 +80,7 @@ class PPO:
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
             raise InputError("PPO needs a torch.nn.Module with parameters and an act() method.")
         self.ranks, self.engine_choice = ProcessGroup(), EngineChoice(engine)
+        self.compiler = Compiler(compile)
         self.warm_up = 1.0  # a share of the learning rate, for a cloned policy's first updates
         self._steering, self._checks = 1.0, checks.GradientChecks()
         self._value = ValueCorrection()
@@ -148,15 +154,25 @@ class PPO:
         own = seam and f"{method_name(self, seam)} is your own"
         self.engine_choice.choose(self.policy, own or edited_loss(type(self).loss))
 
+    @property
+    def compile(self) -> str:
+        return self.compiler.wanted
+
+    @compile.setter
+    def compile(self, wanted: str | bool) -> None:
+        self.compiler.wanted = parse_argument("compile", wanted)
+
     def state_dict(self) -> State:
         """The optimizer and the order of minibatches. A subclass adds state of its own."""
         engine = self.engine_choice.engine
         order, adam = self._rng.bit_generator.state, engine.state_dict() if engine else {}
-        return {"adam": adam, "order": order, "steering": self._steering}
+        state = {"adam": adam, "order": order, "steering": self._steering}
+        return state | {"compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._current_engine().load_state_dict(state["adam"])
         self._rng.bit_generator.state, self._steering = state["order"], state.get("steering", 1.0)
+        self.compiler.load_state_dict(state.get("compiler", {}))
 
     def _schedule(self, progress: float) -> schedules.Scheduled:
         kind = parse_argument("lr_schedule", self.lr_schedule)
@@ -187,7 +203,7 @@ class PPO:
             raise InputError(
                 f"{method_name(self, 'make_optimizer')} must return a torch optimizer."
             )
-        return AutogradEngine(self.policy, optimizer, self._unscheduled_lr())
+        return CompilingEngine(self.policy, optimizer, self._unscheduled_lr(), self.compiler)
 
     def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows) -> Numbers:
         loss = MinibatchLoss(self, engine, self._value, self._checks, batch)
@@ -217,5 +233,6 @@ class PPO:
             value_coef=self.value_coef / self._value.variance,
             entropy_coef=self.scheduled.entropy_coef,
             max_grad_norm=self.max_grad_norm,
+            traceable=partial(as_tensors, self, self._value, self.compiler.first_seen),
             value_offset=self._value.offset,
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppo.algorithm.infos import info_column
 from ppo.config.settings import parse_argument
+from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice_once
@@ -129,13 +130,15 @@ def collect_trajectories(
     engine: str = "auto",
     noise_correlation: float | None = 0.0,
     info_keys: Sequence[str] = (),
+    compiler: Compiler | None = None,
 ) -> Rollout:
     """Take `rollout_length` steps in each environment. Episodes continue from the last call.
 
     `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
     and `v`. After an error or an interrupt, the next call starts new episodes.
     `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
-    what `train` does. The `info_keys` of each step are kept in `extras`.
+    what `train` does. The `info_keys` of each step are kept in `extras`. With a
+    learner's `compiler`, acting is compiled if its gradient steps are.
     """
     envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
@@ -157,7 +160,7 @@ def collect_trajectories(
     if stepper.env_info.actions.mask_size:
         envs.tracker.use_released_masks_only(takes_released_masks_only(policy))
     episodes = envs.tracker.take(reset)
-    actor = make_actor(policy, engine, stepper.env_info, episodes.memory)
+    actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
     buffer = stepper.next_buffer(episodes.states, length)
     buffer.events.masked = episodes.masked
     noise = stepper.env_info.actions.draw_noise(

@@ -48,7 +48,7 @@ class ValueCorrection:
             loss = getattr(policy, "value_loss", losses.value_error)(values, returns)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise InputError(f"{method_name(policy, 'value_loss')} must return one number, a mean.")
-        if self.is_watched and loss.requires_grad:
+        if self.is_watched and loss.requires_grad and not torch.compiler.is_compiling():
             loss.register_hook(lambda _: setattr(self, "was_used", True))
         return loss
 

@@ -95,6 +95,11 @@ def truth(value: object) -> bool:
     return TRUTHS[word]
 
 
+def auto_on_or_off(value: object) -> str:
+    word = str(value).strip().lower()
+    return choice("auto", "on", "off")({True: "on", False: "off"}.get(TRUTHS.get(word), word))
+
+
 def sizes(value: object) -> tuple[int, ...]:
     """Layer widths: [64, 64], "64 64", "64,64", "64x64" or 64."""
     items = value if isinstance(value, list | tuple | np.ndarray) else [value]

@@ -141,6 +141,10 @@ class Config(Mapping[str, Any]):
     engine: str = setting(
         "auto", choice("auto", "compiled", "torch"), NETWORK, "auto, compiled or torch"
     )
+    compile: str = setting(
+        "auto", parsing.auto_on_or_off, NETWORK,
+        "on or off: run the torch engine through torch.compile; auto does for a long run",
+    )  # fmt: skip
     device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
 
     self_play: bool = setting(False, truth, SELF_PLAY, "play two sides against past policies too")

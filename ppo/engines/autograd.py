@@ -50,22 +50,30 @@ class AutogradEngine:
             del self._batch  # a rollout of images is too large to keep beside the next
 
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
-        batch = self._rows(rows)
-        loss, metrics = self._objective.loss(batch)
+        loss, metrics = self._objective.loss(self._rows(rows))
         self.optimizer.zero_grad()
         loss.backward()
+        self._descend(rows, lr, pool, metrics)
+
+    def _descend(
+        self, rows: Tensor, lr: float, pool: Pool | None, metrics: dict[str, Tensor]
+    ) -> None:
+        """Clip the gradient that the parameters hold, and let the optimizer follow it."""
         if pool:
             self._pool_gradients(pool)
         norm = nn.utils.clip_grad_norm_(
             self.parameters, self._objective.max_grad_norm, foreach=True
         )
-        # Reading a number back from a GPU would make each step wait for it.
-        if norm.is_cpu and not math.isfinite(norm.item()):
-            self._objective.explain(batch)
+        self._record(rows, (*metrics, "grad_norm"), torch.stack([*metrics.values(), norm]))
         self.groups.follow(lr)
         self.optimizer.step()
-        names = *metrics, "grad_norm"
-        self._totals[names] = self._totals.get(names, 0) + torch.stack([*metrics.values(), norm])
+
+    def _record(self, rows: Tensor, names: tuple[str, ...], metrics: Tensor) -> None:
+        """The last of the metrics is the gradient's norm."""
+        # Reading a number back from a GPU would make each step wait for it.
+        if metrics.is_cpu and not math.isfinite(metrics.tolist()[-1]):
+            self._objective.explain(self._rows(rows))
+        self._totals[names] = self._totals.get(names, 0) + metrics
 
     def totals(self) -> Numbers:
         totals: Numbers = {}
@@ -101,7 +109,7 @@ class AutogradEngine:
             parameter.data.copy_(values)
 
     def _rows(self, rows: Tensor) -> Batch:
-        return self._batch[rows.to(self._device, non_blocking=True)]
+        return self._batch.select(rows.to(self._device, non_blocking=True))
 
     def _pool_gradients(self, pool: Pool) -> None:
         grads = [p.grad for p in self.parameters if p.grad is not None]

@@ -1,6 +1,7 @@
 """What the learner hands to an engine."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -32,6 +33,10 @@ class Batch:
     def __getitem__(self, rows: Tensor) -> "Batch":
         return Batch(**map_leaves(lambda tensor: tensor[rows], vars(self)))
 
+    def select(self, rows: Tensor) -> "Batch":
+        """As indexing does, but only for a vector of indices, and several times quicker."""
+        return Batch(**map_leaves(lambda tensor: tensor.index_select(0, rows), vars(self)))
+
 
 class Objective(NamedTuple):
     """What an update minimizes: as a function for autograd, and as numbers for the kernels."""
@@ -42,4 +47,6 @@ class Objective(NamedTuple):
     value_coef: float
     entropy_coef: float
     max_grad_norm: float
+    # Inside, the numbers that `loss` reads and that may change are tensors, which compile once.
+    traceable: Callable[[], AbstractContextManager[None]]
     value_offset: float  # taken off the returns, since it is added to the values in one step

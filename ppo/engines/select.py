@@ -11,6 +11,7 @@ from ppo.config.settings import parse_argument
 from ppo.engines.base import Batch
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.support import unsupported_reason
+from ppo.engines.compiler import Compiler
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice
 from ppo.interfaces import Engine, Policy
@@ -90,10 +91,14 @@ def acting_threads(policy: object, rows: int) -> contextlib.AbstractContextManag
 
 
 def make_actor(
-    policy: Policy, engine: str, envs: EnvInfo, memory: np.ndarray | None
+    policy: Policy,
+    engine: str,
+    envs: EnvInfo,
+    memory: np.ndarray | None,
+    compiler: Compiler | None = None,
 ) -> "TorchActor | CompiledActor":
     if engine == "torch":
-        return TorchActor(policy, envs, memory)
+        return TorchActor(policy, envs, memory, compiler or Compiler("off"))
     from ppo.engines.compiled.actor import CompiledActor
 
     network = FlatNetwork(cast(ActorCritic, policy))

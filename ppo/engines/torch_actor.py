@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo.engines.compiler import Compiler
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Policy
 from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
@@ -18,12 +19,16 @@ from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import EnvInfo
 
+ACTING_STEP = "acting step"
+
 
 class TorchActor:
     portable = False
 
-    def __init__(self, policy: Policy, env_info: EnvInfo, memory: np.ndarray | None) -> None:
-        self.policy, self.device = policy, device_of(policy)
+    def __init__(
+        self, policy: Policy, env_info: EnvInfo, memory: np.ndarray | None, compiler: Compiler
+    ) -> None:
+        self.policy, self.device, self._compiler = policy, device_of(policy), compiler
         self.observations, self.actions = env_info.observations, env_info.actions
         self._first_memory = memory
         self._takes_noise = takes_noise(policy)
@@ -36,6 +41,8 @@ class TorchActor:
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self._buffer, self._noise = buffer, noise
+        is_plain = not self.actions.is_nested and (self._is_stock or not self.actions.mask_size)
+        self._usual_shape = (buffer.num_envs, *self.actions.leaves[0].shape) if is_plain else None
         if size := getattr(self.policy, "memory_size", 0):
             self.memory = np.zeros((buffer.length + 1, buffer.num_envs, size), np.float32)
             if self._first_memory is not None and self._first_memory.shape[1] == size:
@@ -64,10 +71,31 @@ class TorchActor:
         mask = buffer.masks[t] if buffer.events.masked else None
         if not is_usable(self.observations, self.actions, leaves, mask):
             return False
-        result = self._call(leaves, mask, self.memory_into(t), self._noise[t])
+        result = self._call(leaves, mask, self.memory_into(t), self._noise[t], t > 0)
         buffer.log_probs[t], buffer.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
-        if not self._is_stock:
+        if len(result) > len(RESULTS) and not self._is_stock:
             self._keep_extras(result, t)
+        if not (self._write_usual(result["a"], t) or self._check_and_write(result, t)):
+            return False
+        if self.memory is not None:
+            if np.shape(result.get("memory", ())) != self.memory.shape[1:]:
+                act = method_name(self.policy, "act")
+                raise InputError(f"{act} must return memory of shape {self.memory.shape[1:]}.")
+            self.memory[t + 1] = to_numpy(result["memory"])
+        return True
+
+    def _write_usual(self, actions: Nested, t: int) -> bool:
+        """Finite numbers in one tensor need no other check, and nor do the stock head's choices."""
+        buffer = self._buffer
+        if type(actions) is not Tensor or actions.shape != self._usual_shape:
+            return False
+        buffer.actions[t] = to_numpy(actions).reshape(buffer.num_envs, -1)
+        row = buffer.actions[t].ravel(), buffer.log_probs[t], buffer.values[t]
+        return bool(np.isfinite(np.concatenate(row)).all())
+
+    def _check_and_write(self, result: dict[str, Nested], t: int) -> bool:
+        buffer = self._buffer
+        if not self._is_stock:
             self._refuse_nan(result)
         if not np.isfinite(buffer.log_probs[t]).all():
             return False
@@ -78,11 +106,6 @@ class TorchActor:
                 f"{method_name(self.policy, 'act')} returned a wrong a: {error}"
             ) from None
         buffer.actions[t] = actions
-        if self.memory is not None:
-            if np.shape(result.get("memory", ())) != self.memory.shape[1:]:
-                act = method_name(self.policy, "act")
-                raise InputError(f"{act} must return memory of shape {self.memory.shape[1:]}.")
-            self.memory[t + 1] = to_numpy(result["memory"])
         return True
 
     def extras(self) -> dict[str, Tensor]:
@@ -112,10 +135,18 @@ class TorchActor:
         mask: np.ndarray | None,
         memory: np.ndarray | None,
         noise: np.ndarray,
+        may_compile: bool = False,
     ) -> dict[str, Nested]:
-        inputs = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
+        given = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
+        inputs = {name: torch.from_numpy(x) for name, x in given.items() if x is not None}
         states = states_tensor(self.observations, leaves)
-        states, extras = map_leaves(
-            lambda x: torch.as_tensor(x, device=self.device), (states, inputs)
-        )
-        return call_act(self.policy, len(leaves[0]), states, **extras)
+        if self.device.type != "cpu":
+            states, inputs = map_leaves(lambda x: x.to(self.device), (states, inputs))
+        args = self.policy, len(leaves[0]), states, inputs
+        is_compiled = may_compile and self._compiler.covers(ACTING_STEP)
+        result = self._compiler.run(ACTING_STEP, _act, *args) if is_compiled else None
+        return result or _act(*args)
+
+
+def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:
+    return call_act(policy, rows, states, **inputs)

@@ -59,9 +59,9 @@ def state_dtype(leaf: Leaf) -> type:
 def actions_tensor(layout: ActionLayout, flat: Tensor) -> Action:
     """Flat actions in the structure of their space: long if categorical, else float."""
     leaves = []
-    for leaf, columns in zip(layout.leaves, layout.slices, strict=True):
+    for index, (leaf, columns) in enumerate(zip(layout.leaves, layout.slices, strict=True)):
         values = flat[:, columns].reshape(flat.shape[0], *leaf.shape)
-        leaves.append(values.long() if layout.choices[columns].all() else values)
+        leaves.append(values.long() if layout.is_categorical[index] else values)
     return nest(layout.space, leaves, batch=True)
 
 

@@ -47,6 +47,7 @@ class ActionHead(nn.Module):
         # Categorical columns are padded to the widest, so that they take one softmax together.
         slots = np.arange(layout.choices.max())
         exists = slots < layout.choices[categorical, None]
+        self._is_dense = bool(exists.all()) and not layout.num_gaussian
         tables = {
             "gaussian": gaussian,
             "categorical": categorical,
@@ -82,9 +83,11 @@ class ActionHead(nn.Module):
         parts = []
         if self.layout.mask_size:
             log_p = self._log_softmax(outputs, mask)
-            parts.append(self.start + _pick(log_p, noise[:, self.categorical]))
+            parts.append(self.start + _pick(log_p, _columns(noise, self.categorical)))
         if self.layout.num_gaussian:
-            z = self.sample_numbers(outputs[:, self.mean_outputs], noise[:, self.gaussian])
+            z = self.sample_numbers(
+                _columns(outputs, self.mean_outputs), _columns(noise, self.gaussian)
+            )
             parts.append(self.center + self.scale * z)
         return self._join(parts)
 
@@ -94,7 +97,7 @@ class ActionHead(nn.Module):
         if self.layout.mask_size:
             parts.append(self.start + self._log_softmax(outputs, mask).argmax(2))
         if self.layout.num_gaussian:
-            z = self.likeliest_numbers(outputs[:, self.mean_outputs])
+            z = self.likeliest_numbers(_columns(outputs, self.mean_outputs))
             parts.append(self.center + self.scale * z)
         return self._join(parts)
 
@@ -103,11 +106,11 @@ class ActionHead(nn.Module):
         log_prob = entropy = outputs.new_zeros(outputs.shape[0])
         if self.layout.mask_size:
             log_p = self._log_softmax(outputs, mask)
-            index = (actions[:, self.categorical] - self.start).long()
+            index = (_columns(actions, self.categorical) - self.start).long()
             log_prob = log_p.gather(2, index[..., None]).sum((1, 2))
             entropy = -(log_p.exp() * log_p).sum((1, 2))
         if self.layout.num_gaussian:
-            numbers = outputs[:, self.mean_outputs], actions[:, self.gaussian]
+            numbers = _columns(outputs, self.mean_outputs), _columns(actions, self.gaussian)
             return self.add_scores(log_prob, entropy, *numbers)
         return log_prob, entropy
 
@@ -131,8 +134,15 @@ class ActionHead(nn.Module):
 
     def _log_softmax(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         """(rows, categorical columns, most choices)."""
+        if mask is None and self._is_dense:
+            return outputs.unflatten(1, self.exists.shape).log_softmax(2)
         allowed = self.exists if mask is None else self.exists & mask[:, self.mask_entries]
         return outputs[:, self.logit_outputs].masked_fill(~allowed, FORBIDDEN).log_softmax(2)
+
+
+def _columns(x: Tensor, ascending: Tensor) -> Tensor:
+    """Indexing and its gradient are slow, and most spaces have columns of one kind."""
+    return x if ascending.shape[0] == x.shape[1] else x[:, ascending]
 
 
 def _pick(log_p: Tensor, uniform: Tensor) -> Tensor:

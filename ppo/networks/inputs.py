@@ -86,8 +86,10 @@ class ImageInput(Normalizer):
         self.scale.fill_(brightest(leaf))  # until there are statistics
 
     def forward(self, x: Tensor) -> Tensor:
-        # Reorder while still bytes, then work in place.
-        x = for_convolutions(x, self.leaf).to(self.shift.dtype, copy=True)
+        # Reorder while still bytes, then work in place. One channel passes for either order, and
+        # only a copy gives it the strides by which convolutions choose theirs.
+        x = for_convolutions(x, self.leaf)
+        x = x.to(self.shift.dtype, copy=True, memory_format=torch.channels_last)
         x = x.sub_(self._along_row(self.shift)).div_(self._along_row(self.scale))
         return x if self.is_raw else x.clamp_(-FEATURE_CLIP, FEATURE_CLIP)
 

@@ -53,12 +53,12 @@ class Trunk(nn.Module):
             x = activate(norms[index](layer(x)) if norms else layer(x))
         if self.lstm is None:
             return x, None
-        recalled, kept = _unroll(self.lstm, x, memory, starts)
+        recalled, kept = unroll(self.lstm, x, memory, starts)
         # The sum lets the policy learn from the present before it has learned to remember.
         return x + recalled, kept
 
 
-def _unroll(
+def unroll(
     lstm: nn.LSTM, x: Tensor, memory: Tensor, starts: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Run rows that form sequences, laid end to end. Without `starts`, each row is one sequence."""

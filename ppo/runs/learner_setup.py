@@ -8,6 +8,7 @@ from torch import nn
 from ppo.algorithm.ppo import PPO
 from ppo.config.files import record
 from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag
+from ppo.engines.compiler import repays_compiling
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, notice, user_code
 from ppo.interfaces import Settings, UserCode
@@ -47,6 +48,9 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     move(policy, ranks.device(config.device))
     learner = _learner(config, policy)
     learner.ranks = ranks
+    learner.compiler.is_worth_it = repays_compiling(config)  # a checkpoint's choice replaces it
+    if config.compile == "on" and learner.engine != "torch":
+        notice("warning: compile has no effect, since it is for --engine torch.")
     make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be
     return learner
 

@@ -37,6 +37,7 @@ class ActionLayout:
             np.concatenate, zip(*columns, strict=True)
         )
         self.width = ends[-1]
+        self.is_categorical = [bool(self.choices[leaf].all()) for leaf in self.slices]
         self.mask_size = sum(self.choices.tolist())
         self.num_gaussian = int((self.choices == 0).sum())
         self.num_outputs = self.mask_size + self.num_gaussian

@@ -1,0 +1,103 @@
+"""The torch engine, with its steps compiled where the learner's `Compiler` says so."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ppo.engines import traced_step
+from ppo.engines.autograd import MOMENTS, AutogradEngine
+from ppo.engines.base import Batch, Objective, Pool
+from ppo.engines.compiler import Compiler
+from ppo.engines.traced_step import AdamGroup
+
+GRADIENT_STEP = "gradient step"
+# Adam's options that `traced_step` doesn't follow.
+OTHER_OPTIONS = "weight_decay", "amsgrad", "maximize"
+
+
+class CompilingEngine(AutogradEngine):
+    """An update's first step is eager: it makes the checks, and the optimizer's state.
+
+    So is a short last minibatch, which would take a compilation of its own. With another optimizer
+    than plain Adam, or with ranks, only the gradient is compiled.
+    """
+
+    def __init__(
+        self, policy: nn.Module, optimizer: torch.optim.Optimizer, lr: float, compiler: Compiler
+    ) -> None:
+        super().__init__(policy, optimizer, lr)
+        self._compiler = compiler
+
+    @contextlib.contextmanager
+    def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
+        self._usual_rows: int | None = None
+        with super().updating(batch, objective):
+            yield
+
+    def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
+        if not self._compiler.covers(GRADIENT_STEP):
+            super().step(rows, lr, pool)
+        elif self._usual_rows is None:
+            super().step(rows, lr, pool)
+            self._prepare(len(rows), lr, pool)
+        elif not (self._fits(rows) and self._compiled_step(rows, lr, pool)):
+            super().step(rows, lr, pool)
+
+    def _fits(self, rows: Tensor) -> bool:
+        """Minibatches of sequences vary in size, and are compiled for any size but 1."""
+        if self._batch.starts is None:
+            return len(rows) == self._usual_rows
+        torch._dynamo.maybe_mark_dynamic(rows, 0)  # noqa: SLF001 (torch's documented way)
+        return len(rows) > 1
+
+    def _prepare(self, rows: int, lr: float, pool: Pool | None) -> None:
+        self._usual_rows = rows
+        self._max_norm = torch.tensor(float(self._objective.max_grad_norm))
+        self._adam = None if pool else _adam_groups(self.optimizer, self.groups.follow(lr))
+        # Torch has no public way to ask for hooks, and would trace the step without them.
+        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.parameters):  # noqa: SLF001
+            self._compiler.give_up(GRADIENT_STEP, "some weights have hooks")
+
+    def _compiled_step(self, rows: Tensor, lr: float, pool: Pool | None) -> bool:
+        run = self._compiler.run
+        inputs = self._objective.loss, self._batch, rows.to(self._device)
+        if self._adam:
+            with self._objective.traceable():
+                step = run(
+                    GRADIENT_STEP, traced_step.whole_step, *inputs, self._adam, self._max_norm
+                )
+            if step:
+                self._record(rows, *step)
+            return bool(step)
+        with self._objective.traceable():
+            found = run(GRADIENT_STEP, traced_step.gradients, *inputs, self.parameters)
+        if found:
+            for parameter, gradient in zip(self.parameters, found[0], strict=True):
+                # A copy, since one tensor may be the gradient of two parameters.
+                parameter.grad = gradient if gradient is None else _like(parameter, gradient)
+            self._descend(rows, lr, pool, found[1])
+        return bool(found)
+
+
+def _like(parameter: Tensor, values: Tensor) -> Tensor:
+    return torch.empty_like(parameter).copy_(values)
+
+
+def _adam_groups(optimizer: torch.optim.Optimizer, rates: list[float]) -> list[AdamGroup] | None:
+    """None unless `traced_step` does just what this optimizer would."""
+    hooks = [vars(optimizer)[f"_optimizer_step_{when}_hooks"] for when in ("pre", "post")]
+    if type(optimizer) is not torch.optim.Adam or any(hooks):
+        return None
+    groups = []
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        parameters = [p for p in group["params"] if p.requires_grad]
+        if any(group[name] for name in OTHER_OPTIONS) or not all(
+            map(optimizer.state.get, parameters)
+        ):
+            return None
+        state = ([optimizer.state[p][name] for p in parameters] for name in (*MOMENTS, "step"))
+        lr = torch.tensor(float(rate), dtype=torch.float64)
+        groups.append(AdamGroup(parameters, *state, lr, group["betas"], group["eps"]))
+    return groups
