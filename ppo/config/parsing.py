@@ -97,7 +97,9 @@ def truth(value: object) -> bool:
 
 def auto_on_or_off(value: object) -> str:
     word = str(value).strip().lower()
-    return choice("auto", "on", "off")({True: "on", False: "off"}.get(TRUTHS.get(word), word))
+    if word in TRUTHS:
+        return "on" if TRUTHS[word] else "off"
+    return choice("auto", "on", "off")(word)
 
 
 def sizes(value: object) -> tuple[int, ...]:

@@ -145,6 +145,9 @@ class Config(Mapping[str, Any]):
         "auto", parsing.auto_on_or_off, NETWORK,
         "on or off: run the torch engine through torch.compile; auto does for a long run",
     )  # fmt: skip
+    bfloat16: bool = setting(
+        False, truth, NETWORK, "train the stock convolutions for images in bfloat16"
+    )
     device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
 
     self_play: bool = setting(False, truth, SELF_PLAY, "play two sides against past policies too")

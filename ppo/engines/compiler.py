@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import re
 import threading
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
+
+import torch
 
 from ppo.config.settings import Config, parse_argument
 from ppo.errors import InputError, notice
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 REMINDER_SECONDS = 15
+LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 # Seconds that compiling saves on a small network's steps, and that it takes from an empty cache.
 SAVED_IN_GRADIENT, SAVED_IN_ACTING, COMPILING_SECONDS = 1.5e-3, 0.3e-3, 60
 
@@ -57,11 +62,11 @@ class Compiler:
 
         Callers take an eager step first, so that a fault of the user's has shown as itself.
         """
-        from ppo.engines import tracing  # which takes seconds to load
-
         try:
             if step not in self._compiled:
-                self._compiled[step] = tracing.Versions()
+                from ppo.engines.tracing import Versions  # which takes seconds to load
+
+                self._compiled[step] = Versions()
             result: T | None = self._compiled[step].run_if_known(function, *args)
             if result is None:
                 self.versions[step] += 1
@@ -69,7 +74,7 @@ class Compiler:
                     result = self._compiled[step].compile_and_run(function, *args)
             return result
         except Exception as error:
-            self.give_up(step, tracing.reason_for(error), error)
+            self.give_up(step, _reason_for(error), error)
             return None
 
     def give_up(self, step: str, reason: str, cause: Exception | None = None) -> None:
@@ -107,3 +112,16 @@ def _announcing(step: str) -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+def _reason_for(error: Exception) -> str:
+    """Torch's pages of explanation in one line, with the last place in the user's code."""
+    text = f"{type(error).__name__}: {error}"
+    if "InvalidCxxCompiler" in text:
+        return "there is no C++ compiler"
+    if re.search("(?i)recompile_?limit", text):
+        return "Python values that it reads keep changing"
+    places = [f"{file}:{line}" for file, line in re.findall(r'File "(.+)", line (\d+)', text)]
+    users = [place for place in places if not place.startswith(LIBRARIES)]
+    headline = (str(error).strip().splitlines() or [text])[0].rstrip(".")
+    return ", at ".join([headline, *(users or places)[-1:]])

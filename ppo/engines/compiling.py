@@ -93,11 +93,10 @@ def _adam_groups(optimizer: torch.optim.Optimizer, rates: list[float]) -> list[A
     groups = []
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         parameters = [p for p in group["params"] if p.requires_grad]
-        if any(group[name] for name in OTHER_OPTIONS) or not all(
-            map(optimizer.state.get, parameters)
-        ):
+        states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+        if any(group[name] for name in OTHER_OPTIONS) or not all(states):
             return None
-        state = ([optimizer.state[p][name] for p in parameters] for name in (*MOMENTS, "step"))
-        lr = torch.tensor(float(rate), dtype=torch.float64)
-        groups.append(AdamGroup(parameters, *state, lr, group["betas"], group["eps"]))
+        firsts, seconds, steps = ([state[name] for state in states] for name in (*MOMENTS, "step"))
+        lr, betas = torch.tensor(float(rate), dtype=torch.float64), group["betas"]
+        groups.append(AdamGroup(parameters, firsts, seconds, steps, lr, betas, group["eps"]))
     return groups

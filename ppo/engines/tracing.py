@@ -1,12 +1,10 @@
-"""How `torch.compile` is set up for a step, and what its errors mean.
+"""How `torch.compile` is set up for a step.
 
 Much of this is private to torch. Where a version lacks some of it, the run goes on eagerly.
 """
 
-import re
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -21,7 +19,6 @@ DYNAMO = {
     "recompile_limit": 4,  # code that needs more versions changes its own Python values
 }
 INDUCTOR = {"compile_threads": 1, "size_asserts": False, "cpp_wrapper": True}
-LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 
 
 class Versions:
@@ -58,16 +55,3 @@ def _inductor(module: fx.GraphModule, inputs: list[torch.Tensor]) -> object:
 
 def _shape(node: object) -> torch.Size | None:
     return getattr(getattr(node, "meta", {}).get("example_value"), "shape", None)
-
-
-def reason_for(error: Exception) -> str:
-    """Torch's pages of explanation in one line, with the last place in the user's code."""
-    text = f"{type(error).__name__}: {error}"
-    if "InvalidCxxCompiler" in text:
-        return "there is no C++ compiler"
-    if re.search("(?i)recompile_?limit", text):
-        return "Python values that it reads keep changing"
-    places = [f"{file}:{line}" for file, line in re.findall(r'File "(.+)", line (\d+)', text)]
-    users = [place for place in places if not place.startswith(LIBRARIES)]
-    headline = (str(error).strip().splitlines() or [text])[0].rstrip(".")
-    return ", at ".join([headline, *(users or places)[-1:]])

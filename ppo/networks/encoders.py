@@ -1,8 +1,9 @@
 """From normalized observations to the features that a trunk takes."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -41,6 +42,8 @@ def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int
 class DefaultEncoder(nn.Module):
     """The features as they are, beside what a convolutional network makes of each image."""
 
+    bfloat16 = False
+
     def __init__(self, layout: ObservationLayout) -> None:
         super().__init__()
         nets = [conv_net(*image_shape(leaf)) for leaf in layout.leaves if leaf.is_image]
@@ -50,8 +53,26 @@ class DefaultEncoder(nn.Module):
     def forward(self, obs: Normalized) -> Tensor:
         if not obs.images:
             return obs.vector
-        encoded = [conv(image) for conv, image in zip(self.convs, obs.images, strict=True)]
-        return torch.cat([obs.vector, *encoded], dim=1)
+        device = obs.vector.device.type
+        with torch.autocast(device, torch.bfloat16) if self.bfloat16 else contextlib.nullcontext():
+            encoded = [conv(image) for conv, image in zip(self.convs, obs.images, strict=True)]
+        return torch.cat([obs.vector, *encoded], dim=1)  # in the type of the vector
+
+
+@contextlib.contextmanager
+def in_bfloat16(policy: object) -> Iterator[None]:
+    """For the time of a run. The weights stay float32, and so does a policy that is deployed."""
+    modules = policy.modules() if isinstance(policy, nn.Module) else ()
+    encoders = [one for one in modules if isinstance(one, DefaultEncoder) and one.convs]
+    if not encoders:
+        raise InputError("--bfloat16 is for the stock convolutions, and this policy has none.")
+    for encoder in encoders:
+        encoder.bfloat16 = True
+    try:
+        yield
+    finally:
+        for encoder in encoders:
+            encoder.bfloat16 = False
 
 
 class UserEncoder(nn.Module):

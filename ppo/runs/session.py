@@ -11,6 +11,7 @@ from ppo.engines.select import useful_threads
 from ppo.errors import DivergedError, user_code
 from ppo.inference.evaluation import Evaluation
 from ppo.interfaces import Numbers
+from ppo.networks.encoders import in_bfloat16
 from ppo.networks.threads import torch_threads
 from ppo.report.metrics import MetricsFile
 from ppo.report.progress import say
@@ -60,6 +61,8 @@ class Session:
         learner = method.make_learner(opened.spec, envs, ranks)
         self.run = run = Run(opened.spec.config, opened.name, envs, learner, ranks)
         stack.enter_context(torch_threads(useful_threads(run.policy, ranks.cores())))
+        if config.bfloat16:
+            stack.enter_context(in_bfloat16(run.policy))
         self._users = [users_callback(one, self.interruptible) for one in config.callback]
         self._user_state = UserState(run, self._users, self._is_seeded)
         is_volatile = self._is_seeded or config.is_scored

@@ -10,6 +10,7 @@ from ppo.storage.own_runs import is_own_run
 from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER, name_of
 
+IDLE_CORES = 8  # so many are worth a line
 ENDINGS = {
     "finished": "Finished",
     "paused": "Paused",
@@ -30,6 +31,18 @@ def opening(run: Run) -> str:
         f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
         f"{workers}, {run.engine} engine, seed {run.config.seed}."
         + (f"\nThe compiled engine can't run this policy: {reason}." if reason else "")
+        + _idle_cores(run)
+    )
+
+
+def _idle_cores(run: Run) -> str:
+    """The number of copies is part of the result, so it never follows the machine by itself."""
+    cores, config = run.ranks.cores(), run.config
+    is_full = config.workers is None and run.workers == run.envs.num_envs
+    if not is_full or cores - run.workers < IDLE_CORES:
+        return ""
+    return (
+        f"\nOnly {run.workers} of {cores} cores have a copy to step: --num-envs {cores} uses all."
     )
 
 

@@ -26,8 +26,8 @@ class UserState:
         self._learner: UserCode = getattr(run.learner, "ppo", run.learner)
         self._objects = [one for one in callbacks if not isinstance(one, Function)]
         self._functions, self._is_seeded = len(callbacks) - len(self._objects), is_seeded
-        self._first = dict(vars(self._learner))
-        self._names = set(self._first)
+        self._first = _settings_of(self._learner)
+        self._names = set(vars(self._learner))
         # A setting stays among these once it is back at its first value: `on_start` may change it.
         self._changed: set[str] = set()
         is_watched = isinstance(run.policy, nn.Module) and (callbacks or is_seeded)
@@ -50,7 +50,7 @@ class UserState:
     def changed_settings(self) -> State:
         """The learner's plain attributes that have been changed since it was made."""
         changed = {}
-        for name, value in vars(self._learner).items():
+        for name, value in _settings_of(self._learner).items():
             is_first = value is self._first.get(name, self) and name not in self._changed
             if name.startswith("_") or is_first:
                 continue
@@ -101,6 +101,12 @@ class UserState:
 
     def _has_own_state(self) -> bool:
         return isinstance(self._learner, PPO) and bool(overridden(self._learner, ["state_dict"]))
+
+
+def _settings_of(learner: UserCode) -> State:
+    if not isinstance(learner, PPO):
+        return dict(vars(learner))
+    return vars(learner) | {"engine": learner.engine_choice.wanted, "compile": learner.compile}
 
 
 def _state_of(owner: Callback | PPO) -> State:

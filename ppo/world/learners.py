@@ -81,8 +81,8 @@ class BranchingLearner(ModelLearner):
 
     def _improve(self, turn: int, progress: float) -> Numbers:
         self._imagined.tracker.reseed(self._trainer.seed("branches", turn))
-        horizon = self._config.horizon
+        horizon, engine = self._config.horizon, self._config.engine
         imagined = collect_trajectories(
-            self._imagined, self.policy, horizon, engine=self._config.engine
+            self._imagined, self.policy, horizon, engine=engine, compiler=self.ppo.compiler
         )
         return self.ppo.update(imagined, progress)
