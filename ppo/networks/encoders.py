@@ -42,7 +42,7 @@ def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int
 class DefaultEncoder(nn.Module):
     """The features as they are, beside what a convolutional network makes of each image."""
 
-    bfloat16 = False
+    autocasts = False
 
     def __init__(self, layout: ObservationLayout) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class DefaultEncoder(nn.Module):
         if not obs.images:
             return obs.vector
         device = obs.vector.device.type
-        with torch.autocast(device, torch.bfloat16) if self.bfloat16 else contextlib.nullcontext():
+        with torch.autocast(device, torch.bfloat16) if self.autocasts else contextlib.nullcontext():
             encoded = [conv(image) for conv, image in zip(self.convs, obs.images, strict=True)]
         return torch.cat([obs.vector, *encoded], dim=1)  # in the type of the vector
 
@@ -67,12 +67,12 @@ def in_bfloat16(policy: object) -> Iterator[None]:
     if not encoders:
         raise InputError("--bfloat16 is for the stock convolutions, and this policy has none.")
     for encoder in encoders:
-        encoder.bfloat16 = True
+        encoder.autocasts = True
     try:
         yield
     finally:
         for encoder in encoders:
-            encoder.bfloat16 = False
+            encoder.autocasts = False
 
 
 class UserEncoder(nn.Module):
