@@ -14,7 +14,7 @@ from PIL import Image
 import ppo
 from envs import Reach
 from ppo import InputError, RunError, parallelEnv, train
-from ppo.config.settings import SETTINGS, WORLD_SETTINGS
+from ppo.config.settings import POOL_SETTINGS, SETTINGS, WORLD_SETTINGS
 
 
 def test_cartpole_is_solved_and_the_folder_tells_all(capsys):
@@ -30,7 +30,7 @@ def test_cartpole_is_solved_and_the_folder_tells_all(capsys):
     assert [float(row["kl"]) for row in rows] == run.metrics["kl"]
     assert run.metrics["lr"] == pytest.approx([7e-4 * (1 - k / 15) for k in range(15)])
     written = tomllib.loads((run.dir / "config.toml").read_text())
-    assert set(written) == set(SETTINGS) - set(WORLD_SETTINGS)
+    assert set(written) == set(SETTINGS) - {*WORLD_SETTINGS, *POOL_SETTINGS}
     assert np.asarray(Image.open(run.dir / "curve.png")).std() > 0
     assert same_weights(ppo.load(run.dir), run.policy)
 

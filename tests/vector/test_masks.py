@@ -48,8 +48,9 @@ def ours(key):
     return ProcessVectorEnv(Alternates, 2, workers=0, env_kwargs={"key": key})
 
 
-def rollout_in(envs):
+def rollout_in(envs, from_the_release=False):
     policy = ActorCritic(envs.observation_space, envs.action_space, seed=0)
+    policy.provenance.released_masks_only = from_the_release
     return collect_trajectories(envs, policy, 12, engine="torch")
 
 
@@ -84,11 +85,9 @@ SEEN_SINCE = {
 def test_masks_are_obeyed_and_new_places_can_be_left_out(name):
     with parallelEnv((SEEN_BY_THE_RELEASE | SEEN_SINCE)[name](), seed=0) as envs:
         assert is_obeyed(rollout_in(envs))
-        envs.tracker.use_released_masks_only()
-        rollout = rollout_in(envs)
+        rollout = rollout_in(envs, from_the_release=True)
         assert is_obeyed(rollout) if name in SEEN_BY_THE_RELEASE else rollout.masks is None
         assert not envs.tracker.snapshot()["attributes"]
-        envs.tracker.use_released_masks_only(False)
         assert is_obeyed(rollout_in(envs))
 
 
@@ -111,6 +110,5 @@ def test_a_rebuilt_copy_still_leaves_masks_out():
             return super().step(action)
 
     envs = parallelEnv(lambda: FailsOnce(Alternates("action_masks")), 1, workers=0, max_restarts=1)
-    envs.tracker.use_released_masks_only()
-    rollout = rollout_in(envs)
+    rollout = rollout_in(envs, from_the_release=True)
     assert not rollout.valid.all() and rollout.masks is None
