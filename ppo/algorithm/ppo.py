@@ -82,7 +82,8 @@ class PPO:
         self.ranks, self.engine_choice = ProcessGroup(), EngineChoice(engine)
         self.compiler = Compiler(compile)
         self.warm_up = 1.0  # a share of the learning rate, for a cloned policy's first updates
-        self._steering, self._checks = 1.0, checks.GradientChecks()
+        self._steering = 1.0  # the adaptive schedule's factor on the learning rate
+        self._checks = checks.GradientChecks()
         self._value = ValueCorrection()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = self._schedule(0.0)

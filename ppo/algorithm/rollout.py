@@ -157,7 +157,7 @@ def collect_trajectories(
             "warning: noise_correlation has no effect, since the policy's act() takes no noise."
         )
     keys = parse_argument("info_keys", info_keys)
-    if stepper.env_info.actions.mask_size:
+    if stepper.env_info.actions.mask_size:  # a policy saved by 0.1.0 never saw some kinds of mask
         envs.tracker.use_released_masks_only(takes_released_masks_only(policy))
     episodes = envs.tracker.take(reset)
     actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)

@@ -12,6 +12,8 @@ from owncode import Plain
 
 import ppo
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
+from ppo.algorithm.known_loss import edited_loss
+from ppo.algorithm.statistics import ValueCorrection
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 
@@ -237,3 +239,36 @@ def test_an_edit_to_the_stock_loss_is_learned_from(pair, monkeypatch, name, edit
     assert learner.engine == "torch" and not same_weights(policy, stock.policy)
     with pytest.raises(InputError, match="its loss has been edited"):
         PPO(policy, engine="compiled")
+
+
+def clipped_values(batch, out, limit):
+    return {**out, "v": batch.values_old + (out["v"] - batch.values_old).clamp(-limit, limit)}
+
+
+def with_decay(learner, terms):
+    return terms | {"policy": terms["policy"] + learner.policy.actor.weight.square().sum()}
+
+
+EDITS = {
+    "a wide clip": lambda stock: lambda self, b, out: stock(self, b, clipped_values(b, out, 500)),
+    "detach": lambda stock: lambda self, b, out: stock(self, b, out | {"v": out["v"].detach()}),
+    "weight decay": lambda stock: lambda self, b, out: with_decay(self, stock(self, b, out)),
+    "a log": lambda stock: lambda self, b, out: stock(self, b, out) | {"z": out["v"][0] * 0},
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edits_that_seldom_show_in_the_losss_value_are_noticed(edit):
+    assert edited_loss(lambda *args: PPO.loss(*args)) is None
+    assert edited_loss(EDITS[edit](PPO.loss))
+
+
+def test_an_edit_to_the_value_correction_is_noticed(pair, monkeypatch):
+    stock = ValueCorrection.loss
+
+    def clipped(self, policy, batch, out):
+        is_stock = isinstance(policy, ActorCritic)
+        return stock(self, policy, batch, clipped_values(batch, out, 0.2) if is_stock else out)
+
+    monkeypatch.setattr(ValueCorrection, "loss", clipped)
+    assert PPO(pair[0]).engine == "torch"
