@@ -23,6 +23,7 @@ class Case(NamedTuple):
     backend: str = "subprocess"
     policy: str | None = None
     recurrent: bool = False
+    bfloat16: bool = False  # ours alone
 
     @property
     def rollout_size(self) -> int:
@@ -40,6 +41,7 @@ CASES = {
     "F": Case("HalfCheetah-v5", 8, 256, 128, 10, policy="benchmarks.own_policy:OwnPolicy"),
     "G": Case("CartPole-v1", 8, 128, 256, 4, recurrent=True),
     "Pong": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=()),
+    "Pong-bf16": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=(), bfloat16=True),
 }
 
 
