@@ -35,7 +35,7 @@ from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation
 from ppo.networks import inputs, normalizers
-from ppo.networks.batches import ArrayLike, to_numpy
+from ppo.networks.batches import ArrayLike, for_statistics
 from ppo.networks.bounded import HEADS
 from ppo.networks.encoders import DefaultEncoder
 from ppo.networks.keys import named_paths
@@ -75,7 +75,7 @@ class Normalizer(nn.Module):
     def update(self, x: ArrayLike) -> None:
         """Take in more samples."""
         self._check(x)
-        self._statistics.update(_moments(to_numpy(x).reshape(-1, self._size), "the samples"))
+        self._statistics.update(_moments(for_statistics(x).reshape(-1, self._size), "the samples"))
 
     def _check(self, x: ArrayLike) -> None:
         if self._size > 1 and x.shape[-1:] != (self._size,):
@@ -106,8 +106,7 @@ class ObservationNormalizer(nn.Module):
     def update(self, states: Observation) -> None:
         """Take in a batch of raw observations."""
         layout = self._inputs.layout
-        leaves = inputs.checked_leaves(layout, states, torch.device("cpu"))
-        if complaint := layout.complaint(list(map(to_numpy, leaves))):
+        if complaint := inputs.complaint(layout, inputs.checked_leaves(layout, states, None)):
             raise InputError(f"the states hold {complaint}; nothing was updated.")
         self._inputs.update(self._inputs.measure(states))
 
@@ -203,7 +202,7 @@ class ValueHead(nn.Module):
 
     def update(self, returns: ArrayLike) -> None:
         """Take in returns. Once their spread is known, this changes no value (PopArt)."""
-        moments = _moments(to_numpy(returns).reshape(-1, 1), "the returns")
+        moments = _moments(for_statistics(returns).reshape(-1, 1), "the returns")
         if moments.rows:
             self._returns.rescale(self._linear, moments)
 
@@ -223,7 +222,8 @@ def _checked(features: Tensor, layer: nn.Linear, part: str) -> Tensor:
     return features
 
 
-def _moments(rows: np.ndarray, what: str) -> normalizers.Moments:
-    if not np.isfinite(rows).all():
+def _moments(rows: ArrayLike, what: str) -> normalizers.Moments:
+    moments = normalizers.Moments.of(rows)
+    if not np.isfinite(moments.mean).all():
         raise InputError(f"{what} hold NaN or infinity; nothing was updated.")
-    return normalizers.Moments.of(rows)
+    return moments

@@ -2,40 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.errors import DivergedError, InputError, notice
 from ppo.networks.acting import RESULTS, method_name
-from ppo.networks.batches import ArrayLike, to_numpy
+from ppo.networks.batches import ArrayLike, library_of, placed_like, to_numpy
 from ppo.networks.provenance import provenance_of
 from ppo.utils.overrides import overridden
 
 STOCK_TERMS = "policy", "value", "entropy"
 
 
-def per_step(values: object, shape: tuple[int, ...], what: str) -> np.ndarray:
+def per_step(values: object, rollout: Rollout, what: str) -> PerStep:
     """One finite number for each step of a rollout, given as (T, n) or as its T * n rows."""
-    array = to_numpy(values)
-    if array.shape not in (shape, (shape[0] * shape[1],)) or array.dtype.kind not in "biuf":
-        raise InputError(f"{what} of shape {array.shape}, where {shape} is due.")
-    if not np.isfinite(array).all():
+    array = values if isinstance(values, Tensor) else to_numpy(values)
+    shape, xp = tuple(rollout.valid.shape), library_of(rollout.valid)
+    is_numeric = isinstance(array, Tensor) or array.dtype.kind in "biuf"
+    if array.shape not in (shape, (shape[0] * shape[1],)) or not is_numeric:
+        raise InputError(f"{what} of shape {tuple(array.shape)}, where {shape} is due.")
+    array = placed_like(rollout.valid, array).reshape(shape)
+    if not xp.isfinite(array).all():
         raise InputError(f"{what} with NaN or infinity; nothing was learned.")
-    return array.reshape(shape).astype(np.float32, copy=False)
+    return xp.asarray(array, dtype=xp.float32)
 
 
 def checked_targets(
     learner: object, result: Sequence[ArrayLike], rollout: Rollout
-) -> list[np.ndarray]:
+) -> list[PerStep]:
     if not overridden(learner, ["advantages"]):
-        return list(map(to_numpy, result))
-    method, shape = method_name(learner, "advantages"), rollout.valid.shape
+        return [placed_like(rollout.valid, values) for values in result]
+    method = method_name(learner, "advantages")
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError(f"{method} must return the pair (advantages, returns).")
     named = zip(("advantages", "returns"), result, strict=True)
-    return [per_step(values, shape, f"{method} returned {name}") for name, values in named]
+    return [per_step(values, rollout, f"{method} returned {name}") for name, values in named]
 
 
 class GradientChecks:

@@ -1,6 +1,7 @@
 """Shuffled minibatches."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.config.settings import parse_argument
 from ppo.engines.base import Batch, Pool
 from ppo.errors import InputError
@@ -20,17 +21,19 @@ Rows = np.ndarray | list[np.ndarray]
 RandomSource = np.random.Generator | np.random.RandomState | int | None
 
 
-def make_batch(rollout: Rollout, advantages: np.ndarray, returns: np.ndarray) -> tuple[Batch, Rows]:
+def make_batch(
+    rollout: Rollout, advantages: PerStep, returns: PerStep, valid_rows: np.ndarray
+) -> tuple[Batch, Rows]:
     """A whole rollout as a batch, and what `random_sample` is to cover of it."""
     numbers = rollout.values, advantages, returns
-    values, gains, targets = (torch.from_numpy(np.asarray(a, np.float32).ravel()) for a in numbers)
+    values, gains, targets = (torch.as_tensor(a.ravel(), dtype=torch.float32) for a in numbers)
     batch = Batch(
         rollout.states, rollout.actions, rollout.log_probs_old, values, gains, targets,
-        torch.arange(returns.size), _extras(rollout), rollout.masks, rollout.memory,
+        torch.arange(len(targets)), _extras(rollout), rollout.masks, rollout.memory,
     )  # fmt: skip
     if rollout.memory is None or not (sequences := rollout.sequences()):
-        return batch, np.flatnonzero(rollout.valid)
-    batch.starts = torch.zeros(returns.size, dtype=torch.bool)
+        return batch, valid_rows
+    batch.starts = torch.zeros(len(targets), dtype=torch.bool)
     batch.starts[[int(sequence[0]) for sequence in sequences]] = True
     return batch, sequences
 
@@ -79,7 +82,7 @@ def in_lockstep(
 
 def _extras(rollout: Rollout) -> dict[str, Tensor]:
     """Each as T * n rows. Whoever added it may have given an array, or (T, n) as for rewards."""
-    extras, shape, rows = {}, rollout.valid.shape, rollout.valid.size
+    extras, shape, rows = {}, rollout.valid.shape, math.prod(rollout.valid.shape)
     for name, values in rollout.extras.items():
         tensor = torch.as_tensor(values).detach()
         tensor = tensor.flatten(0, 1) if tensor.shape[:2] == shape else tensor

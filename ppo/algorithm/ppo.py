@@ -134,7 +134,7 @@ class PPO:
             return dict.fromkeys([*UPDATE_METRICS, "explained_variance"], math.nan) | {"lr": lr}
         learns_values = lr and self.value_coef
         self._value = moments.value_correction(self.engine) if learns_values else ValueCorrection()
-        batch, rows = make_batch(rollout, moments.standardized(advantages), returns)
+        batch, rows = make_batch(rollout, moments.standardized(advantages), returns, moments.valid)
         with restored_on_error(self._rng):
             metrics = self._run_epochs(engine, batch, rows)
         # Statistics move only now, so that the epochs saw the policy that collected the data.

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ppo.algorithm.infos import info_column
+from ppo.algorithm.tensor_collector import TensorSource, collect_tensors
 from ppo.config.settings import parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
@@ -16,7 +17,7 @@ from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Action, Observation, Policy
 from ppo.networks.acting import takes_noise, takes_released_masks_only
-from ppo.networks.batches import actions_tensor, states_tensor
+from ppo.networks.batches import actions_tensor, states_tensor, to_numpy
 from ppo.networks.fit import check_fit
 from ppo.utils.nested import Nested
 from ppo.vector.buffer import Ending, StepBuffer
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
 # here would also change the runs that resume.
 CHOICE_CORRELATION = 0.5
+PerStep: TypeAlias = Any  # a NumPy array, or from a simulator a tensor on its device
 
 
 class Source(NamedTuple):
@@ -41,33 +43,52 @@ class Source(NamedTuple):
     lengths_before: np.ndarray  # of each environment's episode
     ticks_before: int  # the steps that each environment had taken
 
+    @property
+    def masked(self) -> int:
+        return self.buffer.events.masked
+
+    def final_states(self) -> Observation:
+        endings, layout = self.buffer.events.endings, self.env_info.observations
+        leaves = [
+            np.array([ending.obs[k] for ending in endings]).reshape(len(endings), *leaf.shape)
+            for k, leaf in enumerate(layout.leaves)
+        ]
+        return states_tensor(layout, leaves)
+
+    def next_states(self) -> Observation:
+        leaves = [array[1:].copy() for array in self.buffer.obs]
+        for ending in self.buffer.events.endings:
+            for array, last in zip(leaves, ending.obs, strict=True):
+                array[ending.t, ending.env] = last
+        return states_tensor(self.env_info.observations, list(map(_rows, leaves)))
+
 
 @dataclass(repr=False, eq=False)
 class Rollout:
     """T steps of n environments. Tensors have T * n rows, row `t * n + i`; arrays are (T, n).
 
-    It unpacks as its first seven fields.
+    It unpacks as its first seven fields. A simulator's arrays too are tensors, on its device.
     """
 
     log_probs_old: Tensor
     states: Observation  # raw
     actions: Action  # unclipped
-    rewards: np.ndarray
-    values: np.ndarray
-    dones: np.ndarray
-    vals_last: np.ndarray  # (n,): the values of the states that come next
+    rewards: PerStep
+    values: PerStep
+    dones: PerStep
+    vals_last: PerStep  # (n,): the values of the states that come next
 
-    terminations: np.ndarray
-    truncations: np.ndarray
-    final_values: np.ndarray  # the value of the true last observation at a time limit, else 0
-    valid: np.ndarray  # false for steps that never happened, such as a next-step reset
+    terminations: PerStep
+    truncations: PerStep
+    final_values: PerStep  # the value of the true last observation at a time limit, else 0
+    valid: PerStep  # false for steps that never happened, such as a next-step reset
     masks: Tensor | None = None
     memory: Tensor | None = None  # what a recurrent policy took into each row
     # Of the episodes that ended in this rollout, whole even if they began before it.
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
-    source: Source | None = None
+    source: Source | TensorSource | None = None
     # T * n rows of each: further outputs of `act`, the `info_keys`, and what a callback adds.
     extras: dict[str, Tensor] = field(default_factory=dict)
 
@@ -88,36 +109,33 @@ class Rollout:
     @property
     def final_rows(self) -> Tensor:
         """The row in which each episode of `episode_returns` ended."""
-        return torch.from_numpy(np.flatnonzero(self.dones & self.valid))
+        return torch.as_tensor(self.dones & self.valid).flatten().nonzero()[:, 0]
 
     @property
     def final_states(self) -> Observation:
         """The true last observation of each of those episodes."""
-        source = cast(Source, self.source)
-        endings, layout = source.buffer.events.endings, source.env_info.observations
-        leaves = [
-            np.array([ending.obs[k] for ending in endings]).reshape(len(endings), *leaf.shape)
-            for k, leaf in enumerate(layout.leaves)
-        ]
-        return states_tensor(layout, leaves)
+        return cast(Source, self.source).final_states()
 
     @property
     def next_states(self) -> Observation:
         """The observation that each row's action led to: an episode's last, and not the next's."""
-        source = cast(Source, self.source)
-        leaves = [array[1:].copy() for array in source.buffer.obs]
-        for ending in source.buffer.events.endings:
-            for array, last in zip(leaves, ending.obs, strict=True):
-                array[ending.t, ending.env] = last
-        return states_tensor(source.env_info.observations, list(map(_rows, leaves)))
+        return cast(Source, self.source).next_states()
+
+    def reward_range(self) -> tuple[float, float]:
+        """The lowest and highest reward. A simulator's came to the host with its episodes."""
+        if isinstance(self.source, TensorSource):
+            return self.source.reward_range
+        rewards = self.rewards[self.valid]
+        return float(rewards.min(initial=np.inf)), float(rewards.max(initial=-np.inf))
 
     def sequences(self) -> list[np.ndarray]:
         """The valid rows of each episode, or of its part in this rollout, in order of time."""
-        rows = np.arange(self.rewards.size).reshape(self.rewards.shape).T.ravel()
-        ends = self.dones | ~self.valid
+        valid = to_numpy(self.valid)
+        rows = np.arange(valid.size).reshape(valid.shape).T.ravel()
+        ends = to_numpy(self.dones) | ~valid
         ends[-1] = True
         pieces = np.split(rows, np.flatnonzero(ends.T.ravel())[:-1] + 1)
-        valid = self.valid.ravel()
+        valid = valid.ravel()
         return [piece[valid[piece]] for piece in pieces if valid[piece[0]]]
 
 
@@ -159,13 +177,28 @@ def collect_trajectories(
     keys = parse_argument("info_keys", info_keys)
     if stepper.env_info.actions.mask_size:  # a policy saved by 0.1.0 never saw some kinds of mask
         envs.tracker.use_released_masks_only(takes_released_masks_only(policy))
-    episodes = envs.tracker.take(reset)
+    envs.tracker.refuse_while_stepping()
+    shape = length, stepper.num_envs
+    noise = stepper.env_info.actions.draw_noise(envs.tracker.noise, shape, correlation)
+    if stepper.on_tensors:
+        compiler = compiler if compiler and engine == "torch" else Compiler("off")
+        return Rollout(**collect_tensors(envs, policy, noise, reset, keys, compiler))
+    return _collect_arrays(envs, policy, noise, reset, keys, engine, compiler)
+
+
+def _collect_arrays(
+    envs: parallelEnv,
+    policy: Policy,
+    noise: np.ndarray,
+    reset: bool,
+    keys: Sequence[str],
+    engine: str,
+    compiler: Compiler | None,
+) -> Rollout:
+    stepper, length, episodes = envs.stepper, len(noise), envs.tracker.take(reset)
     actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
     buffer = stepper.next_buffer(episodes.states, length)
     buffer.events.masked = episodes.masked
-    noise = stepper.env_info.actions.draw_noise(
-        envs.tracker.noise, buffer.rewards.shape, correlation
-    )
     with acting_threads(policy, buffer.num_envs):
         stepper.run(buffer, actor, noise, bool(keys))
     # Workers report in the order of their environments, which must not show in the result.

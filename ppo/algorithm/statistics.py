@@ -11,16 +11,23 @@ import torch
 from torch import Tensor
 
 from ppo.algorithm import losses
-from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.engines.base import Batch
 from ppo.errors import InputError
 from ppo.interfaces import Observation, Policy
 from ppo.networks.acting import call_act, method_name
 from ppo.networks.actor_critic import ActorCritic, measure, take_in, value_head
-from ppo.networks.batches import device_of, on_device
+from ppo.networks.batches import (
+    device_of,
+    for_statistics,
+    library_of,
+    on_device,
+    placed_like,
+    to_numpy,
+)
 from ppo.networks.normalizers import Moments
 from ppo.networks.provenance import provenance_of
-from ppo.utils.nested import map_leaves
+from ppo.utils.nested import Nested, map_leaves
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.masks import IN_NEWER_PLACE
@@ -60,22 +67,24 @@ class RolloutMoments:
         self,
         policy: Policy,
         rollout: Rollout,
-        advantages: np.ndarray,
-        returns: np.ndarray,
+        advantages: PerStep,
+        returns: PerStep,
         ranks: ProcessGroup,
         is_gae: bool,
     ) -> None:
         self._policy, self._rollout = policy, rollout
-        self._valid = valid = np.flatnonzero(rollout.valid)
-        self._returns = returns.ravel()[valid]
-        if not np.isfinite(self._returns).all():
+        self._is_whole, flags = bool(rollout.valid.all()), rollout.valid.ravel()
+        self.valid = np.arange(len(flags)) if self._is_whole else np.flatnonzero(to_numpy(flags))
+        self._returns = self._valid_rows(returns.ravel())
+        # GAE's advantages are the values' errors. Others may be anything.
+        gains = self._valid_rows(advantages.ravel())
+        errors = [] if is_gae else [self._returns - self._valid_rows(rollout.values.ravel())]
+        columns = library_of(gains).stack([gains, self._returns, *errors]).T
+        moments = [Moments.of(for_statistics(columns))]
+        if not np.isfinite(moments[0].mean[1]):
             raise InputError(
                 "the rollout's rewards or values hold NaN or infinity; nothing was learned."
             )
-        # GAE's advantages are the values' errors. Others may be anything.
-        gains = advantages.ravel()[valid]
-        errors = [] if is_gae else [self._returns - rollout.values.ravel()[valid]]
-        moments = [Moments.of(np.stack([gains, self._returns, *errors]).T)]
         self._pools_moments = (
             ranks.size > 1
             and isinstance(policy, ActorCritic)
@@ -88,15 +97,18 @@ class RolloutMoments:
         self.rows, error = self._targets.rows, 0 if is_gae else 2
         self._mean_error, self._error_var = self._targets.mean[error], self._targets.var[error]
         self._return_var = self._targets.var[1]
-        self._samples: list[tuple[Observation, np.ndarray]] = []
+        self._samples: list[tuple[Observation, PerStep]] = []
         if hasattr(policy, "update_normalizers") and not self._pools_moments:
-            self._samples = ranks.gather((self._states(), self._returns))
+            sample = self._states(), self._returns
+            if ranks.size > 1:  # a tensor would arrive on the device of the rank that sent it
+                sample = map_leaves(Tensor.cpu, sample[0]), to_numpy(sample[1])
+            self._samples = ranks.gather(sample)
 
     @property
     def explained_variance(self) -> float:
         return float(1 - self._error_var / self._return_var) if self._return_var else math.nan
 
-    def standardized(self, advantages: np.ndarray) -> np.ndarray:
+    def standardized(self, advantages: PerStep) -> PerStep:
         """Over the whole rollout and not each minibatch, where one row would have no spread."""
         return (advantages - self._targets.mean[0]) / (np.sqrt(self._targets.var[0]) + 1e-8)
 
@@ -116,8 +128,7 @@ class RolloutMoments:
         if provenance_of(policy) is getattr(policy, "provenance", None):
             policy.trained_steps += self.rows
             policy.provenance.needs_mask = self._rollout.masks is not None
-            source = self._rollout.source
-            found = source.buffer.events.masked if source else 0
+            found = self._rollout.source.masked if self._rollout.source else 0
             policy.provenance.mask_is_optional = found == IN_NEWER_PLACE
         if self._pools_moments:
             take_in(policy, self._pooled)
@@ -126,7 +137,9 @@ class RolloutMoments:
         elif self._samples:  # every rank takes in the rows of all, and so they stay alike
             states, returns = zip(*self._samples, strict=True)
             joined = map_leaves(lambda *parts: torch.cat(parts), *states)
-            policy.update_normalizers(joined, np.concatenate(returns))
+            here, everyones = self._rollout.log_probs_old.device, np.concatenate(returns)
+            joined = map_leaves(lambda leaf: leaf.to(here), joined)
+            policy.update_normalizers(joined, placed_like(self._returns, everyones))
 
     @torch.enable_grad()
     def _bias_moves_values(self, policy: ActorCritic) -> bool:
@@ -143,5 +156,7 @@ class RolloutMoments:
         return bool(torch.allclose(slope, policy.value_normalizer.scale, atol=0))
 
     def _states(self) -> Observation:
-        is_whole = len(self._valid) == self._rollout.valid.size
-        return self._rollout.states if is_whole else self._rollout.states[self._valid]
+        return self._valid_rows(self._rollout.states)
+
+    def _valid_rows(self, batch: Nested) -> Nested:
+        return batch if self._is_whole else batch[self.valid]

@@ -82,6 +82,8 @@ class TrajectoryAccumulator:
 def source_of(rollout: Rollout) -> Source:
     if rollout.source is None:
         raise InputError("only a rollout from collect_trajectories can be cut into steps.")
+    if not isinstance(rollout.source, Source):
+        raise InputError("a simulator's rollout can't be cut into episodes: use `ppo record`.")
     if rollout.source.env_info.agents:
         raise InputError("a rollout of many agents can't be cut into one agent's episodes.")
     return rollout.source

@@ -25,6 +25,7 @@ from ppo.report.metrics import mean, mean_by_key
 from ppo.utils.importing import name_of
 from ppo.utils.machine import available_cores
 from ppo.vector.adapter import has_many_agents
+from ppo.vector.build.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 
@@ -90,7 +91,8 @@ def evaluate(
     opponent = "random" if is_random else loaded(opponent, trust)
     screen = Screen(render, video) if render or video else None
     with contextlib.ExitStack() as stack:
-        if isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env):
+        is_made = isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env)
+        if is_made or is_simulator(env):
             envs = _borrow(env, is_altered=bool(env_kwargs or wrapper))
         else:
             making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
@@ -175,6 +177,6 @@ def _borrow(env: parallelEnv | VectorEnv | gym.Env, is_altered: bool) -> paralle
         from ppo.vector.agents.game import Game
 
         env = Game(env, None, with_state=False)
-    if isinstance(env, gym.Env):
+    if isinstance(env, gym.Env) and not is_simulator(env):
         return parallelEnv(lambda: _LeftOpen(env), 1, workers=0)
     return env if isinstance(env, parallelEnv) else parallelEnv(env)

@@ -13,10 +13,10 @@ from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, Settings, UserCode
 from ppo.networks.actor_view import ActorView
-from ppo.networks.batches import ArrayLike, module_list, on_device, to_numpy
+from ppo.networks.batches import ArrayLike, for_statistics, module_list, on_device, to_numpy
 from ppo.networks.bounded import HEADS
 from ppo.networks.encoders import DefaultEncoder, UserEncoder
-from ppo.networks.inputs import Inputs
+from ppo.networks.inputs import Inputs, complaint
 from ppo.networks.keys import named_paths
 from ppo.networks.normalizers import Moments, ValueNormalizer
 from ppo.networks.predictor import Predictor
@@ -241,10 +241,10 @@ def value_head(policy: ActorCritic) -> nn.Linear | None:
 
 def measure(policy: ActorCritic, states: Observation, returns: ArrayLike) -> list[Moments]:
     """The first half of `update_normalizers`. Ranks pool the result before the second."""
-    layout, column = policy.observation_layout, to_numpy(returns).reshape(-1, 1)
-    if not np.isfinite(column).all() or layout.complaint(list(map(to_numpy, layout.split(states)))):
+    layout, targets = policy.observation_layout, Moments.of(for_statistics(returns).reshape(-1, 1))
+    if not np.isfinite(targets.mean).all() or complaint(layout, layout.split(states)):
         raise InputError("the states or returns hold NaN or infinity; nothing was updated.")
-    return [*policy.inputs.measure(states), Moments.of(column)]
+    return [*policy.inputs.measure(states), targets]
 
 
 def take_in(policy: ActorCritic, moments: list[Moments]) -> None:

@@ -1,6 +1,7 @@
 """Batches of nested observations and actions, as tensors."""
 
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -18,6 +19,23 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 def to_numpy(values: object) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def library_of(values: object) -> ModuleType:
+    """torch or numpy, for arithmetic that is written alike in both."""
+    return torch if isinstance(values, Tensor) else np
+
+
+def placed_like(model: object, values: object) -> Nested:
+    """`values` as an array, or as a tensor on the device of `model` if that is one."""
+    if isinstance(model, Tensor):
+        return torch.as_tensor(values, device=model.device).detach()
+    return to_numpy(values)
+
+
+def for_statistics(values: object) -> Nested:
+    """An array, which is quicker on a CPU, unless that would take a transfer from a device."""
+    return values.detach() if isinstance(values, Tensor) and not values.is_cpu else to_numpy(values)
 
 
 def device_of(policy: object) -> torch.device:

@@ -1,7 +1,7 @@
 """From raw observations to normalized ones."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ppo.config.constants import FEATURE_CLIP
 from ppo.errors import InputError
 from ppo.interfaces import Observation
-from ppo.networks.batches import module_list, to_numpy
+from ppo.networks.batches import ArrayLike, for_statistics, module_list, to_numpy
 from ppo.networks.normalizers import NO_ROWS, Moments, Normalizer
 from ppo.spaces.observations import Leaf, ObservationLayout, channels_last
-from ppo.utils.nested import KeyPath
+from ppo.utils.nested import KeyPath, Nested
 
 # Image statistics come from this many frames of a rollout: all of them would not fit as floats.
 SAMPLED_PIXELS = 250_000
@@ -65,15 +65,20 @@ class Inputs(nn.Module):
 
     def measure(self, states: Observation) -> list[Moments]:
         """The moments of the features, and then of each image."""
-        arrays = [to_numpy(values) for values in self.layout.split(states)]
+        arrays = [for_statistics(values) for values in self.layout.split(states)]
         frames = [a for leaf, a in zip(self.layout.leaves, arrays, strict=True) if leaf.is_image]
-        vector = Moments.of(self.layout.features(arrays)) if self._scaled.any() else NO_ROWS
+        vector = Moments.of(self._features(arrays)) if self._scaled.any() else NO_ROWS
         return [vector, *map(ImageInput.measure, self.images, frames)]
 
     def update(self, moments: list[Moments]) -> None:
         self.vector.update(moments[0], self._scaled)
         for image, new in zip(self.images, moments[1:], strict=True):
             image.update(new)
+
+    def _features(self, leaves: list[Nested]) -> ArrayLike:
+        if isinstance(leaves[0], Tensor):
+            return vector_and_frames(self.layout, leaves, torch.float32)[0]
+        return self.layout.features(leaves)
 
 
 class ImageInput(Normalizer):
@@ -97,19 +102,19 @@ class ImageInput(Normalizer):
         """(C, 1, W), laid out as a row of pixels is. A few channels alone wouldn't vectorize."""
         return values.repeat(self.shape[2], 1).T[:, None]
 
-    def measure(self, rows: np.ndarray) -> Moments:
+    def measure(self, rows: ArrayLike) -> Moments:
         if self.is_raw:
             return NO_ROWS
         count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
-        sample = torch.from_numpy(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
+        sample = torch.as_tensor(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
         pixels = _channels_first(sample, self.leaf.shape).movedim(1, -1)
-        return Moments.of(pixels.reshape(-1, self.shape[0]).numpy())
+        return Moments.of(for_statistics(pixels.reshape(-1, self.shape[0])))
 
 
 def checked_leaves(
-    layout: ObservationLayout, states: Observation, device: torch.device
+    layout: ObservationLayout, states: Observation, device: torch.device | None
 ) -> list[Tensor]:
-    """The leaves of a batch as tensors on that device, their shapes checked."""
+    """The leaves of a batch as tensors on that device or their own, their shapes checked."""
     tensors = []
     for leaf, values in zip(layout.leaves, layout.split(states), strict=True):
         tensor = torch.as_tensor(values, device=device)
@@ -120,6 +125,31 @@ def checked_leaves(
             )
         tensors.append(tensor)
     return tensors
+
+
+def complaint(layout: ObservationLayout, leaves: Sequence[Nested]) -> str | None:
+    """What makes a batch unusable. One on a device is fetched only if something does."""
+    arrays = list(map(for_statistics, leaves))
+    if all(isinstance(array, Tensor) for array in arrays):
+        fine = [usable_rows(*pair).all() for pair in zip(layout.leaves, arrays, strict=True)]
+        if torch.stack(fine).all():
+            return None
+    return layout.complaint(list(map(to_numpy, arrays)))
+
+
+def usable_rows(leaf: Leaf, values: Tensor) -> Tensor:
+    """Whether a network can take each observation of a batch, which may have any leading axes."""
+    batch = values.shape[: values.ndim - len(leaf.shape)]
+    if leaf.is_categorical:
+        start, counts = (
+            torch.as_tensor(a, device=values.device) for a in (leaf.start, leaf.counts)
+        )
+        fine = (values >= start) & (values < start + counts)
+    elif values.is_floating_point():
+        fine = values.isfinite()
+    else:
+        return values.new_ones(batch, dtype=torch.bool)
+    return fine.reshape(*batch, leaf.size).all(-1)
 
 
 def vector_and_frames(

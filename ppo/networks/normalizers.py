@@ -18,12 +18,16 @@ class Moments(NamedTuple):
     var: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Moments":
-        """Of each column of (rows, size) samples."""
+    def of(cls, rows: ArrayLike) -> "Moments":
+        """Of each column of (rows, size) samples. A tensor's are taken on its device."""
+        if isinstance(rows, Tensor) and len(rows):
+            var, mean = to_numpy(torch.stack(torch.var_mean(rows.double(), 0, correction=0)))
+            return cls(len(rows), mean, var)
         # In numpy, since waking torch's threads would cost more than the sums.
-        centered, count = rows.astype(np.float64), max(len(rows), 1)
-        mean = np.einsum("ij->j", centered) / count
-        centered -= mean
+        centered, count = to_numpy(rows).astype(np.float64), max(len(rows), 1)
+        with np.errstate(invalid="ignore"):  # callers tell an infinity by the mean
+            mean = np.einsum("ij->j", centered) / count
+            centered -= mean
         return cls(len(rows), mean, np.einsum("ij,ij->j", centered, centered) / count)
 
     def merge(self, other: "Moments") -> "Moments":

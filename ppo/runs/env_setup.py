@@ -10,6 +10,7 @@ from ppo.config.settings import DEFAULTS, Config, flag
 from ppo.errors import InputError
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
+from ppo.vector.build.simulators import Maker, is_simulator
 from ppo.vector.limits import check_memory, check_rollout_fits
 from ppo.vector.parallel import parallelEnv
 
@@ -41,7 +42,11 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
             keywords["rollout_length"] = config.rollout_length
             keywords["with_state"] = "state" in config.critic_only
-            is_ours = config.backend == "subprocess" and not isinstance(config.env, VectorEnv)
+            maker = Maker.of(config.env, config.env_kwargs)
+            if maker and maker.takes("device"):
+                keywords["env_kwargs"] = config.env_kwargs | {"device": ranks.device(config.device)}
+            is_whole = maker or isinstance(config.env, VectorEnv) or is_simulator(config.env)
+            is_ours = config.backend == "subprocess" and not is_whole
             if ranks.size > 1 and config.workers is None and is_ours:
                 keywords["workers"] = ranks.cores()
             envs = parallelEnv(
@@ -51,6 +56,8 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
                 stack.enter_context(envs)
         if envs.stepper.env_info.agents and (config.method or config.pretrain):
             raise InputError("learned models and --pretrain take one agent, and here are many.")
+        if envs.stepper.on_tensors and config.method:
+            raise InputError("a learned model can't be fitted to a simulator on tensors.")
         _check_network_fits(config, envs)
         plain = not (
             config.recurrent

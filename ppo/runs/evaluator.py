@@ -22,6 +22,7 @@ from ppo.runs.run import Run
 from ppo.utils.names import short_name
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
+from ppo.vector.build.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 MADE = parallelEnv | VectorEnv | gym.Env
@@ -84,9 +85,12 @@ class Evaluator(Callback):
 def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     config = run.config
     env = config.env if config.eval_env is None else config.eval_env
-    if env is None or (isinstance(env, MADE) and env is config.env):
+    if run.envs.stepper.on_tensors and env is config.env and not config.eval_env_kwargs:
+        return run.envs  # many simulators allow only one of themselves in a process
+    is_made = isinstance(env, MADE) or is_simulator(env)
+    if env is None or (is_made and env is config.env):
         raise InputError("evaluating needs environments apart from the run's own: pass eval_env.")
-    if isinstance(env, MADE):
+    if is_made:
         if config.eval_env_kwargs:
             raise InputError("eval_env_kwargs can't be applied to environments already made.")
         return env

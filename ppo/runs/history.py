@@ -31,9 +31,7 @@ class RolloutStats(NamedTuple):
     @classmethod
     def of(cls, rollout: "Rollout") -> "RolloutStats":
         ended = rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos
-        rewards = rollout.rewards[rollout.valid]
-        lowest, highest = rewards.min(initial=math.inf), rewards.max(initial=-math.inf)
-        return cls(list(map(Episode, *ended)), float(lowest), float(highest))
+        return cls(list(map(Episode, *ended)), *rollout.reward_range())
 
 
 class History:

@@ -125,9 +125,7 @@ class Session:
         run, stats = self.run, RolloutStats.of(rollout)
         if self._is_seeded:
             self._call_users("on_rollout", rollout)
-            rollout.rewards = per_step(
-                rollout.rewards, rollout.valid.shape, "a callback left rewards"
-            )
+            rollout.rewards = per_step(rollout.rewards, rollout, "a callback left rewards")
         self._stats = run.ranks.gather(stats)
         self._others = []
         if run.ranks.size > 1:

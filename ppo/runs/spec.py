@@ -20,6 +20,7 @@ from ppo.config.settings import (
 )
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import Settings, State
+from ppo.runs.simulators import simulator_defaults
 from ppo.storage.archive import read_checkpoint
 from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import named_code
@@ -72,13 +73,19 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     preset = method_defaults(method) if method else preset_for(env) if use_preset else {}
     if given.get("policy"):  # a preset's network is the stock one
         preset = {name: v for name, v in preset.items() if SETTINGS[name]["group"] != NETWORK}
+    derived = simulator_defaults(given)
     settings: Settings = (
-        preset | ({"lr_schedule": "constant"} if callable(given.get("lr")) else {}) | given
+        derived
+        | preset
+        | ({"lr_schedule": "constant"} if callable(given.get("lr")) else {})
+        | given
     )
+    copies = derived.get("num_envs")
     if isinstance(env, parallelEnv | VectorEnv | tuple):
-        copies = settings["num_envs"] = len(env) if isinstance(env, tuple) else env.num_envs
-        if given.get("num_envs", copies) != copies:
-            raise InputError(f"num_envs is {given['num_envs']}, but env has {copies} copies.")
+        copies = len(env) if isinstance(env, tuple) else env.num_envs
+    if copies and given.get("num_envs", copies) != copies:
+        raise InputError(f"num_envs is {given['num_envs']}, but env has {copies} copies.")
+    settings |= {"num_envs": copies} if copies else {}
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbelow(2**31)
     check_settings(config := Config(**settings))

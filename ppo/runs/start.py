@@ -27,11 +27,20 @@ def announce(run: Run, spec: RunSpec, quiet: bool, notes_rounding: bool) -> None
     if leaf is not None and (is_ignored or not env_info.agents):  # there it is the usual place
         use = "ignored as" if is_ignored else "also used as"
         notice(f"note: {env_info.observations.leaves[leaf].name} is {use} an action mask.")
+    if env_info.observations.is_nested and run.envs.stepper.on_tensors:
+        _note_critic_group(run)
     if notes_rounding and run.total_steps > run.config.steps > run.steps:
         (notice if quiet else say)(
             f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "
             "a whole number of rollouts."
         )
+
+
+def _note_critic_group(run: Run) -> None:
+    """Isaac Lab and mjlab keep there what a real robot can't sense."""
+    groups = {leaf.path[0] for leaf in run.envs.stepper.env_info.observations.leaves}
+    if groups > {"critic"} and not (run.config.critic_only or run.config.policy):
+        notice("note: the actor sees observation['critic'] too. --critic-only critic hides it.")
 
 
 def prepare(run: Run, method: Method, quiet: bool) -> None:

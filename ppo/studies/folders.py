@@ -15,6 +15,7 @@ from ppo.runs.opening import Request, writing_in
 from ppo.runs.ranks import is_launched
 from ppo.runs.signals import SignalGuard
 from ppo.storage.locations import CONFIG, LAST, seed_folders
+from ppo.vector.build.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 
@@ -34,7 +35,8 @@ def write_config(folder: RunFolder, name: str, settings: Settings) -> None:
 def refuse_live_envs(given: Settings) -> None:
     if is_launched():
         raise InputError("seeds and trials share one machine's cores: start without torchrun.")
-    if any(isinstance(given.get(name), parallelEnv | VectorEnv) for name in ("env", "eval_env")):
+    envs = given.get("env"), given.get("eval_env")
+    if any(isinstance(env, parallelEnv | VectorEnv) or is_simulator(env) for env in envs):
         raise InputError(
             "each run needs environments of its own: pass a name, or a function that makes one."
         )

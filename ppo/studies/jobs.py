@@ -18,6 +18,7 @@ from ppo.runs.run import Run
 from ppo.runs.stock_callbacks import shown_return
 from ppo.studies.job_pool import JobPool
 from ppo.training import train_run
+from ppo.vector.build.simulators import Maker
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
@@ -101,6 +102,8 @@ def score_settings(
 def share_of_workers(config: Config, cores: int) -> Settings:
     """The `workers` setting of a run that has only `cores`, unless it has one already."""
     if config.workers is not None or config.backend != "subprocess" or os.name != "posix":
+        return {}
+    if Maker.of(config.env, config.env_kwargs):  # a simulator steps in the run's own process
         return {}
     needs_one = config.step_timeout or config.max_restarts  # to outlive a hang or a segfault
     return {"workers": cores if cores > 1 or needs_one else 0}

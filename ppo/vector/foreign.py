@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
-from ppo.errors import InputError, RunError, blame
+from ppo.errors import InputError, RunError, blame, notice_once
 from ppo.interfaces import Info, Observation, State
 from ppo.spaces.tree import as_numbers
 from ppo.utils.nested import Nested
 from ppo.vector.buffer import Ending, Flags, StepBuffer
+from ppo.vector.build.simulators import has_tensors
 from ppo.vector.foreign_layers import InnerCopies, VectorMasks, item_of, vector_layers
 from ppo.vector.infos import numbers_in, row_of
 from ppo.vector.masks import IN_NEWER_PLACE, IN_RELEASED_PLACE, as_masks, mask_leaf
@@ -55,6 +56,12 @@ class ForeignStepper(BaseStepper):
             seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
             self._resetting = []
+            if has_tensors(obs):
+                notice_once(
+                    "note: this vector environment returns tensors, but is stepped through NumPy, "
+                    f"in the autoreset mode {self.mode.value}. To step it as a simulator on "
+                    "tensors, pass a function of num_envs that makes it."
+                )
             self._write_state(obs, info, buffer, 0)
         buffer.events.infos = {i: row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 

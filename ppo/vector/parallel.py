@@ -12,6 +12,7 @@ from ppo.interfaces import Action, EnvSource, Info, Observation, Settings, UserC
 from ppo.vector.backends import make_backend
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.build.factory import EnvFactory
+from ppo.vector.build.simulators import Maker, is_simulator
 from ppo.vector.foreign import ForeignStepper
 from ppo.vector.limits import check_rollout_fits
 from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each
@@ -26,6 +27,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     makes an environment, a list of these with one for each copy, or a Gymnasium vector environment.
     The last two decide `n`. Environment i is seeded with `seed + i`. The keywords mean what the
     flags of `ppo train` do; `rollout_length` serves only to refuse early what memory can't hold.
+    It may also be a simulator on tensors, or a function of `num_envs` that makes one.
     `with_state` adds `state()` to the observations of a PettingZoo environment, and of no other.
     """
 
@@ -57,8 +59,13 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             "max_restarts": max_restarts,
         }
         self.stepper: BaseStepper
-        if isinstance(env_name, VectorEnv):
-            unused = making | running | {"backend": backend != "subprocess"}
+        self.tracker: EpisodeTracker
+        unused = making | running | {"backend": backend != "subprocess"}
+        if (simulator := _simulator(env_name, n, seed, unused)) is not None:
+            from ppo.vector.simulators.stepper import SimulatorStepper
+
+            self.vector_env, self.stepper = simulator, SimulatorStepper(simulator)
+        elif isinstance(env_name, VectorEnv):
             _refuse(unused, "a vector environment that is already made")
             self.vector_env = env_name
             ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
@@ -81,7 +88,11 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.observation_space = self.stepper.env_info.observations.space
         self.action_space = self.stepper.env_info.actions.space
         self.tracker = EpisodeTracker(self.stepper, seed)
-        if self.stepper.env_info.agents:
+        if self.stepper.on_tensors:
+            from ppo.vector.simulators.tracker import SimulatorTracker
+
+            self.tracker = SimulatorTracker(self.stepper, seed)
+        elif self.stepper.env_info.agents:
             from ppo.vector.games.stepper import GameStepper, GameTracker
 
             self.stepper = GameStepper(self.stepper)
@@ -133,7 +144,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.tracker.set_attr(name, one_each(values, self.num_envs))
 
     def close(self) -> None:
-        self.vector_env.close()
+        (self.stepper if self.stepper.on_tensors else self.vector_env).close()
 
     def __enter__(self) -> Self:
         return self
@@ -150,6 +161,24 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         for i in buffer.void_columns():
             infos[i]["valid"] = False
         return infos
+
+
+def _simulator(source: EnvSource, n: int, seed: int | None, settings: Settings) -> EnvSource:
+    """The simulator on tensors that `source` is or makes, or None."""
+    if is_simulator(source):
+        _refuse(settings, "a simulator that is already made")
+        return source
+    if (maker := Maker.of(source, settings["env_kwargs"])) is None:
+        return None
+    limit = parse_argument("max_episode_steps", settings["max_episode_steps"])
+    made = maker.make(parse_argument("num_envs", n), seed=seed, max_episode_steps=limit)
+    unused = {k: v for k, v in settings.items() if k != "env_kwargs"}
+    if maker.takes("max_episode_steps"):
+        del unused["max_episode_steps"]
+    if made is not None and any(unused.values()):
+        getattr(made, "close", lambda: None)()
+        _refuse(unused, "a simulator on tensors")
+    return made
 
 
 def _refuse(settings: Mapping[str, object], where: str) -> None:

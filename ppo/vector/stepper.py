@@ -71,6 +71,7 @@ class BaseStepper(Stepper[StepBuffer]):
     first = 0  # the index of its first environment among them all
     workers = 0
     can_pause = True  # whether a step heeds `only`
+    on_tensors = False  # whether it is a simulator's, whose rollouts stay on its device
     ticks = 0  # the steps that each environment has taken
     _names_checked: frozenset[str] = frozenset()
 

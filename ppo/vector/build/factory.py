@@ -18,6 +18,7 @@ from ppo.vector.build.arguments import own_data
 from ppo.vector.build.atari import is_atari, make_atari, with_ranges
 from ppo.vector.build.old_gym import OldGymEnv, is_modern
 from ppo.vector.build.registry import find_env, find_wrapper
+from ppo.vector.build.simulators import is_simulator
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,11 @@ def _creator(source: EnvSource) -> UserCode:
 
 
 def _modernize(env: UserCode) -> gym.Env:
+    if not isinstance(env, gym.Env | gym.vector.VectorEnv) and is_simulator(env):
+        raise InputError(
+            "the factory made a simulator of many copies, where one copy is due.\n"
+            "Give it a parameter `num_envs`, and set that with --num-envs alone."
+        )
     if isinstance(env, gym.vector.VectorEnv):
         raise InputError(
             "the factory made a vector environment, where one copy is due.\n"

@@ -1,0 +1,108 @@
+"""Acting on a simulator's tensors, which stay on their device."""
+
+import torch
+from torch import Tensor
+
+from ppo.engines.compiler import Compiler
+from ppo.engines.torch_actor import ACTING_STEP
+from ppo.errors import InputError
+from ppo.interfaces import Action, Policy
+from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
+from ppo.utils.nested import Nested, label, nest
+from ppo.vector.simulators.simulator import Simulator
+from ppo.vector.simulators.tensors import shaped
+
+
+class TensorActor:
+    """Made for one rollout. `memory` is what a recurrent policy takes into its next step."""
+
+    def __init__(
+        self, policy: Policy, simulator: Simulator, memory: Tensor | None, compiler: Compiler
+    ) -> None:
+        self._policy, self._simulator, self._compiler = policy, simulator, compiler
+        self._takes_noise, self._steps = takes_noise(policy), 0
+        self._extras: dict[str, list[Tensor]] = {}
+        self._before: list[Tensor] = []
+        self._after: list[Tensor] = []
+        shape = simulator.num_envs, getattr(policy, "memory_size", 0)
+        if memory is None or memory.shape != shape:
+            memory = torch.zeros(shape, device=simulator.device) if shape[1] else None
+        self.memory = memory
+
+    def act(self, leaves: list[Tensor], mask: Tensor | None, noise: Tensor) -> list[Tensor]:
+        """The flat actions, log-probs and values."""
+        result = self._call(leaves, mask, self.memory, noise, may_compile=self._steps > 0)
+        self._steps += 1
+        if self.memory is not None:
+            self._remember(self.memory, result.get("memory"))
+        for name, value in result.items():
+            has_rows = isinstance(value, Tensor) and value.shape[:1] == noise.shape[:1]
+            if has_rows and name not in (*RESULTS, "memory"):
+                self._extras.setdefault(name, []).append(value.clone())
+        return [self._flat(result["a"]), result["log_pi_a"], result["v"]]
+
+    def forget(self, ended: Tensor) -> None:
+        if self.memory is not None:
+            self.memory = self.memory.masked_fill(ended[:, None], 0)
+
+    def values(self, leaves: list[Tensor], memory: Tensor | None) -> Tensor:
+        actions, rows = self._simulator.actions, len(leaves[0])
+        noise = torch.zeros(rows, actions.width, device=self._simulator.device)
+        mask = noise.new_ones(rows, actions.mask_size).bool() if self._simulator.masked else None
+        return self._call(leaves, mask, memory, noise, may_compile=False)["v"]
+
+    def memories_before(self) -> Tensor | None:
+        return torch.cat(self._before) if self._before else None
+
+    def memories_after(self, rows: Tensor) -> Tensor | None:
+        """What came out of these rows, before any clearing for a new episode."""
+        return torch.cat(self._after)[rows] if self._after else None
+
+    def extras(self) -> dict[str, Tensor]:
+        """The further outputs of `act` that had a row for each copy, alike at every step."""
+        return {
+            name: torch.cat(steps)
+            for name, steps in self._extras.items()
+            if [step.shape for step in steps] == [steps[0].shape] * self._steps
+        }
+
+    def _remember(self, before: Tensor, after: object) -> None:
+        if not isinstance(after, Tensor) or after.shape != before.shape:
+            act = method_name(self._policy, "act")
+            raise InputError(f"{act} must return memory of shape {tuple(before.shape)}.")
+        self.memory = after.to(before, copy=True)
+        self._before.append(before)
+        self._after.append(self.memory)
+
+    def _flat(self, actions: Action) -> Tensor:
+        layout, rows, parts = self._simulator.actions, self._simulator.num_envs, []
+        try:
+            for path, leaf, part in zip(
+                layout.paths, layout.leaves, layout.split(actions), strict=True
+            ):
+                batch = shaped(part, (rows, *leaf.shape), label("actions", path))
+                parts.append(batch.reshape(rows, -1).float())
+        except InputError as error:
+            act = method_name(self._policy, "act")
+            raise InputError(f"{act} returned a wrong a: got {error}.") from None
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def _call(
+        self,
+        leaves: list[Tensor],
+        mask: Tensor | None,
+        memory: Tensor | None,
+        noise: Tensor,
+        may_compile: bool,
+    ) -> dict[str, Nested]:
+        given = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
+        inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+        states = nest(self._simulator.observations.space, leaves, batch=True)
+        args = self._policy, len(noise), states, inputs
+        is_compiled = may_compile and self._compiler.covers(ACTING_STEP)
+        result = self._compiler.run(ACTING_STEP, _act, *args) if is_compiled else None
+        return result or _act(*args)
+
+
+def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:
+    return call_act(policy, rows, states, **inputs)
