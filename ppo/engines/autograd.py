@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -38,13 +38,16 @@ class AutogradEngine:
         self._batch = Batch(**map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch)))
         self._objective, self._device = objective, device
         self._totals: dict[tuple[str, ...], Tensor] = {}  # by the names of a step's metrics
-        before = copy.deepcopy(self.policy.state_dict()), self.state_dict()
+        weights, groups = copy.deepcopy(self.policy.state_dict()), self.groups.state_dict()
+        # These stay on the device, where `state_dict` would fetch each to the host.
+        entries = map_leaves(_copied, self.optimizer.state_dict()["state"])
+        outside = list(map(_copied, self._outside))
         try:
             with torch.enable_grad():
                 yield
         except BaseException:
-            self.policy.load_state_dict(before[0])
-            self.load_state_dict(before[1])
+            self.policy.load_state_dict(weights)
+            self._load(entries, groups, outside)
             raise
         finally:
             del self._batch  # a rollout of images is too large to keep beside the next
@@ -103,9 +106,12 @@ class AutogradEngine:
 
     def load_state_dict(self, state: State) -> None:
         saved = {k: _entries(state[name]) for k, name in enumerate(self._names) if name in state}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved})
-        self.groups.load_state_dict(state.get(GROUPS, {}))
-        for parameter, values in zip(self._outside, thaw(state.get(OUTSIDE, [])), strict=False):
+        self._load(saved, state.get(GROUPS, {}), thaw(state.get(OUTSIDE, [])))
+
+    def _load(self, entries: dict[int, State], groups: State, outside: Sequence[Tensor]) -> None:
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": entries})
+        self.groups.load_state_dict(groups)
+        for parameter, values in zip(self._outside, outside, strict=False):
             parameter.data.copy_(values)
 
     def _rows(self, rows: Tensor) -> Batch:
@@ -117,6 +123,10 @@ class AutogradEngine:
         pool(flat)
         for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
             grad.copy_(part.view(grad.shape))
+
+
+def _copied(value: Nested) -> Nested:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _entries(saved: list[Nested] | State) -> State:

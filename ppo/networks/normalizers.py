@@ -1,5 +1,6 @@
 """Running means and variances, kept inside the model so that they are saved with it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ppo.config.constants import FEATURE_CLIP
-from ppo.networks.batches import ArrayLike, assign, to_numpy
+from ppo.networks.batches import (
+    ArrayLike,
+    assign,
+    for_statistics,
+    library_of,
+    placed_like,
+    to_numpy,
+)
 
 
 class Moments(NamedTuple):
@@ -65,18 +73,20 @@ class Normalizer(nn.Module):
         """Take in more samples. Features that aren't `wanted` pass through unchanged."""
         if not new.rows:
             return
-        old = Moments(int(self.count), to_numpy(self.mean), to_numpy(self.var))
-        rows, mean, var = old.merge(new)
+        old = Moments(*map(for_statistics, (self.count.double(), self.mean, self.var)))
+        xp, here = library_of(old.mean), partial(placed_like, old.mean)
+        _, mean, var = old.merge(Moments(new.rows, here(new.mean), here(new.var)))
+        used = here(wanted)
         # A feature that has never varied would have its first change blown up.
-        varied = np.sqrt(var) > np.maximum(1e-7 * np.abs(mean), 1e-30)
+        varied = xp.sqrt(var) > (1e-7 * abs(mean)).clip(min=1e-30)
         for buffer, values in [
             (self.mean, mean),
             (self.var, var),
-            (self.shift, np.where(wanted, mean, 0)),
-            (self.scale, np.where(varied & wanted, np.sqrt(var), 1)),
+            (self.shift, xp.where(used, mean, 0)),
+            (self.scale, xp.where(varied & used, xp.sqrt(var), 1)),
         ]:
             assign(buffer, values)
-        self.count.fill_(rows)
+        self.count.add_(new.rows)
 
 
 class ValueNormalizer(Normalizer):
@@ -94,7 +104,8 @@ class ValueNormalizer(Normalizer):
         return ((values.reshape(-1) - targets) / self.scale).square().mean()
 
     def add_to_values(self, head: nn.Linear, offset: float) -> None:
-        assign(head.bias, to_numpy(head.bias) + offset / self.scale.item())
+        scale = self.scale.double()
+        head.bias.data += (torch.full_like(scale, offset) / scale).to(head.bias)
 
     def rescale(self, head: nn.Linear | None, returns: Moments) -> None:
         """Take in returns, and move the value head against them (PopArt: van Hasselt et al., 2016).
@@ -104,14 +115,12 @@ class ValueNormalizer(Normalizer):
         """
         if head is not None and not (head.weight.requires_grad and head.bias.requires_grad):
             return
-        shift, scale, was_known = self.shift.item(), self.scale.item(), self.is_known
+        (shift, scale), was_known = torch.cat([self.shift, self.scale]).double(), self.var[0] > 0
         self.update(returns)
         if head is None:
             return
-        new_shift, new_scale = self.shift.item(), self.scale.item()
-        if was_known:
-            assign(head.weight, to_numpy(head.weight) * (scale / new_scale))
-            assign(head.bias, (head.bias.item() * scale + shift - new_shift) / new_scale)
-        else:  # what was learned at a scale of 1 is only noise beside tiny returns
-            assign(head.weight, to_numpy(head.weight) * min(scale / new_scale, 1))
-            assign(head.bias, 0)
+        ratio, bias = scale / self.scale.double(), head.bias.data.double()
+        bias = (bias * scale + shift - self.shift) / self.scale
+        # What was learned before the spread was known is only noise beside tiny returns.
+        head.weight.data *= ratio.where(was_known, ratio.clamp(max=1)).to(head.weight)
+        head.bias.data.copy_(bias.where(was_known, 0))
