@@ -55,21 +55,18 @@ class ActionBounds:
 
     def __init__(self, layout: ActionLayout, device: torch.device) -> None:
         self._layout = layout
-        largest = np.finfo(np.float32).max
-        self._low, self._high = (
-            torch.as_tensor(bound.clip(-largest, largest).astype(np.float32), device=device)
-            for bound in (layout.low, layout.high)
-        )
+        bounds = np.stack([layout.low, layout.high])  # in float64, as a space's own may be
+        self._low, self._high = torch.as_tensor(bounds, device=device)
         self._is_number = torch.as_tensor(layout.choices == 0, device=device)
 
     def allows(self, flat: Tensor) -> Tensor:
         """Which entries are finite numbers, or choices that exist."""
-        is_choice = flat == flat.round().clamp(self._low, self._high)
+        is_choice = flat == flat.round().double().clamp(self._low, self._high)
         return torch.where(self._is_number, flat.isfinite(), is_choice)
 
     def to_batch(self, flat: Tensor) -> Action:
         """New tensors, in the space. A NaN is found after the rollout, and no physics gets it."""
-        layout, flat = self._layout, flat.nan_to_num().clamp(self._low, self._high)
+        layout, flat = self._layout, flat.nan_to_num().double().clamp(self._low, self._high)
         leaves = []
         for leaf, columns in zip(layout.leaves, layout.slices, strict=True):
             values = flat[:, columns].reshape(len(flat), *leaf.shape)
