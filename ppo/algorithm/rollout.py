@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo.algorithm.infos import info_column
-from ppo.algorithm.tensor_collector import TensorSource, collect_tensors
+from ppo.algorithm.tensors.collector import TensorSource, collect_tensors
 from ppo.config.settings import parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
@@ -181,8 +181,7 @@ def collect_trajectories(
     shape = length, stepper.num_envs
     noise = stepper.env_info.actions.draw_noise(envs.tracker.noise, shape, correlation)
     if stepper.on_tensors:
-        compiler = compiler if compiler and engine == "torch" else Compiler("off")
-        return Rollout(**collect_tensors(envs, policy, noise, reset, keys, compiler))
+        return Rollout(**collect_tensors(envs, policy, noise, reset, keys, engine, compiler))
     return _collect_arrays(envs, policy, noise, reset, keys, engine, compiler)
 
 

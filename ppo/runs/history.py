@@ -42,7 +42,7 @@ class History:
 
     def add(self, each_rank: list[RolloutStats]) -> None:
         ended = [episode for stats in each_rank for episode in stats.episodes]
-        ended = [episode._replace(numbers=self._wanted(episode.numbers)) for episode in ended]
+        ended = [e._replace(numbers=self._wanted(e.numbers)) if e.numbers else e for e in ended]
         self.recent = (self.recent + ended)[-max(RECENT_EPISODES, len(ended)) :]
         self.lowest_reward = min(self.lowest_reward, *(s.lowest_reward for s in each_rank))
         self.highest_reward = max(self.highest_reward, *(s.highest_reward for s in each_rank))

@@ -60,7 +60,10 @@ class Session:
             seed_globals(config.seed)
         learner = method.make_learner(opened.spec, envs, ranks)
         self.run = run = Run(opened.spec.config, opened.name, envs, learner, ranks)
-        stack.enter_context(torch_threads(useful_threads(run.policy, ranks.cores())))
+        # A simulator's batches are large, and it has no workers that need the cores.
+        cores = ranks.cores()
+        threads = cores if envs.stepper.on_tensors else useful_threads(run.policy, cores)
+        stack.enter_context(torch_threads(threads))
         if config.bfloat16:
             stack.enter_context(in_bfloat16(run.policy))
         self._users = [users_callback(one, self.interruptible) for one in config.callback]

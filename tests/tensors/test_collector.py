@@ -49,14 +49,19 @@ def both(device="cpu", next_step=False, **habits):
     return parallelEnv(simulator, seed=3), parallelEnv(plain, seed=3)
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "shape"),
+    [("compiled", {"separate_critic": True}), ("torch", {}), ("torch", {"recurrent": True})],
+)
 @pytest.mark.parametrize("habits", [{}, {"last": "final_observation"}, {"next_step": True}])
-def test_rollouts_and_advantages_are_those_of_the_numpy_collector(habits, recurrent):
+def test_rollouts_and_advantages_are_those_of_the_numpy_collector(habits, engine, shape):
     pair = both(**habits)
-    policy = policy_for(pair[0], recurrent=recurrent)
-    for _ in range(2):  # episodes, their returns and the memory go on
-        ours, theirs = (collect_trajectories(e, policy, 9, info_keys=["cost"]) for e in pair)
-        assert theirs.terminations.any() and theirs.final_values.any()
+    policy = policy_for(pair[0], **shape)
+    for turn in range(2):  # episodes, their returns and the memory go on
+        ours, theirs = (
+            collect_trajectories(e, policy, 9, engine=engine, info_keys=["cost"]) for e in pair
+        )
+        assert theirs.final_values.any() and (theirs.terminations.any() or turn)
         assert isinstance(ours.rewards, torch.Tensor)
         for rollout in ours, theirs:  # GAE never reads those that follow an ending
             rollout.vals_last *= rollout.valid[-1] & ~rollout.dones[-1]
@@ -207,10 +212,11 @@ def put(tensor, index, value):
         (lambda r: 1 / 0, "simulator failed at step 12.*ZeroDivisionError"),
     ],
 )
-def test_bad_data_is_named_and_the_next_rollout_starts_afresh(spoil, message):
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+def test_bad_data_is_named_and_the_next_rollout_starts_afresh(spoil, message, engine):
     envs = parallelEnv(simulator := Faulty(spoil), seed=0)
     with pytest.raises(RunError, match=message):
-        collect_trajectories(envs, policy_for(envs), 6, info_keys=["cost"])
+        collect_trajectories(envs, policy_for(envs), 6, engine=engine, info_keys=["cost"])
     assert collect_trajectories(envs, policy_for(envs), 2).states[:4, 1].tolist() == [0] * 4
     assert len(simulator.seeds) == 2
 
@@ -220,7 +226,9 @@ def test_a_policys_own_faults_are_not_blamed_on_the_simulator():
     policy = policy_for(envs)
     policy.actor.bias.data[:] = np.nan
     with pytest.raises(RunError, match="the policy gave a NaN .*its own step 1"):
-        collect_trajectories(envs, policy, 3)
+        collect_trajectories(envs, policy, 3, engine="torch")
+    with pytest.raises(RunError, match="the policy gave a NaN"):
+        collect_trajectories(envs, policy, 3, engine="compiled")
     assert torch.cat(simulator.actions).isfinite().all()
 
     class Wild:

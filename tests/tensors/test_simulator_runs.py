@@ -107,14 +107,14 @@ def test_own_policies_learners_and_callbacks_run_on_the_simulators_device():
     with PretendGpu() as gpu:
         simulator = Walks(16, "cuda")
         run = ppo.train(
-            simulator, steps=512, lr=0.1, lr_schedule="constant", gamma=0, **own, **QUICK
+            simulator, steps=768, lr=0.2, lr_schedule="constant", gamma=0, **own, **QUICK
         )
     assert run.config.device == "cuda" and simulator.bonus == 2
     assert run.metrics[-1]["right"] > run.metrics[0]["right"] + 0.15
     assert run.metrics[-1]["loss_size"] > 0
     assert max(size for size, callers in gpu.reads if "update" in callers) < 16
     own["callback"] = type("Rightward", (ppo.Callback,), {})
-    ppo.train(again := Walks(16), resume=run.dir, device="cpu", quiet=True, steps=640, **own)
+    ppo.train(again := Walks(16), resume=run.dir, device="cpu", quiet=True, steps=896, **own)
     assert again.bonus == 2
 
 

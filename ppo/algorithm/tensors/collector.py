@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.algorithm.tensor_buffer import TensorBuffer, bad_info
+from ppo.algorithm.tensors.actors import KernelActor, TensorActor
+from ppo.algorithm.tensors.buffer import TensorBuffer, bad_info
 from ppo.engines.compiler import Compiler
-from ppo.engines.tensor_actor import TensorActor
+from ppo.engines.select import make_actor
 from ppo.errors import InputError, RunError, notice_once
 from ppo.interfaces import Observation, Policy
 from ppo.networks.batches import actions_tensor, device_of
@@ -24,6 +25,7 @@ from ppo.vector.simulators.tracker import SimulatorTracker
 
 # A copy that ends at so many steps in a row, where episodes can be longer, is not being reset.
 STUCK_STEPS = 8
+Actor = TensorActor | KernelActor
 
 
 class TensorSource(NamedTuple):
@@ -73,30 +75,34 @@ def collect_tensors(
     noise: np.ndarray,
     reset: bool,
     info_keys: tuple[str, ...],
-    compiler: Compiler,
+    engine: str,
+    compiler: Compiler | None,
 ) -> dict[str, Any]:
     """The fields of a `Rollout` with a step for each row of `noise`."""
     stepper, tracker = cast(SimulatorStepper, envs.stepper), cast(SimulatorTracker, envs.tracker)
     memory, simulator = tracker.take_on_device(reset), stepper.simulator
     _check_device(policy, simulator.device)
     buffer, ticks = TensorBuffer(simulator, len(noise), info_keys), stepper.ticks
-    actor = TensorActor(policy, simulator, memory, compiler)
-    for t, draws in enumerate(torch.as_tensor(noise, device=simulator.device)):
-        mask = buffer.masks[t] if simulator.masked else None
+    actor: Actor
+    if engine == "torch":
+        actor = TensorActor(policy, buffer, noise, memory, compiler or Compiler("off"))
+    else:
+        kernels: Any = make_actor(policy, engine, stepper.env_info, None)
+        actor = KernelActor(kernels, buffer, noise)
+    for t in range(buffer.length):
         try:
-            chosen = actor.act([leaf[t] for leaf in buffer.obs], mask, draws)
+            actor.act(t)
         except Exception:  # a bad observation may be the cause
             _raise_first_flaw(stepper, buffer, t, ticks)
             raise
-        buffer.actions[t], buffer.log_probs[t], buffer.values[t] = chosen
         buffer.write(t, step := stepper.advance(buffer.actions[t]))
         actor.forget(step.ended | ~step.valid)
     infos = buffer.info_columns()
     report = _report(buffer, list(infos.values()))
     if not report.is_usable[0]:
         _raise_first_flaw(stepper, buffer, buffer.length, ticks)
-    for key in [key for key, fine in zip(infos, report.is_usable[1:], strict=True) if not fine]:
-        raise bad_info(key)
+    if not report.is_usable.all():
+        raise bad_info(list(infos)[report.is_usable[1:].argmin()])
     _warn_if_stuck(report)
     fields = _steps(buffer, actor, report) | _episodes(report)
     tracker.leave_on_device(actor.memory)
@@ -128,7 +134,7 @@ def _report(buffer: TensorBuffer, infos: Sequence[Tensor]) -> Report:
     return Report._make([*firsts, numbers])
 
 
-def _steps(buffer: TensorBuffer, actor: TensorActor, report: Report) -> dict[str, Any]:
+def _steps(buffer: TensorBuffer, actor: Actor, report: Report) -> dict[str, Any]:
     simulator = buffer.simulator
     states = [leaf[:-1].flatten(0, 1) for leaf in buffer.obs]
     return {
@@ -148,7 +154,7 @@ def _steps(buffer: TensorBuffer, actor: TensorActor, report: Report) -> dict[str
     }
 
 
-def _final_values(buffer: TensorBuffer, actor: TensorActor, report: Report) -> Tensor:
+def _final_values(buffer: TensorBuffer, actor: Actor, report: Report) -> Tensor:
     """What follows a time limit is worth the last observation's value, or else the one before."""
     final = buffer.values.where(buffer.ended & ~buffer.terminated, 0)
     cut = report.ended & ~report.terminated

@@ -74,11 +74,14 @@ class TensorBuffer:
             fine += [column.any(2) for column in columns]
         return torch.stack([flags.all() for flags in fine]).all()
 
+    def as_steps(self) -> list[Tensor]:
+        """In the order of a `StepBuffer`'s arrays."""
+        outcomes = self.rewards, self.terminated, self.truncated, ~self.valid
+        return [*self.obs, self.masks, self.actions, self.log_probs, self.values, *outcomes]
+
     def copy_into(self, buffer: StepBuffer) -> StepBuffer:
         """On the host, where a flaw can be looked for and named."""
-        states = *self.obs, self.masks, self.actions, self.log_probs, self.values
-        outcomes = self.rewards, self.terminated, self.truncated, ~self.valid
-        for array, tensor in zip(buffer.arrays, (*states, *outcomes), strict=True):
+        for array, tensor in zip(buffer.arrays, self.as_steps(), strict=True):
             with np.errstate(invalid="ignore"):
                 array[:] = to_numpy(tensor)
         last = list(map(to_numpy, self.last))

@@ -1,26 +1,40 @@
 """Acting on a simulator's tensors, which stay on their device."""
 
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from ppo.algorithm.tensors.buffer import TensorBuffer
 from ppo.engines.compiler import Compiler
 from ppo.engines.torch_actor import ACTING_STEP
-from ppo.errors import InputError
+from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Policy
 from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.utils.nested import Nested, label, nest
-from ppo.vector.simulators.simulator import Simulator
+from ppo.vector.buffer import StepBuffer
 from ppo.vector.simulators.tensors import shaped
+
+if TYPE_CHECKING:
+    from ppo.engines.compiled.actor import CompiledActor
 
 
 class TensorActor:
     """Made for one rollout. `memory` is what a recurrent policy takes into its next step."""
 
     def __init__(
-        self, policy: Policy, simulator: Simulator, memory: Tensor | None, compiler: Compiler
+        self,
+        policy: Policy,
+        buffer: TensorBuffer,
+        noise: np.ndarray,
+        memory: Tensor | None,
+        compiler: Compiler,
     ) -> None:
+        self._buffer, simulator = buffer, buffer.simulator
+        self._noise = torch.as_tensor(noise, device=simulator.device)
         self._policy, self._simulator, self._compiler = policy, simulator, compiler
-        self._takes_noise, self._steps = takes_noise(policy), 0
+        self._takes_noise = takes_noise(policy)
         self._extras: dict[str, list[Tensor]] = {}
         self._before: list[Tensor] = []
         self._after: list[Tensor] = []
@@ -29,17 +43,20 @@ class TensorActor:
             memory = torch.zeros(shape, device=simulator.device) if shape[1] else None
         self.memory = memory
 
-    def act(self, leaves: list[Tensor], mask: Tensor | None, noise: Tensor) -> list[Tensor]:
-        """The flat actions, log-probs and values."""
-        result = self._call(leaves, mask, self.memory, noise, may_compile=self._steps > 0)
-        self._steps += 1
+    def act(self, t: int) -> None:
+        """Fill in the buffer's actions, log-probs and values at t."""
+        buffer, noise = self._buffer, self._noise[t]
+        mask = buffer.masks[t] if self._simulator.masked else None
+        leaves = [leaf[t] for leaf in buffer.obs]
+        result = self._call(leaves, mask, self.memory, noise, may_compile=t > 0)
         if self.memory is not None:
             self._remember(self.memory, result.get("memory"))
         for name, value in result.items():
             has_rows = isinstance(value, Tensor) and value.shape[:1] == noise.shape[:1]
             if has_rows and name not in (*RESULTS, "memory"):
                 self._extras.setdefault(name, []).append(value.clone())
-        return [self._flat(result["a"]), result["log_pi_a"], result["v"]]
+        buffer.actions[t] = self._flat(result["a"])
+        buffer.log_probs[t], buffer.values[t] = result["log_pi_a"], result["v"]
 
     def forget(self, ended: Tensor) -> None:
         if self.memory is not None:
@@ -63,7 +80,7 @@ class TensorActor:
         return {
             name: torch.cat(steps)
             for name, steps in self._extras.items()
-            if [step.shape for step in steps] == [steps[0].shape] * self._steps
+            if [step.shape for step in steps] == [steps[0].shape] * self._buffer.length
         }
 
     def _remember(self, before: Tensor, after: object) -> None:
@@ -102,6 +119,37 @@ class TensorActor:
         is_compiled = may_compile and self._compiler.covers(ACTING_STEP)
         result = self._compiler.run(ACTING_STEP, _act, *args) if is_compiled else None
         return result or _act(*args)
+
+
+class KernelActor:
+    """The compiled engine's actor, for a simulator on the CPU. It writes into the same memory."""
+
+    memory = None
+
+    def __init__(self, actor: "CompiledActor", buffer: TensorBuffer, noise: np.ndarray) -> None:
+        self._actor = actor
+        self._act = actor.bind(StepBuffer([tensor.numpy() for tensor in buffer.as_steps()]), noise)
+
+    def act(self, t: int) -> None:
+        if not self._act(t):
+            raise RunError(
+                "the policy gave a NaN or infinite action.\nIts weights have diverged: lower --lr."
+            )
+
+    def forget(self, ended: Tensor) -> None:
+        pass
+
+    def values(self, leaves: list[Tensor], memory: Tensor | None) -> Tensor:
+        return torch.from_numpy(self._actor.values([leaf.numpy() for leaf in leaves]))
+
+    def memories_before(self) -> Tensor | None:
+        return None
+
+    def memories_after(self, rows: Tensor) -> Tensor | None:
+        return None
+
+    def extras(self) -> dict[str, Tensor]:
+        return {}
 
 
 def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:

@@ -1,0 +1,1 @@
+"""Collecting from a simulator, whose steps stay on its device."""
