@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,13 @@ class Trunk(nn.Module):
         self.norms = module_list(map(nn.LayerNorm, hidden)) if layer_norm else None
         self.size: int = sizes[-1]
         self.lstm = nn.LSTM(self.size, self.size) if recurrent else None
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN's LSTM has no backward pass in eval mode. With no dropout, the modes are alike."""
+        super().train(mode)
+        if isinstance(self.lstm, nn.LSTM) and not self.lstm.dropout:
+            self.lstm.train()
+        return self
 
     def forward(
         self, obs: Normalized, memory: Tensor, starts: Tensor | None

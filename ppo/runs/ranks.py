@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ppo.errors import RunError
@@ -12,6 +13,8 @@ from ppo.utils.process_group import ProcessGroup, T
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+LONGEST_WORK = timedelta(days=7)
 
 
 class RankLostError(RunError):
@@ -46,6 +49,18 @@ class TorchProcessGroup(ProcessGroup):
     def add_up(self, tensor: "Tensor") -> None:
         with self._talking():
             self._dist.all_reduce(tensor)
+
+    @contextlib.contextmanager
+    def waiting_for_all(self) -> Iterator[None]:
+        """In a group apart, with a longer timeout. A rank that ends is still missed at once."""
+        with self._talking():
+            group = self._dist.new_group(backend="gloo", timeout=LONGEST_WORK)
+        try:
+            yield
+            with self._talking():
+                self._dist.barrier(group)
+        finally:
+            self._dist.destroy_process_group(group)
 
     def cores(self) -> int:
         return max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -84,6 +99,9 @@ def join_group() -> ProcessGroup:
         import torch.distributed.nn
 
         has_nccl = torch.cuda.is_available() and torch.distributed.is_nccl_available()
+        own_gpu = int(os.environ.get("LOCAL_RANK", 0))
+        if has_nccl and own_gpu < torch.cuda.device_count():
+            torch.cuda.set_device(own_gpu)  # else nccl, and a simulator's "cuda", take the first
         try:
             torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
         except (RuntimeError, ValueError) as error:

@@ -45,7 +45,8 @@ def _note_critic_group(run: Run) -> None:
 
 def prepare(run: Run, method: Method, quiet: bool) -> None:
     """The method's work before a new run's first step, done on one rank for all."""
-    report = None if run.ranks.rank else method.prepare(run)
+    with run.ranks.waiting_for_all():
+        report = None if run.ranks.rank else method.prepare(run)
     if report and not quiet:
         say(report)
     if run.ranks.size > 1:  # machines may round even the first weights differently

@@ -1,5 +1,6 @@
 """The processes that train one policy together. `runs/ranks.py` has the group of several."""
 
+import contextlib
 from typing import TYPE_CHECKING, TypeVar
 
 from ppo.utils.machine import available_cores
@@ -34,6 +35,10 @@ class ProcessGroup:
 
     def add_up(self, tensor: "Tensor") -> None:
         """Replace a tensor with its sum over the ranks."""
+
+    def waiting_for_all(self) -> contextlib.AbstractContextManager[None]:
+        """Ranks leave the block together, however long one of them works in it."""
+        return contextlib.nullcontext()
 
     def cores(self) -> int:
         """This rank's share of its machine."""

@@ -198,3 +198,9 @@ def test_a_users_encoder_gets_normalized_observations_in_their_own_shape():
     assert np.allclose(seen[-1]["rest"][0], obs["rest"]) and seen[-1]["n"] == obs["n"] - 5
     with pytest.raises(InputError, match=r"gave \(2, 2, 9, 10, 3\)"):
         ActorCritic(image, DISCRETE, encoder=torch.nn.Identity())
+
+
+def test_the_lstm_stays_fit_for_cudnns_backward_pass_in_eval_mode():
+    spaces = OBSERVATION_SPACES["vector"], ACTION_SPACES["box"]
+    (trunk,) = ActorCritic(*spaces, recurrent=True).eval().trunks
+    assert trunk.lstm.training and not trunk.training

@@ -11,6 +11,7 @@ import torch
 from conftest import ROOT, finish, start, wait_until
 
 import ppo
+from ppo.runs.ranks import join_group
 
 
 def start_ranks(*words):
@@ -59,6 +60,41 @@ def test_a_killed_rank_ends_the_job_promptly_and_torchrun_resumes_it():
         assert [int(row["steps"]) for row in csv.DictReader(file)] == [*range(16, saved + 33, 16)]
     alone = ppo.train(resume="run", steps=saved + 40, quiet=True)
     assert alone.steps == saved + 40 and "ranks 2 -> 1" in Path("run/config.toml").read_text()
+
+
+SLOW_START = """
+import datetime, time, torch.distributed as dist, ppo
+from ppo.runs.method import Method
+dist.init_process_group("gloo")
+import ppo.runs.checkpointer, ppo.runs.session
+ppo.runs.checkpointer.draw_curve = lambda *_: None
+ppo.train("toys:Match", steps=8, rollout_length=1, workers=0, eval_episodes=0, out="warm")
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
+Method.prepare = lambda *_: time.sleep(5)
+ppo.train("toys:Match", steps=8, rollout_length=1, workers=0, eval_episodes=0, out="run")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_work_on_the_first_rank_may_outlast_the_groups_timeout():
+    for status, _, errors in map(finish, start_ranks("-c", SLOW_START)):
+        assert status == 0, errors
+
+
+def test_a_rank_takes_its_gpu_before_it_joins(monkeypatch):
+    calls = []
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.set_device", calls.append)
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
+    monkeypatch.setattr("torch.distributed.init_process_group", calls.append)
+    monkeypatch.setattr("ppo.runs.ranks.TorchProcessGroup", lambda: None)
+    join_group()
+    assert calls == [1, "cpu:gloo,cuda:nccl"]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
