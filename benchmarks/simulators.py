@@ -136,6 +136,7 @@ def rsl_rl_on_mjlab(copies: str, seed: str, updates: str) -> list[dict[str, floa
 
 def _warm_mjlab(copies: int, seed: int) -> Any:
     """Its first step loads Warp's kernels, which neither trainer is timed for."""
+    torch.set_num_threads(1)  # as Warp has, so that processor time is a fair measure
     simulator = from_mjlab.make(copies, TASK, seed=seed)
     simulator.reset()
     simulator.step(torch.zeros(copies, 1))
@@ -171,7 +172,7 @@ def in_own_process(name: str, *words: object) -> Any:
 def compare_speeds(rounds: int) -> None:
     cores = available_cores()
     setups = [("ours_on_h", "auto"), ("ours_on_h", "torch"), ("rsl_rl_on_h", cores)]
-    setups += [("rsl_rl_on_h", cores, "default"), ("rsl_rl_on_h", 1)]
+    setups += [("rsl_rl_on_h", cores, "default")]
     turns = [[in_own_process(*setup) for setup in setups] for _ in range(rounds)]
     print_header("Trainer", "Set-up", "Steps/s", "Ours / it", "By round")
     for (name, *words), rates in zip(setups, zip(*turns, strict=True), strict=True):
