@@ -14,8 +14,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from sims import Robots, Walk, Walks
 
 import ppo
+import ppo.episodes
 from envs.cartpoles import CartPoles
 from ppo import InputError, parallelEnv
+from ppo.cli import record
 from ppo.runs.spec import new_run_spec
 
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -186,8 +188,31 @@ def test_what_was_stepped_through_numpy_still_is(capsys):
     assert "through NumPy" not in capsys.readouterr().err
     assert rewards(Subclassed(takes_arrays=True)) is np.ndarray
     assert "through NumPy" in capsys.readouterr().err
+    arrays = gym.make_vec("CartPole-v1", 2)
+    arrays.device = "cuda"  # of a model inside it, say
+    assert rewards(arrays) is np.ndarray
     assert rewards(lambda num_envs=1: Walk(num_envs), workers=0) is np.ndarray
     assert rewards(lambda num_envs: Walk(0), env_kwargs={"num_envs": 2}, workers=0) is np.ndarray
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
+def test_a_vector_class_on_a_gpu_is_a_simulator_and_memory_learns_there():
+    class OnGpu(Walks, VectorEnv):
+        """As ManiSkill's, which names no autoreset mode."""
+
+    with PretendGpu():
+        simulator = OnGpu(4, "cuda", last="final_observation")
+        run = ppo.train(simulator, steps=64, recurrent=True, **QUICK | {"epochs": 1})
+    assert run.envs.stepper.on_tensors and max(run.metrics["kl"]) < 1e-6
+
+
+def test_episodes_are_recorded_with_their_true_last_observations():
+    run = ppo.train(EXAMPLE, num_envs=4, steps=32, **QUICK)
+    record.main("ppo", [str(run.dir), "--episodes", "3", "--out", "played.npz", "--seed", "0"])
+    lasts = np.abs([episode.obs[-1] for episode in ppo.episodes.load_episodes("played.npz")])
+    assert len(lasts) == 3 and ((lasts[:, 0] > 2.4) | (lasts[:, 2] > 0.2)).all()
+    with pytest.raises(InputError, match="draws nothing"):
+        ppo.evaluate(run.policy, video="policy.gif")
 
 
 def test_a_time_limit_goes_to_a_function_that_takes_one():

@@ -38,8 +38,10 @@ def is_simulator(env: EnvSource) -> bool:
     if isinstance(env, type) or _lacks(env):
         return False
     if isinstance(env, VectorEnv):
-        is_elsewhere = str(attribute(env, "device") or "cpu").startswith("cuda")
-        return is_elsewhere or (_holds_torch(env.unwrapped) and _needs_tensors(env))
+        is_on_gpu = str(attribute(env, "device")).startswith("cuda")
+        if not (is_on_gpu or _holds_torch(env.unwrapped)) or _gives_arrays(env):
+            return False
+        return is_on_gpu or not _takes_arrays(env)
     if isinstance(env, gym.Env):  # as Isaac Lab's are, and as is a single copy of ManiSkill's
         return attribute(env, "is_vector_env", False) or attribute(env, "num_envs") > 1
     return True
@@ -110,7 +112,8 @@ def _lacks(env: object) -> str | None:
 
 
 def _gives_arrays(env: object) -> bool:
-    return isinstance(env, VectorEnv) and not has_tensors(env.reset()[0])
+    with user_code("the vector environment's reset()"):
+        return isinstance(env, VectorEnv) and not has_tensors(env.reset(seed=None)[0])
 
 
 def _holds_torch(env: object) -> bool:
@@ -118,13 +121,10 @@ def _holds_torch(env: object) -> bool:
     return hasattr(env, "device") or any(kind.__module__ == "torch" for kind in kinds)
 
 
-def _needs_tensors(env: VectorEnv) -> bool:
+def _takes_arrays(env: VectorEnv) -> bool:
     """One that takes NumPy's actions too is a vector environment like any other: try a step."""
-    with user_code("the vector environment's reset()"):
-        if _gives_arrays(env):
-            return False
     try:
         env.step(batch_space(env.single_action_space, env.num_envs).sample())
     except Exception:
-        return True
-    return False
+        return False
+    return True

@@ -60,11 +60,12 @@ class SimulatorStepper(BaseStepper):
         for array, values in zip(buffer.outcomes, outcomes, strict=True):
             array[t] = _array(values)
         self.write_state(buffer, t + 1)
-        ended = buffer.terminated[t] | buffer.truncated[t]
-        # While some episodes are played, the thousands of others that end are of no interest.
-        self._end_episodes(np.flatnonzero(ended if only is None else ended & only), step, buffer, t)
+        # While some episodes are played, the thousands of other copies are of no interest.
+        copies = np.arange(self.num_envs) if only is None else np.flatnonzero(only)
+        ended = buffer.terminated[t, copies] | buffer.truncated[t, copies]
+        self._end_episodes(copies[ended], step, buffer, t)
         if infos:
-            for i, numbers in enumerate(self._numbers(np.arange(self.num_envs), step)):
+            for i, numbers in zip(copies.tolist(), self._numbers(copies, step), strict=True):
                 buffer.events.keep_info(i, numbers)
 
     def write_state(self, buffer: StepBuffer, row: int) -> None:
@@ -76,6 +77,8 @@ class SimulatorStepper(BaseStepper):
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """One result, since all the copies are one object."""
+        if name == "render" and holder_of(self.env, name) is None:
+            return [None]
         with _watching(f"in {name}"):
             found = getattr(holder_of(self.env, name) or self.env, name)
             result = found(*args, **kwargs) if callable(found) else found
