@@ -208,8 +208,12 @@ def test_a_vector_class_on_a_gpu_is_a_simulator_and_memory_learns_there():
 
 def test_episodes_are_recorded_with_their_true_last_observations():
     run = ppo.train(EXAMPLE, num_envs=4, steps=32, **QUICK)
-    record.main("ppo", [str(run.dir), "--episodes", "3", "--out", "played.npz", "--seed", "0"])
-    lasts = np.abs([episode.obs[-1] for episode in ppo.episodes.load_episodes("played.npz")])
+    record.main(
+        "ppo", [str(run.dir), "--episodes", "3", "--out", "played.safetensors", "--seed", "0"]
+    )
+    lasts = np.abs(
+        [episode.obs[-1] for episode in ppo.episodes.load_episodes("played.safetensors")]
+    )
     assert len(lasts) == 3 and ((lasts[:, 0] > 2.4) | (lasts[:, 2] > 0.2)).all()
     with pytest.raises(InputError, match="draws nothing"):
         ppo.evaluate(run.policy, video="policy.gif")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.errors import InputError, RunError, blame
+from ppo.errors import InputError, RunError, blame, notice_once
 from ppo.interfaces import EnvSource, Info
 from ppo.vector.buffer import Ending, Flags, StepBuffer
 from ppo.vector.build.simulators import attribute, holder_of
@@ -64,6 +64,8 @@ class SimulatorStepper(BaseStepper):
         copies = np.arange(self.num_envs) if only is None else np.flatnonzero(only)
         ended = buffer.terminated[t, copies] | buffer.truncated[t, copies]
         self._end_episodes(copies[ended], step, buffer, t)
+        if only is not None:
+            self._show_last(copies[ended], step, buffer, t, is_recorded=infos)
         if infos:
             for i, numbers in zip(copies.tolist(), self._numbers(copies, step), strict=True):
                 buffer.events.keep_info(i, numbers)
@@ -112,6 +114,21 @@ class SimulatorStepper(BaseStepper):
             array[known] = _array(values)[known]
         for i, numbers in zip(copies.tolist(), self._numbers(copies, step), strict=True):
             buffer.events.endings.append(Ending(t, i, [a[i, ...].copy() for a in last], numbers))
+
+    def _show_last(
+        self, copies: np.ndarray, step: Step, buffer: StepBuffer, t: int, is_recorded: bool
+    ) -> None:
+        """Whoever plays whole episodes expects a finished copy not to have restarted."""
+        if not len(copies):
+            return
+        for ending in buffer.events.endings[-len(copies) :]:
+            for array, last in zip(buffer.obs, ending.obs, strict=True):
+                array[t + 1, ending.env] = last
+        if is_recorded and not _array(step.has_last)[copies].all():
+            notice_once(
+                "warning: the simulator gives no info['final_obs'], so each recorded episode ends "
+                "with a repeat of the observation before."
+            )
 
     def _numbers(self, copies: np.ndarray, step: Step) -> list[dict[str, float]]:
         numbers = ending_numbers(step.info, self.num_envs).items()
