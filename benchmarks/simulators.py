@@ -80,7 +80,7 @@ def ours_on_h(engine: str) -> float:
     return TIMED_UPDATES * COPIES * LENGTH / (marks[-1] - marks[WARM_UPDATES - 1])
 
 
-def rsl_rl_on_h(threads: str, compile_mode: str | None = None) -> float:
+def rsl_rl_on_h(threads: str) -> float:
     from rsl_rl.runners import OnPolicyRunner
 
     torch.set_num_threads(int(threads))
@@ -94,7 +94,7 @@ def rsl_rl_on_h(threads: str, compile_mode: str | None = None) -> float:
     settings = {"actor": network | {"distribution_cfg": noise}, "critic": dict(network)}
     settings |= {"algorithm": algorithm | {"value_loss_coef": 0.5}, "num_steps_per_env": LENGTH}
     settings |= {"obs_groups": {"actor": ["policy"], "critic": ["policy"]}}
-    runner = OnPolicyRunner(PushedForRslRl(), settings | {"torch_compile_mode": compile_mode})
+    runner = OnPolicyRunner(PushedForRslRl(), settings)
     runner.learn(WARM_UPDATES)
     began = time.perf_counter()
     runner.learn(TIMED_UPDATES)
@@ -172,7 +172,6 @@ def in_own_process(name: str, *words: object) -> Any:
 def compare_speeds(rounds: int) -> None:
     cores = available_cores()
     setups = [("ours_on_h", "auto"), ("ours_on_h", "torch"), ("rsl_rl_on_h", cores)]
-    setups += [("rsl_rl_on_h", cores, "default")]
     turns = [[in_own_process(*setup) for setup in setups] for _ in range(rounds)]
     print_header("Trainer", "Set-up", "Steps/s", "Ours / it", "By round")
     for (name, *words), rates in zip(setups, zip(*turns, strict=True), strict=True):

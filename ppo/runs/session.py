@@ -36,6 +36,9 @@ from ppo.storage.weights import loading_on_attachment
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
+# A simulator has no workers that need the cores, and so many copies repay torch's threads.
+THREADED_COPIES = 2048
+
 
 class Session:
     """After an update come the stock callbacks that judge it, the user's, and those that write."""
@@ -60,9 +63,8 @@ class Session:
             seed_globals(config.seed)
         learner = method.make_learner(opened.spec, envs, ranks)
         self.run = run = Run(opened.spec.config, opened.name, envs, learner, ranks)
-        # A simulator's batches are large, and it has no workers that need the cores.
-        cores = ranks.cores()
-        threads = cores if envs.stepper.on_tensors else useful_threads(run.policy, cores)
+        is_wide = envs.stepper.on_tensors and envs.num_envs >= THREADED_COPIES
+        threads = ranks.cores() if is_wide else useful_threads(run.policy, ranks.cores())
         stack.enter_context(torch_threads(threads))
         if config.bfloat16:
             stack.enter_context(in_bfloat16(run.policy))

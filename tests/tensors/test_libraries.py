@@ -1,5 +1,7 @@
 """Real simulators, where they are installed."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 
@@ -10,7 +12,9 @@ QUIET = {"seed": 0, "quiet": True}
 
 
 def test_gymnaxs_cart_pole_is_learned_through_dlpack():
-    pytest.importorskip("gymnax", minversion="1.1")
+    pytest.importorskip("gymnax")
+    if version("gymnax").startswith("0."):
+        pytest.skip("its step gives no last observation")
     from envs.from_gymnax import Gymnax
 
     run = ppo.train(Gymnax, num_envs=512, steps="500k", **QUIET)
