@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ SMALL = {"num_envs": 4, "rollout_length": 16, "minibatch_size": 32, "epochs": 2,
 SMALL |= {"eval_episodes": 0, "quiet": True, "seed": 0}
 
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and the tests that send one would wait forever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def box(low, high, shape=None, dtype=np.float32):
