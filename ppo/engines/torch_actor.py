@@ -142,10 +142,18 @@ class TorchActor:
         states = states_tensor(self.observations, leaves)
         if self.device.type != "cpu":
             states, inputs = map_leaves(lambda x: x.to(self.device), (states, inputs))
-        args = self.policy, len(leaves[0]), states, inputs
-        is_compiled = may_compile and self._compiler.covers(ACTING_STEP)
-        result = self._compiler.run(ACTING_STEP, _act, *args) if is_compiled else None
-        return result or _act(*args)
+        compiler = self._compiler if may_compile else None
+        return acting_step(self.policy, len(leaves[0]), states, inputs, compiler)
+
+
+def acting_step(
+    policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor], compiler: Compiler | None
+) -> dict[str, Nested]:
+    """The policy's `act`: compiled if a compiler covers it, and else eager."""
+    args = policy, rows, states, inputs
+    if compiler and compiler.covers(ACTING_STEP):
+        return compiler.run(ACTING_STEP, _act, *args) or _act(*args)
+    return _act(*args)
 
 
 def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:

@@ -1,14 +1,13 @@
 """Any other Gymnasium vector environment, in any autoreset mode, as a stepper."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
-from ppo.errors import InputError, RunError, blame, notice_once
+from ppo.errors import InputError, RunError, notice_once
 from ppo.interfaces import Info, Observation, State
 from ppo.spaces.tree import as_numbers
 from ppo.utils.nested import Nested
@@ -17,13 +16,15 @@ from ppo.vector.build.simulators import has_tensors
 from ppo.vector.foreign_layers import InnerCopies, VectorMasks, item_of, vector_layers
 from ppo.vector.infos import numbers_in, row_of
 from ppo.vector.masks import IN_NEWER_PLACE, IN_RELEASED_PLACE, as_masks, mask_leaf
-from ppo.vector.stepper import BaseStepper, Seeds, info_of
+from ppo.vector.stepper import BaseStepper, Seeds, info_of, watching
 from ppo.vector.wrapper_state import LearningWrappers
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step", "players/env_id"})
 ALL = slice(None)
 OUTCOMES = "rewards", "terminated flags", "truncated flags"
+
+WHO = "the vector environment"
 
 
 class ForeignStepper(BaseStepper):
@@ -49,7 +50,7 @@ class ForeignStepper(BaseStepper):
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
-        with self._watching("in reset()"):
+        with watching(WHO, "in reset()"):
             self._wrappers.rewind()
             self._copies.rewind_wrappers()
             # EnvPool takes its seed when it is made, and warns of one given here.
@@ -72,7 +73,7 @@ class ForeignStepper(BaseStepper):
         try:  # not `_watching`, which costs a tenth of a quick step
             self._step(actions, buffer, t, infos)
         except Exception:
-            with self._watching(f"at {self.moment(self.ticks)}"):
+            with watching(WHO, f"at {self.moment(self.ticks)}"):
                 raise
 
     def _step(self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool) -> None:
@@ -99,7 +100,7 @@ class ForeignStepper(BaseStepper):
             self._write_state(obs, first_info, buffer, t + 1, done)
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-        with self._watching(f"in {name}"):
+        with watching(WHO, f"in {name}"):
             if name == "render":
                 return list(self.envs.render())
             return list(self._method("call")(name, *args, **kwargs))
@@ -120,11 +121,11 @@ class ForeignStepper(BaseStepper):
         )
 
     def wrapper_state(self) -> State:
-        with self._watching("in a wrapper's state_dict()"):
+        with watching(WHO, "in a wrapper's state_dict()"):
             return {"copies": self._copies.wrapper_state(), "vector": self._wrappers.state()}
 
     def load_wrapper_state(self, state: State) -> None:
-        with self._watching("in a wrapper's load_state_dict()"):
+        with watching(WHO, "in a wrapper's load_state_dict()"):
             self._copies.load_wrapper_state(state["copies"])
             self._wrappers.load(state["vector"])
 
@@ -181,17 +182,6 @@ class ForeignStepper(BaseStepper):
                 self._masked = IN_NEWER_PLACE if is_newer else IN_RELEASED_PLACE
             buffer.masks[row, envs] = masks[envs]
         buffer.events.masked = self._masked
-
-    @contextlib.contextmanager
-    def _watching(self, when: str) -> Iterator[None]:
-        try:
-            yield
-        except RunError:
-            raise
-        except InputError as error:
-            raise RunError(f"the vector environment returned {error} {when}.") from None
-        except Exception as error:
-            raise RunError(blame(error, f"the vector environment failed {when}:")) from error
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:

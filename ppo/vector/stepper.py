@@ -1,7 +1,8 @@
 """What every source of steps offers, and the one loop that runs a policy on it."""
 
+import contextlib
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ppo.errors import InputError, RunError, notice, suggest
+from ppo.errors import InputError, RunError, blame, notice, suggest
 from ppo.interfaces import Action, Actor, Info, State, Stepper
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
@@ -61,6 +62,19 @@ def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
         wrappers_learn=any(info.wrappers_learn for info in infos),
         raw_atari_frames=any(info.raw_atari_frames for info in infos),
     )
+
+
+@contextlib.contextmanager
+def watching(who: str, when: str) -> Iterator[None]:
+    """Around a call to an object that steps all its copies: its faults end the run, by name."""
+    try:
+        yield
+    except RunError:
+        raise
+    except InputError as error:
+        raise RunError(f"{who} returned {error} {when}.") from None
+    except Exception as error:
+        raise RunError(blame(error, f"{who} failed {when}:")) from error
 
 
 class BaseStepper(Stepper[StepBuffer]):

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ppo.algorithm.tensors.buffer import TensorBuffer
 from ppo.engines.compiler import Compiler
-from ppo.engines.torch_actor import ACTING_STEP
+from ppo.engines.torch_actor import acting_step
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Policy
-from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
+from ppo.networks.acting import RESULTS, method_name, takes_noise
 from ppo.utils.nested import Nested, label, nest
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.simulators.tensors import shaped
@@ -115,10 +115,8 @@ class TensorActor:
         given = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
         states = nest(self._simulator.observations.space, leaves, batch=True)
-        args = self._policy, len(noise), states, inputs
-        is_compiled = may_compile and self._compiler.covers(ACTING_STEP)
-        result = self._compiler.run(ACTING_STEP, _act, *args) if is_compiled else None
-        return result or _act(*args)
+        compiler = self._compiler if may_compile else None
+        return acting_step(self._policy, len(noise), states, inputs, compiler)
 
 
 class KernelActor:
@@ -150,7 +148,3 @@ class KernelActor:
 
     def extras(self) -> dict[str, Tensor]:
         return {}
-
-
-def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:
-    return call_act(policy, rows, states, **inputs)

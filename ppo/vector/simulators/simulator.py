@@ -43,6 +43,7 @@ class Simulator:
         space = gymnasium_space(attribute(env, "single_observation_space"))
         self.observations = ObservationLayout(space)
         self.actions = ActionLayout(gymnasium_space(attribute(env, "single_action_space")))
+        self._mask_leaf = masks.mask_leaf(self.observations, self.actions)
         self.metadata = _own_metadata(env)
         mode = attribute(env, "autoreset_mode") or self.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.SAME_STEP)
@@ -108,7 +109,7 @@ class Simulator:
 
     def _find_mask(self, info: Info) -> Tensor | None:
         keys = masks.RELEASED_MASK_KEYS if self.released_masks_only else masks.MASK_KEYS
-        key, leaf = masks.mask_key(info, keys), masks.mask_leaf(self.observations, self.actions)
+        key, leaf = masks.mask_key(info, keys), self._mask_leaf
         if (method := attribute(self.env, masks.MASK_METHOD)) is not None:
             found, is_released = method() if callable(method) else method, True
         elif key:

@@ -1,21 +1,21 @@
 """A simulator as a stepper. Training takes its tensors; scores and notebooks get NumPy's arrays."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.errors import InputError, RunError, blame, notice_once
+from ppo.errors import InputError, notice_once
 from ppo.interfaces import EnvSource, Info
 from ppo.vector.buffer import Ending, Flags, StepBuffer
 from ppo.vector.build.simulators import attribute, holder_of
 from ppo.vector.simulators.infos import ending_numbers, numbers_of
 from ppo.vector.simulators.simulator import Simulator, Step
-from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds
+from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds, watching
 
+WHO = "the simulator"
 LONGEST_LIMIT = 10**7  # a simulator that is never to stop has a larger one
 
 
@@ -31,12 +31,12 @@ class SimulatorStepper(BaseStepper):
         self.env_info = EnvInfo(*layouts, *drawing, _time_limit(env))
 
     def start(self, seed: int | None) -> None:
-        with _watching("in reset()"):
+        with watching(WHO, "in reset()"):
             self.simulator.reset(seed)
 
     def advance(self, flat_actions: Tensor) -> Step:
         self.ticks += 1
-        with _watching(f"at {self.moment(self.ticks)}"):
+        with watching(WHO, f"at {self.moment(self.ticks)}"):
             return self.simulator.step(flat_actions)
 
     def reset(
@@ -81,7 +81,7 @@ class SimulatorStepper(BaseStepper):
         """One result, since all the copies are one object."""
         if name == "render" and holder_of(self.env, name) is None:
             return [None]
-        with _watching(f"in {name}"):
+        with watching(WHO, f"in {name}"):
             found = getattr(holder_of(self.env, name) or self.env, name)
             result = found(*args, **kwargs) if callable(found) else found
         if name == "render" and isinstance(result, Tensor):
@@ -145,15 +145,3 @@ def _time_limit(env: EnvSource) -> int | None:
     """Isaac Lab's and mjlab's name for it comes second."""
     limit = attribute(env, "max_episode_steps") or attribute(env, "max_episode_length")
     return int(limit) if isinstance(limit, int | float) and limit <= LONGEST_LIMIT else None
-
-
-@contextlib.contextmanager
-def _watching(when: str) -> Iterator[None]:
-    try:
-        yield
-    except RunError:
-        raise
-    except InputError as error:
-        raise RunError(f"the simulator returned {error} {when}.") from None
-    except Exception as error:
-        raise RunError(blame(error, f"the simulator failed {when}:")) from error
