@@ -36,6 +36,7 @@ def ours(case: Case, workers: str | None = None) -> None:
         separate_critic=bool(case.hidden) and not case.policy,
         lr_schedule="constant",
         noise_correlation=0,
+        auto_defaults=False,
         workers=workers,
         **{"steps": ENDLESS, "seed": 0, "no_preset": True, "quiet": True},
         out=tempfile.mkdtemp(),

@@ -5,6 +5,7 @@ those have changed. Settings were chosen on seeds from 100 up.
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -15,23 +16,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_timed
-from ppo.config.files import preset_for, record
-from ppo.config.settings import LEARNING, NETWORK, SETTINGS, Config
+from ppo.config.files import read_settings, record
+from ppo.config.settings import DEFAULTS, LEARNING, NETWORK, SETTINGS, Config
 from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
+from ppo.runs.spec import new_run_spec
 from ppo.utils.machine import available_cores
+from ppo.vector.parallel import parallelEnv
 
 CHART = ROOT / "docs/standard.png"
-CURVE_POINTS = 40
+TEXTBOOK = ROOT / "examples/textbook.toml"
+FLAGS = {
+    "default": ["--no-preset"],
+    "preset": [],
+    "textbook": ["--no-preset", "--config", TEXTBOOK],
+}
+CURVE_POINTS, TEXTBOOK_SEEDS = 40, 3
 
 
 class Task(NamedTuple):
     steps: int
-    bar: float  # RL Baselines3 Zoo's tuned PPO
+    bar: float | None  # RL Baselines3 Zoo's tuned PPO
     seeds: int
     episodes: int = 100
     variants: tuple[str, ...] = "default", "preset"
+    eval_every: int | None = None  # to see whether the final policy has kept what it learned
     first_seed: int = 11  # move it on if a score on these seeds leads to new settings
+
+
+def mujoco(bar: float | None, *others: str) -> Task:
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, first_seed=31)
 
 
 TASKS = {
@@ -42,39 +56,58 @@ TASKS = {
     "MountainCarContinuous-v0": Task(10**5, 88.3, 5),
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
-    "HalfCheetah-v5": Task(10**6, 5819, 3, 20, first_seed=21),
-    "Hopper-v5": Task(10**6, 2410, 3, 20, first_seed=21),
-    "Walker2d-v5": Task(10**6, 3479, 3, 20, first_seed=21),
-    "Ant-v5": Task(10**6, 1327, 3, 20),
-    "Swimmer-v5": Task(10**6, 282, 3, 20),
+    "HalfCheetah-v5": mujoco(5819, "textbook"),
+    "Hopper-v5": mujoco(2410, "textbook"),
+    "Walker2d-v5": mujoco(3479, "textbook"),
+    "Ant-v5": mujoco(1327),
+    "Swimmer-v5": mujoco(282),
+    "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000),
 }
+
+
+@functools.cache
+def config_of(env: str, variant: str) -> Config:
+    given = read_settings(TEXTBOOK) if variant == "textbook" else {}
+    spec = new_run_spec(
+        given | {"env": env, "steps": TASKS[env].steps}, use_preset=variant == "preset"
+    )
+    with parallelEnv(env, 1, workers=0) as envs:
+        spec.settle(envs)
+    return spec.config
 
 
 def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
     """All that decides a run's result. A preset that sets only the steps is the default."""
-    config = record(Config(**preset_for(env) if variant == "preset" else {}))
+    config, plain = record(config_of(env, variant)), record(DEFAULTS)
     names = [name for name in SETTINGS if SETTINGS[name]["group"] in (LEARNING, NETWORK)]
     chosen = {"env": env, "seed": seed, "steps": TASKS[env].steps}
-    return chosen | {name: config[name] for name in ("num_envs", *names)}
+    return chosen | {k: config[k] for k in ("num_envs", *names) if config[k] != plain[k]}
 
 
 def measure(settings: dict[str, Any], variant: str) -> dict[str, Any]:
+    task = TASKS[settings["env"]]
     flags = [word for name in ("env", "seed", "steps") for word in (f"--{name}", settings[name])]
-    flags += ["--eval-episodes", TASKS[settings["env"]].episodes, "--json", "--quiet"]
-    flags += ["--no-preset"] * (variant == "default")
+    flags += ["--eval-episodes", task.episodes, "--json", "--quiet", *FLAGS[variant]]
+    is_watched = task.eval_every and variant == "default"
+    flags += ["--eval-every", task.eval_every] if is_watched else []
     with tempfile.TemporaryDirectory() as folder:
         # The result doesn't depend on the workers, so runs go side by side without any.
         result, seconds = run_timed("train.py", *flags, "--workers", 0, "--out", folder)
         curve = combine([read_columns(Path(folder), "steps", "episode_return")], 1)
+        scores = read_columns(Path(folder), "steps", "eval_return")[1] if is_watched else []
     parts = np.array_split(np.column_stack([curve.x, curve.y]), CURVE_POINTS)
     points = [part.mean(axis=0).round(1).tolist() for part in parts if len(part)]
     figures = {"score": result["eval_return"], "seconds": round(seconds, 1)}
-    return {"settings": settings, **figures, "curve": points}
+    on_the_way = [round(float(score), 1) for score in scores if np.isfinite(score)]
+    return {"settings": settings, **figures, "evaluations": on_the_way, "curve": points}
 
 
 def planned(envs: list[str]) -> dict[tuple[str, str], list[dict[str, Any]]]:
     return {
-        (env, variant): [settings_of(env, variant, task.first_seed + k) for k in range(task.seeds)]
+        (env, variant): [
+            settings_of(env, variant, task.first_seed + k)
+            for k in range(TEXTBOOK_SEEDS if variant == "textbook" else task.seeds)
+        ]
         for env, task in TASKS.items()
         if env in envs
         for variant in task.variants
@@ -123,12 +156,12 @@ def report() -> None:
             figures = number(mean(scores)), spread, number(min(scores))
             seconds = round(mean(run["seconds"] for run in runs))
             each = ", ".join(map(number, scores))
-            print_row(env, f"{task.steps:,}", task.bar, variant, *figures, each, seconds)
+            print_row(env, f"{task.steps:,}", task.bar or "", variant, *figures, each, seconds)
     draw(groups)
 
 
 def number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 200 else f"{value:.1f}"
+    return f"{value:.{0 if abs(value) >= 200 else 1 if abs(value) >= 1 else 2}f}"
 
 
 def draw(groups: dict[str, dict[str, Any]]) -> None:
@@ -140,7 +173,7 @@ def draw(groups: dict[str, dict[str, Any]]) -> None:
         ]
         series = [combine(runs, 1) for runs in curves]
         lines = draw_series(axes, series, "steps", "episode_return", env)
-        lines.append(axes.axhline(TASKS[env].bar, color="gray", ls="--", lw=1))
+        lines.append(axes.axhline(TASKS[env].bar or np.nan, color="gray", ls="--", lw=1))
     for axes in panels[len(groups) :]:
         axes.remove()
     labels = "default", "preset", "RL Baselines3 Zoo's final score"
@@ -151,7 +184,7 @@ def draw(groups: dict[str, dict[str, Any]]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--variants", nargs="*", default=["default", "preset"])
+    parser.add_argument("--variants", nargs="*", default=list(FLAGS))
     arguments = parser.parse_args()
     run_missing(arguments.tasks, arguments.variants)
     report()

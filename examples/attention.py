@@ -50,6 +50,7 @@ TASK: dict[str, Any] = {
     "epochs": 5,
     "lr": 5e-3,
     "gamma": 0.8,
+    "auto_defaults": False,  # so that the change is the only one
 }
 CHANGE: dict[str, Any] = {"policy": Attention}
 

@@ -63,6 +63,7 @@ TASK: dict[str, Any] = {
     "epochs": 4,
     "lr": 3e-3,
     "gamma": 0.8,
+    "auto_defaults": False,  # so that the change is the only one
 }
 CHANGE: dict[str, Any] = {"policy": TwoCritics, "learner": Lagrangian, "info_keys": ["cost"]}
 

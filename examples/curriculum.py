@@ -63,6 +63,7 @@ TASK: dict[str, Any] = {
     "steps": 30_720,
     "rollout_length": 128,
     "gamma": 0.95,
+    "auto_defaults": False,  # so that the change is the only one
     "eval_every": 5_120,
     "eval_env_kwargs": {"distance": 24.0},
 }

@@ -54,6 +54,7 @@ TASK: dict[str, Any] = {
     "rollout_length": 64,
     "gamma": 0.9,
     "separate_critic": True,
+    "auto_defaults": False,  # so that the change is the only one
 }
 CHANGE: dict[str, Any] = {"critic_only": ["distance"]}
 

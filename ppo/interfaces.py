@@ -65,6 +65,12 @@ class Engine(Stateful, Protocol[BatchT]):
     def step(self, rows: "Tensor", lr: float, pool: Callable[["Tensor"], None] | None) -> None:
         """One step on these rows. `pool` turns this rank's flat gradient into that of all ranks."""
 
+    def values(self) -> "Tensor":
+        """Of every row of the batch, under the weights as they are now."""
+
+    def retarget(self, advantages: "Tensor", returns: "Tensor", value_offset: float) -> None:
+        """Replace these of the batch, for the steps to come."""
+
     def totals(self) -> Numbers:
         """The metrics, each summed over the steps of this update so far."""
 

@@ -25,8 +25,7 @@ def make_batch(
     rollout: Rollout, advantages: PerStep, returns: PerStep, valid_rows: np.ndarray
 ) -> tuple[Batch, Rows]:
     """A whole rollout as a batch, and what `random_sample` is to cover of it."""
-    numbers = rollout.values, advantages, returns
-    values, gains, targets = (torch.as_tensor(a.ravel(), dtype=torch.float32) for a in numbers)
+    values, gains, targets = map(as_column, (rollout.values, advantages, returns))
     batch = Batch(
         rollout.states, rollout.actions, rollout.log_probs_old, values, gains, targets,
         torch.arange(len(targets)), _extras(rollout), rollout.masks, rollout.memory,
@@ -36,6 +35,10 @@ def make_batch(
     batch.starts = torch.zeros(len(targets), dtype=torch.bool)
     batch.starts[[int(sequence[0]) for sequence in sequences]] = True
     return batch, sequences
+
+
+def as_column(numbers: PerStep) -> Tensor:
+    return torch.as_tensor(numbers.ravel(), dtype=torch.float32)
 
 
 def random_sample(

@@ -1,7 +1,7 @@
 """The PPO update: advantages, then epochs of minibatches on the clipped loss."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from ppo.algorithm import checks, losses, schedules
 from ppo.algorithm.advantages import compute_gae
+from ppo.algorithm.horizon import measured_horizon
 from ppo.algorithm.known_loss import edited_loss
 from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample, rank_rng
 from ppo.algorithm.objective import MinibatchLoss
-from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.recomputing import Recomputation
+from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.algorithm.statistics import RolloutMoments, ValueCorrection
 from ppo.algorithm.variables import as_tensors
 from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_METRICS
@@ -29,6 +31,7 @@ from ppo.errors import InputError
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State
 from ppo.networks.acting import method_name
 from ppo.networks.batches import ArrayLike
+from ppo.networks.distributions import raise_noise
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed, restored_on_error
@@ -64,6 +67,9 @@ class PPO:
         engine: str = "auto",
         seed: int | None = None,
         compile: str | bool = DEFAULTS.compile,
+        auto_horizon: bool = DEFAULTS.auto_horizon,
+        recompute_advantages: bool = DEFAULTS.recompute_advantages,
+        min_std: float | None = DEFAULTS.min_std,
     ) -> None:
         self.policy: Any = policy
         self.lr = parse_argument("lr", lr)
@@ -77,6 +83,9 @@ class PPO:
         self.value_coef = parse_argument("value_coef", value_coef)
         self.max_grad_norm = parse_argument("max_grad_norm", max_grad_norm)
         self.target_kl = parse_argument("target_kl", target_kl)
+        self.auto_horizon = parse_argument("auto_horizon", auto_horizon)
+        self.recompute_advantages = parse_argument("recompute_advantages", recompute_advantages)
+        self.min_std = parse_argument("min_std", min_std)
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
             raise InputError("PPO needs a torch.nn.Module with parameters and an act() method.")
         self.ranks, self.engine_choice = ProcessGroup(), EngineChoice(engine)
@@ -124,7 +133,9 @@ class PPO:
         """
         self.scheduled = self._schedule(parse_value("progress", progress, real(0, 1)))
         engine = self._current_engine()
-        advantages, returns = checks.checked_targets(self, self.advantages(rollout), rollout)
+        if self.auto_horizon:
+            self._choose_horizon(rollout)
+        advantages, returns = self._targets(rollout)
         is_gae = not overridden(self, ["advantages"])
         moments = RolloutMoments(self.policy, rollout, advantages, returns, self.ranks, is_gae)
         lr = self.scheduled.lr
@@ -135,8 +146,11 @@ class PPO:
         learns_values = lr and self.value_coef
         self._value = moments.value_correction(self.engine) if learns_values else ValueCorrection()
         batch, rows = make_batch(rollout, moments.standardized(advantages), returns, moments.valid)
+        recomputation = partial(Recomputation, rollout, self._targets, moments, engine, self.ranks)
         with restored_on_error(self._rng):
-            metrics = self._run_epochs(engine, batch, rows)
+            metrics = self._run_epochs(engine, batch, rows, recomputation)
+        if self.min_std:
+            raise_noise(self.policy, parse_argument("min_std", self.min_std))
         # Statistics move only now, so that the epochs saw the policy that collected the data.
         moments.update_policy(self._value)
         if self.lr_schedule == "adaptive":
@@ -175,6 +189,16 @@ class PPO:
         self._rng.bit_generator.state, self._steering = state["order"], state.get("steering", 1.0)
         self.compiler.load_state_dict(state.get("compiler", {}))
 
+    def _choose_horizon(self, rollout: Rollout) -> None:
+        """Once, and only in the place of a default."""
+        self.auto_horizon, horizon = False, measured_horizon(rollout, self.ranks)
+        for name, value in horizon._asdict().items() if horizon else ():
+            if getattr(self, name) == DEFAULTS[name]:
+                setattr(self, name, value)
+
+    def _targets(self, rollout: Rollout) -> list[PerStep]:
+        return checks.checked_targets(self, self.advantages(rollout), rollout)
+
     def _schedule(self, progress: float) -> schedules.Scheduled:
         kind = parse_argument("lr_schedule", self.lr_schedule)
         lr = schedules.value_at("lr", self.lr, progress) * self.warm_up
@@ -206,11 +230,20 @@ class PPO:
             )
         return CompilingEngine(self.policy, optimizer, self._unscheduled_lr(), self.compiler)
 
-    def _run_epochs(self, engine: Engine[Batch], batch: Batch, rows: Rows) -> Numbers:
+    def _run_epochs(
+        self,
+        engine: Engine[Batch],
+        batch: Batch,
+        rows: Rows,
+        recomputation: Callable[[], Recomputation],
+    ) -> Numbers:
         loss = MinibatchLoss(self, engine, self._value, self._checks, batch)
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
         with engine.updating(batch, self._objective(loss)):
-            for _ in range(self.epochs):
+            targets = recomputation() if self.recompute_advantages else None
+            for epoch in range(self.epochs):
+                if epoch and targets:
+                    targets.apply(self._value)
                 steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)
                 for indices, pool in in_lockstep(self.ranks, minibatches):
@@ -234,6 +267,7 @@ class PPO:
             value_coef=self.value_coef / self._value.variance,
             entropy_coef=self.scheduled.entropy_coef,
             max_grad_norm=self.max_grad_norm,
+            minibatch_size=self.minibatch_size,
             traceable=partial(as_tensors, self, self._value, self.compiler.first_seen),
             value_offset=self._value.offset,
         )

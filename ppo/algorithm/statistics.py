@@ -60,6 +60,11 @@ class ValueCorrection:
         return loss
 
 
+def standardized(advantages: PerStep, moments: Moments) -> PerStep:
+    """Over the whole rollout and not each minibatch, where one row would have no spread."""
+    return (advantages - moments.mean[0]) / (np.sqrt(moments.var[0]) + 1e-8)
+
+
 class RolloutMoments:
     """Ranks pool them before the epochs, so that losing a rank never leaves an update half done."""
 
@@ -75,10 +80,10 @@ class RolloutMoments:
         self._policy, self._rollout = policy, rollout
         self._is_whole, flags = bool(rollout.valid.all()), rollout.valid.ravel()
         self.valid = np.arange(len(flags)) if self._is_whole else np.flatnonzero(to_numpy(flags))
-        self._returns = self._valid_rows(returns.ravel())
+        self._returns = self.valid_rows(returns.ravel())
         # GAE's advantages are the values' errors. Others may be anything.
-        gains = self._valid_rows(advantages.ravel())
-        errors = [] if is_gae else [self._returns - self._valid_rows(rollout.values.ravel())]
+        gains = self.valid_rows(advantages.ravel())
+        errors = [] if is_gae else [self._returns - self.valid_rows(rollout.values.ravel())]
         columns = library_of(gains).stack([gains, self._returns, *errors]).T
         moments = [Moments.of(for_statistics(columns))]
         if not np.isfinite(moments[0].mean[1]):
@@ -109,8 +114,7 @@ class RolloutMoments:
         return float(1 - self._error_var / self._return_var) if self._return_var else math.nan
 
     def standardized(self, advantages: PerStep) -> PerStep:
-        """Over the whole rollout and not each minibatch, where one row would have no spread."""
-        return (advantages - self._targets.mean[0]) / (np.sqrt(self._targets.var[0]) + 1e-8)
+        return standardized(advantages, self._targets)
 
     def value_correction(self, engine: str) -> ValueCorrection:
         if not isinstance(policy := self._policy, ActorCritic):
@@ -156,7 +160,7 @@ class RolloutMoments:
         return bool(torch.allclose(slope, policy.value_normalizer.scale, atol=0))
 
     def _states(self) -> Observation:
-        return self._valid_rows(self._rollout.states)
+        return self.valid_rows(self._rollout.states)
 
-    def _valid_rows(self, batch: Nested) -> Nested:
+    def valid_rows(self, batch: Nested) -> Nested:
         return batch if self._is_whole else batch[self.valid]

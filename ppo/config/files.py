@@ -21,6 +21,8 @@ from ppo.utils.names import game_name
 
 PRESETS = Path(__file__).parent / "presets"
 SCHEDULES = "lr", "clip", "entropy_coef"
+# Only a run's own record sets all of these. One with no `auto_defaults` had the plain defaults.
+OF_A_RECORD = {"seed", "init_from", "pretrain", "step_timeout", "max_restarts", "encoder", "engine"}
 MAX_BYTES = 2**20
 ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"  # as editors, PowerShell and Excel write
 PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
@@ -37,6 +39,8 @@ def read_settings(path: PathLike, given: Settings | None = None) -> Settings:
         text, is_yaml = decode(data), path.suffix.lower() in (".yml", ".yaml")
         table = _parse_yaml(text, given or {}) if is_yaml else _parse_toml(text)
         settings = parse_settings(_ungroup(table))
+        if is_yaml or settings.keys() >= OF_A_RECORD:
+            settings.setdefault("auto_defaults", False)
         return settings | {name: revived(settings[name]) for name in settings.keys() & SCHEDULES}
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}.") from None

@@ -48,6 +48,9 @@ class Config(Mapping[str, Any]):
     pretrain: str | None = setting(None, parsing.path, RUN, "first clone the episodes in this file")
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
     track: str | None = setting(None, choice("wandb", "mlflow"), RUN, "report to wandb or mlflow")
+    auto_defaults: bool = setting(
+        True, truth, RUN, "let continuous actions bring their own defaults, for what isn't given"
+    )
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
     workers: int | None = setting(
@@ -89,6 +92,12 @@ class Config(Mapping[str, Any]):
     )  # fmt: skip
     gamma: float = setting(0.995, real(0, 1), LEARNING, "discount")
     gae_lambda: float = setting(0.95, real(0, 1), LEARNING, "GAE's lambda")
+    auto_horizon: bool = setting(
+        False, truth, LEARNING, "choose those two from the first rollout, if left at their defaults"
+    )
+    recompute_advantages: bool = setting(
+        False, truth, LEARNING, "compute them again for each epoch, with the critic as it is then"
+    )
     clip: Schedule = setting(
         0.2, or_function(real(0, above=True)), LEARNING, "clip range of the probability ratio"
     )
@@ -100,6 +109,9 @@ class Config(Mapping[str, Any]):
         "how much exploration noise lasts to the next step; if not given, 0.5 for discrete "
         "actions and else 0",
     )  # fmt: skip
+    min_std: float | None = setting(
+        None, real(1e-4, 100), LEARNING, "least noise, for actions in [-1, 1]"
+    )
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
     max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
     target_kl: float | None = setting(

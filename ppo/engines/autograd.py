@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.groups import ParameterGroups
 from ppo.interfaces import Numbers, State
+from ppo.networks.acting import call_act
 from ppo.networks.batches import device_of, to_numpy
 from ppo.networks.frozen import freeze, thaw
 from ppo.utils.nested import Nested, map_leaves
@@ -21,7 +23,7 @@ GROUPS, OUTSIDE = "the groups", "outside the policy"  # keys of the state that n
 
 
 class AutogradEngine:
-    def __init__(self, policy: nn.Module, optimizer: torch.optim.Optimizer, lr: float) -> None:
+    def __init__(self, policy: Any, optimizer: torch.optim.Optimizer, lr: float) -> None:
         """`lr` is the learner's rate, as it was when the optimizer was made."""
         self.policy, self.optimizer = policy, optimizer
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -77,6 +79,20 @@ class AutogradEngine:
         if metrics.is_cpu and not math.isfinite(metrics.tolist()[-1]):
             self._objective.explain(self._rows(rows))
         self._totals[names] = self._totals.get(names, 0) + metrics
+
+    @torch.no_grad()
+    def values(self) -> Tensor:
+        """In pieces no larger than a gradient step's would be. Each row has its own memory."""
+        parts = map(self._rows, self._batch.rows.split(self._objective.minibatch_size))
+        return torch.cat([self._values_of(part) for part in parts]).float()
+
+    def _values_of(self, part: Batch) -> Tensor:
+        inputs = {"mask": part.masks, "memory": part.memory}
+        return call_act(self.policy, len(part.rows), part.states, part.actions, **inputs)["v"]
+
+    def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:
+        self._batch.advantages = advantages.to(self._device)
+        self._batch.returns = returns.to(self._device)
 
     def totals(self) -> Numbers:
         totals: Numbers = {}

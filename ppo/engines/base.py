@@ -47,6 +47,7 @@ class Objective(NamedTuple):
     value_coef: float
     entropy_coef: float
     max_grad_norm: float
+    minibatch_size: int
     # Inside, the numbers that `loss` reads and that may change are tensors, which compile once.
     traceable: Callable[[], AbstractContextManager[None]]
     value_offset: float  # taken off the returns, since it is added to the values in one step

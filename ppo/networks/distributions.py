@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo.config.constants import LOG_ROOT_TWO_PI
+from ppo.errors import notice_once
 from ppo.interfaces import Action
 from ppo.networks.batches import ArrayLike, actions_tensor, flat_actions, on_device
 from ppo.spaces.actions import ActionLayout
@@ -138,6 +139,16 @@ class ActionHead(nn.Module):
             return outputs.unflatten(1, self.exists.shape).log_softmax(2)
         allowed = self.exists if mask is None else self.exists & mask[:, self.mask_entries]
         return outputs[:, self.logit_outputs].masked_fill(~allowed, FORBIDDEN).log_softmax(2)
+
+
+def raise_noise(policy: nn.Module, least: float) -> None:
+    """Keep a policy's standard deviations at `least` or above. Frozen ones stay as they are."""
+    found = [p for name, p in policy.named_parameters() if name.endswith("log_std") and p.numel()]
+    if not found:
+        notice_once("warning: min_std has no effect, since the policy has no log_std to learn.")
+    for log_std in found:
+        if log_std.requires_grad:
+            log_std.data.clamp_(min=math.log(least))
 
 
 def _columns(x: Tensor, ascending: Tensor) -> Tensor:

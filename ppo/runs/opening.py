@@ -10,6 +10,7 @@ from ppo.config.files import record, write_settings
 from ppo.errors import InputError, RunError
 from ppo.interfaces import PathLike, Settings
 from ppo.report.tensorboard_log import require_tensorboard
+from ppo.runs.auto_defaults import without
 from ppo.runs.callbacks import Callback
 from ppo.runs.folder import RunFolder
 from ppo.runs.resuming import resumed_run_spec
@@ -76,7 +77,7 @@ def _claim(
     stack.callback(folder.close)
     try:
         with writing_in(folder.name):
-            write_settings(folder.path / CONFIG, record(spec.config))
+            write_settings(folder.path / CONFIG, without(record(spec.config), spec.pending))
     except RunError:
         folder.discard()
         raise

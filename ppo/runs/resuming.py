@@ -16,7 +16,7 @@ from ppo.utils.names import short_name
 
 # What a run is. Any other setting may change when it resumes.
 MODEL_SHAPE = "model_based", "offline", "members", "model_hidden"
-BEGINNING = "seed", "initial_std", "init_from", "pretrain"
+BEGINNING = "seed", "auto_defaults", "initial_std", "init_from", "pretrain"
 FIXED = (
     *ARCHITECTURE,
     *MODEL_SHAPE,
@@ -29,7 +29,7 @@ FIXED = (
     "self_play",
 )
 # What a run did whose checkpoint doesn't say, where that isn't the default.
-UNRECORDED = {"noise_correlation": 0.0}
+UNRECORDED = {"noise_correlation": 0.0, "auto_defaults": False}
 # A change in these makes the episodes in progress meaningless.
 RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gymnasium.vector import VectorEnv
 
@@ -20,6 +20,7 @@ from ppo.config.settings import (
 )
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import Settings, State
+from ppo.runs.auto_defaults import defaults_for, pending_settings
 from ppo.runs.simulators import simulator_defaults
 from ppo.storage.archive import read_checkpoint
 from ppo.storage.locations import find_checkpoint
@@ -53,6 +54,12 @@ class RunSpec:
     changes: list[str] = field(default_factory=list)
     keeps_episodes: bool = True
     changed: frozenset[str] = frozenset()  # the settings behind `changes`
+    pending: frozenset[str] = frozenset()  # the settings that wait for the spaces
+
+    def settle(self, envs: parallelEnv) -> None:
+        if self.pending:
+            self.config = replace(self.config, **defaults_for(envs, self.pending))
+        self.pending = frozenset()
 
 
 def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
@@ -89,7 +96,7 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbelow(2**31)
     check_settings(config := Config(**settings))
-    return RunSpec(config, initial=initial)
+    return RunSpec(config, initial=initial, pending=pending_settings(settings))
 
 
 def check_settings(config: Config) -> None:

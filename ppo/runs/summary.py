@@ -2,6 +2,8 @@
 
 import math
 
+from ppo.interfaces import UserCode
+from ppo.networks.acting import takes_noise
 from ppo.report.progress import duration, score
 from ppo.runs.commands import command, resume_command
 from ppo.runs.run import Run
@@ -31,8 +33,17 @@ def opening(run: Run) -> str:
         f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
         f"{workers}, {run.engine} engine, seed {run.config.seed}."
         + (f"\nThe compiled engine can't run this policy: {reason}." if reason else "")
+        + _correlated_noise(run)
         + _idle_cores(run)
     )
+
+
+def _correlated_noise(run: Run) -> str:
+    """A paper's baseline should not have it unawares."""
+    is_discrete = not run.envs.stepper.env_info.actions.num_gaussian
+    if run.config.noise_correlation is not None or not (is_discrete and takes_noise(run.policy)):
+        return ""
+    return "\nChoices tend to repeat, to explore further. Standard PPO has --noise-correlation 0."
 
 
 def _idle_cores(run: Run) -> str:
@@ -55,6 +66,9 @@ def summary(run: Run) -> str:
         episodes = f"{count} fresh episode{'s' * (count > 1)}"
         episodes = "fresh games against random play" if run.config.self_play else episodes
         lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
+    if run.config.auto_horizon and len(run.metrics):
+        learner: UserCode = getattr(run.learner, "ppo", run.learner)
+        lines.append(f"It learned with --gamma {learner.gamma} --gae-lambda {learner.gae_lambda}.")
     if rates := _latest_rates(run):
         lines.append(rates)
     lines += [f"Advice:  {advice}" for advice in run.advice]

@@ -7,23 +7,24 @@ from collections.abc import Iterator
 from gymnasium.vector import VectorEnv
 
 from ppo.config.files import record, write_settings
-from ppo.config.settings import Config
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
+from ppo.runs.auto_defaults import without
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
 from ppo.runs.ranks import is_launched
 from ppo.runs.signals import SignalGuard
+from ppo.runs.spec import RunSpec
 from ppo.storage.locations import CONFIG, LAST, seed_folders
 from ppo.vector.build.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 
-def create_folder(request: Request, config: Config, stack: contextlib.ExitStack) -> RunFolder:
-    folder = RunFolder.create(request.out, config.subject)
+def create_folder(request: Request, spec: RunSpec, stack: contextlib.ExitStack) -> RunFolder:
+    folder = RunFolder.create(request.out, spec.config.subject)
     stack.callback(folder.close)
     stack.enter_context(_discarding_if_refused(folder))
-    write_config(folder, CONFIG, record(config))
+    write_config(folder, CONFIG, without(record(spec.config), spec.pending))
     return folder
 
 

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from ppo.config.settings import Config, parse_settings
 from ppo.interfaces import Settings
 from ppo.methods import method_for
+from ppo.runs.auto_defaults import without
 from ppo.runs.callbacks import Callback
 from ppo.runs.opening import Options, Request
 from ppo.runs.run import Run
+from ppo.runs.spec import RunSpec
 from ppo.runs.stock_callbacks import shown_return
 from ppo.studies.job_pool import JobPool
 from ppo.training import train_run
@@ -81,7 +83,7 @@ class TrainingJob:
 
 def score_settings(
     pool: JobPool,
-    base: Config,
+    spec: RunSpec,
     changes: Settings,
     seed: int,
     label: Path,
@@ -91,7 +93,8 @@ def score_settings(
 
     A tracker names a run after its folder, so a tracked one trains in the study's, under `label`.
     """
-    keywords = vars(base) | share_of_workers(base, pool.cores) | changes
+    base = spec.config
+    keywords = without(vars(base), spec.pending) | share_of_workers(base, pool.cores) | changes
     home, prefix = (label.parent, f"{label.name}-") if base.track else (None, "ppo-trial-")
     with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
         out = home / Path(folder).name if home else folder

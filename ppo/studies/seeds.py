@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-from dataclasses import replace
 from pathlib import Path
 
 from ppo.config.files import read_settings, record
@@ -13,11 +12,12 @@ from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
 from ppo.report.metrics import mean
 from ppo.report.progress import open_progress, say
+from ppo.runs.auto_defaults import pending_settings, without
 from ppo.runs.commands import resume_command
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request, writing_in
 from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
-from ppo.runs.spec import new_run_spec
+from ppo.runs.spec import RunSpec, new_run_spec
 from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
 from ppo.studies.folders import create_folder, refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
@@ -38,12 +38,13 @@ def train_seeds(request: Request, seeds: object, pause_at: int | None, quiet: bo
         if request.resume:
             folder = RunFolder.reopen(request.resume, request.out)
             stack.callback(folder.close)
-            config, total = _resumed(folder, request.given, wanted)
-            write_config(folder, CONFIG, record(config))
+            spec, total = _resumed(folder, request.given, wanted)
+            write_config(folder, CONFIG, without(record(spec.config), spec.pending))
         else:
             given = request.given | {"seed": request.given.get("seed") or 0}
-            config, total = new_run_spec(given, request.use_preset).config, wanted or 1
-            folder = create_folder(request, config, stack)
+            spec, total = new_run_spec(given, request.use_preset), wanted or 1
+            folder = create_folder(request, spec, stack)
+        config = spec.config
         stack.enter_context(stopping_on_signals(resume_command(folder.name)))
         with writing_in(folder.name):
             text = json.dumps({"format_version": FORMAT_VERSION, "seeds": total})
@@ -51,7 +52,7 @@ def train_seeds(request: Request, seeds: object, pause_at: int | None, quiet: bo
         pool = stack.enter_context(JobPool(total))
         if not quiet:
             say(f"Training {total} seeds on {name_of(config.subject)}, {pool.size} at a time.")
-        shared = _settings(config) | share_of_workers(config, pool.cores) | {"pause_at": pause_at}
+        shared = _settings(spec) | share_of_workers(config, pool.cores) | {"pause_at": pause_at}
         numbers = range(config.seed or 0, (config.seed or 0) + total)
         jobs = {seed: TrainingJob(shared | _place(folder.name, seed)) for seed in numbers}
         results = RunSet(folder.name, _run_all(pool, folder, jobs, config.steps, quiet))
@@ -60,7 +61,7 @@ def train_seeds(request: Request, seeds: object, pause_at: int | None, quiet: bo
     return results
 
 
-def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Config, int]:
+def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[RunSpec, int]:
     """The settings and the number of seeds that a set goes on with."""
     if not is_set(folder.path):
         raise InputError(f"{folder.name} is a single run: resume it without --seeds.")
@@ -68,21 +69,23 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Con
     if total is not None and total < before:
         raise InputError(f"--seeds is the total, and this set already has {before}.")
     config = Config(**written | given)
+    spec = RunSpec(config, pending=pending_settings(written | given))
     if config.seed != written.get("seed") or config.seed is None:
         raise InputError("--seed can't change when a set resumes.")
     for seed in range(config.seed, config.seed + before):  # refuse before anything is rewritten
         try:
-            resumed_run_spec(seed_folder(folder.path, seed), _settings(replace(config, seed=seed)))
+            resumed_run_spec(seed_folder(folder.path, seed), _settings(spec) | {"seed": seed})
         except RefusedChangeError:
             raise
         except InputError:
             pass  # this seed's own files are at fault, and it alone will fail
-    return config, total or before
+    return spec, total or before
 
 
-def _settings(config: Config) -> Settings:
+def _settings(spec: RunSpec) -> Settings:
     # An offline run finds its environment's name in its file.
-    return {name: value for name, value in vars(config).items() if name != "env" or value}
+    settings = without(vars(spec.config), spec.pending)
+    return {name: value for name, value in settings.items() if name != "env" or value}
 
 
 def _read_count(path: Path) -> int:

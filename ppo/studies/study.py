@@ -15,9 +15,10 @@ from ppo.config.files import read_settings, record
 from ppo.config.settings import Config, flag
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Numbers, Settings
+from ppo.runs.auto_defaults import pending_settings
 from ppo.runs.folder import RunFolder
 from ppo.runs.opening import Request
-from ppo.runs.spec import new_run_spec
+from ppo.runs.spec import RunSpec, new_run_spec
 from ppo.storage.locations import CONFIG, RUNS, STUDY
 from ppo.studies.folders import create_folder
 from ppo.studies.jobs import STAGES, Report
@@ -33,9 +34,9 @@ FREE = "workers", "step_timeout", "max_restarts", "device", "track"
 
 
 class Study:
-    def __init__(self, folder: RunFolder, base: Config, fixed: set[str]) -> None:
+    def __init__(self, folder: RunFolder, spec: RunSpec, fixed: set[str]) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self.folder, self.base = folder, base
+        self.folder, self.spec, self.base = folder, spec, spec.config
         self._lock = threading.Lock()
         engine = {
             "creator": lambda: sqlite3.connect(folder.path / STUDY, 60, check_same_thread=False)
@@ -50,7 +51,7 @@ class Study:
             pruner=optuna.pruners.MedianPruner(UNPRUNED_TRIALS, FIRST_PRUNED_STAGE),
         )
         # Seeded by its place, or a resumed study would draw its first trials again.
-        seed = derive_seed(base.seed, "search", len(study.trials))
+        seed = derive_seed(self.base.seed, "search", len(study.trials))
         study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
         for trial in study.get_trials(states=[TrialState.RUNNING]):  # cut short by a stop
             study.tell(trial.number, state=TrialState.FAIL)
@@ -156,8 +157,9 @@ def _first_cause(error: BaseException) -> BaseException:
     return _first_cause(error.__cause__) if error.__cause__ else error
 
 
-def _new_base(request: Request) -> Config:
-    base = new_run_spec(request.given, request.use_preset).config
+def _new_base(request: Request) -> RunSpec:
+    spec = new_run_spec(request.given, request.use_preset)
+    base = spec.config
     if base.method == "plan" or base.env is None:
         raise InputError("tuning searches PPO's settings, and scores them in the environment.")
     if not base.eval_episodes:
@@ -166,21 +168,21 @@ def _new_base(request: Request) -> Config:
         raise InputError(
             f"nothing is left to search: leave out some of {', '.join(sorted(SEARCHED))}."
         )
-    return base
+    return spec
 
 
-def _resumed_base(folder: RunFolder, given: Settings) -> Config:
+def _resumed_base(folder: RunFolder, given: Settings) -> RunSpec:
     if not (folder.path / STUDY).is_file():
         raise InputError(f"{folder.name} holds no study.")
     written = read_settings(folder.path / CONFIG)
-    base = Config(**written | given)
-    before, after = record(Config(**written)), record(base)
+    base, pending = Config(**written | given), pending_settings(written)
+    before = record(Config(**written)) | dict.fromkeys(pending, "left to the spaces")
     for name in given:
-        if before[name] != after[name] and name not in FREE:
+        if before[name] != record(base)[name] and name not in FREE:
             raise InputError(
                 f"{flag(name)} can't change when a study resumes: it is {before[name]}."
             )
-    return base
+    return RunSpec(base, pending=pending)
 
 
 def _newest_study() -> Path:

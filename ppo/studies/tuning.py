@@ -15,6 +15,7 @@ from ppo.errors import InputError, RunError, missing_package, notice
 from ppo.interfaces import EnvSource, Numbers, PathLike
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
+from ppo.runs.auto_defaults import without
 from ppo.runs.commands import command
 from ppo.runs.opening import Request
 from ppo.storage.locations import TUNED
@@ -83,7 +84,8 @@ def tune(
         winner = study.winner()
         returns, baseline = _check(study, pool, winner, checks)
         kept = winner if mean(returns) >= mean(baseline) else {}
-        write_config(folder, TUNED, record(study.base) | kept | {"seed": None})
+        untuned = without(record(study.base), study.spec.pending)
+        write_config(folder, TUNED, untuned | kept | {"seed": None})
         result = Tuning(folder.name, folder.name / TUNED, winner, study.done(), returns, baseline)
     if not quiet:
         say(_summary(result))
@@ -96,7 +98,7 @@ def _search(study: "Study", pool: JobPool, total: int, quiet: bool) -> None:
         seed = derive_seed(study.base.seed, "trial", trial.number)
         label, answer = study.folder.name / f"trial-{trial.number}", partial(study.is_behind, trial)
         try:
-            earned = score_settings(pool, study.base, values, seed, label, answer)
+            earned = score_settings(pool, study.spec, values, seed, label, answer)
         except (InputError, RunError) as error:
             # The baseline's failure is the environment's or the user's, and would be every trial's.
             if not values:
@@ -118,7 +120,7 @@ def _check(study: "Study", pool: JobPool, winner: Numbers, repeats: int) -> list
     seeds = [derive_seed(study.base.seed, "check", k) for k in range(repeats)]
     key = "check of {} on seed {}".format  # under which the study stores a score
     jobs = {
-        key(_flags(values), seed): partial(score_settings, pool, study.base, values, seed, label)
+        key(_flags(values), seed): partial(score_settings, pool, study.spec, values, seed, label)
         for seed in seeds
         for values in ({}, winner)
         for label in [study.folder.name / ("check-best" if values else "check-untuned")]

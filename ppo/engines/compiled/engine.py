@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ppo.config.constants import FEATURE_CLIP, UPDATE_METRICS
 from ppo.engines.base import Batch, Objective, Pool
+from ppo.engines.compiled.actor import CompiledActor
 from ppo.engines.compiled.alignment import aligned
 from ppo.engines.compiled.flat import FlatNetwork
 from ppo.engines.compiled.kernels.jit import announcing_compilation
@@ -54,6 +55,16 @@ class CompiledEngine:
         adam(self.params, grads, self.moments, self.steps, lr, self._settings, metrics)
         self._totals += metrics
 
+    def values(self) -> Tensor:
+        network, layout = self.network, self.policy.observation_layout
+        actor = CompiledActor(self.params, network.layers, network.columns, self._norms, layout)
+        return torch.from_numpy(actor.values(self._leaves))
+
+    def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:
+        shift, scale, _ = self._norms[:, -1]
+        self._targets[:, 1] = to_numpy(advantages)
+        self._targets[:, 2] = (to_numpy(returns) - value_offset - shift) / scale
+
     def totals(self) -> Numbers:
         return dict(zip(UPDATE_METRICS, self._totals.tolist(), strict=True))
 
@@ -91,8 +102,9 @@ class CompiledEngine:
     def _prepare(self, batch: Batch, offset: float) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `gradient` takes."""
         observations, layout = self.policy.observation_layout, self.policy.action_layout
-        shift, scale, limit = self.network.norms()
-        features = observations.features([to_numpy(x) for x in observations.split(batch.states)])
+        self._norms = shift, scale, limit = self.network.norms()
+        self._leaves = [to_numpy(x) for x in observations.split(batch.states)]
+        features = observations.features(self._leaves)
         features -= shift[:-1]
         features /= scale[:-1]
         # One number for all features is several times quicker.
@@ -105,9 +117,9 @@ class CompiledEngine:
         masks = np.ones((rows, layout.mask_size), bool)
         if batch.masks is not None:
             masks[:] = to_numpy(batch.masks)
-        targets = np.empty((rows, 3), np.float32)
-        targets[:, 0], targets[:, 1] = to_numpy(batch.log_probs_old), to_numpy(batch.advantages)
-        targets[:, 2] = (to_numpy(batch.returns) - offset - shift[-1]) / scale[-1]
+        self._targets = targets = np.empty((rows, 3), np.float32)
+        targets[:, 0] = to_numpy(batch.log_probs_old)
+        self.retarget(batch.advantages, batch.returns, offset)
         return features, np.ascontiguousarray(actions, np.float32), masks, targets
 
     def _load_kernels(self) -> None:

@@ -1,0 +1,98 @@
+"""What each part of the default is worth: python -m benchmarks.ablation [SUITE ...]
+
+Each finished run is kept in results/ablation.json. Delete that file to measure again. dm_control's
+tasks are EnvPool's builds of them, and need the `envpool` extra.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from statistics import mean
+from typing import Any, NamedTuple
+
+import ppo
+from benchmarks.common import keep, load_kept, print_header, print_row
+from benchmarks.standard import number
+from ppo.utils.machine import available_cores
+
+Settings = dict[str, Any]
+DM_CONTROL = {"steps": "300k", "backend": "envpool"}
+
+
+class Suite(NamedTuple):
+    tasks: dict[str, Settings]
+    variants: dict[str, Settings]
+    seeds: range
+
+
+SUITES = {
+    "continuous": Suite(
+        {
+            "Pendulum-v1": {"steps": "100k", "eval_episodes": 100},
+            "LunarLanderContinuous-v3": {"steps": "300k"},
+            "HalfCheetah-v5": {"steps": "300k", "eval_episodes": 10},
+            "CartpoleSwingup-v1": DM_CONTROL | {"eval_episodes": 8},
+            "ReacherEasy-v1": DM_CONTROL,
+            "CheetahRun-v1": DM_CONTROL | {"eval_episodes": 8},
+        },
+        {
+            "default": {},
+            "plain defaults": {"auto_defaults": False},
+            "shared trunk": {"separate_critic": False},
+            "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
+            "advantages once": {"recompute_advantages": False},
+            "fixed horizon": {"auto_horizon": False},
+        },
+        range(31, 33),
+    ),
+    "discrete": Suite(
+        {
+            "CartPole-v1": {"steps": "49152"},
+            "Acrobot-v1": {"steps": "100k"},
+            "MountainCar-v0": {"steps": "300k"},
+            "LunarLander-v3": {"steps": "200k"},
+            "FrozenLake-v1": {"steps": "100k", "eval_episodes": 500},
+            "Taxi-v4": {"steps": "200k", "eval_episodes": 100},
+        },
+        {"default": {}, "independent noise": {"noise_correlation": 0}},
+        range(31, 34),
+    ),
+}
+
+
+def measure(suite: str, task: str, variant: str, seed: int) -> dict[str, Any]:
+    settings = {"eval_episodes": 32} | SUITES[suite].tasks[task] | SUITES[suite].variants[variant]
+    if "backend" not in settings:
+        settings["workers"] = 0  # which changes no result, so runs go side by side
+    with tempfile.TemporaryDirectory() as folder:
+        run = ppo.train(task, seed=seed, out=folder, no_preset=True, quiet=True, **settings)
+    return {"run": [task, variant, seed], "score": run.eval_return}
+
+
+def run_missing(name: str) -> None:
+    suite, kept = SUITES[name], load_kept("ablation")
+    wanted = [[t, v, s] for s in suite.seeds for v in suite.variants for t in suite.tasks]
+    missing = [run for run in wanted if run not in [result["run"] for result in kept]]
+    with ProcessPoolExecutor(available_cores(), multiprocessing.get_context("spawn")) as pool:
+        for future in as_completed([pool.submit(measure, name, *run) for run in missing]):
+            kept.append(future.result())
+            keep("ablation", sorted(kept, key=lambda result: result["run"]))
+
+
+def report(suite: Suite) -> None:
+    scores = {tuple(result["run"]): result["score"] for result in load_kept("ablation")}
+    print_header("Task", *suite.variants)
+    for task in suite.tasks:
+        cells = [
+            [scores[task, variant, seed] for seed in suite.seeds] for variant in suite.variants
+        ]
+        print_row(task, *(f"{number(mean(c))} ({', '.join(map(number, c))})" for c in cells))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=list(SUITES))
+    for chosen in parser.parse_args().suites:
+        run_missing(chosen)
+        report(SUITES[chosen])
