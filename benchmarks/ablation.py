@@ -27,6 +27,22 @@ class Suite(NamedTuple):
 
 
 SUITES = {
+    "discrete": Suite(
+        {
+            "CartPole-v1": {"steps": "49152"},
+            "Acrobot-v1": {"steps": "100k"},
+            "MountainCar-v0": {"steps": "300k"},
+            "LunarLander-v3": {"steps": "200k"},
+            "FrozenLake-v1": {"steps": "100k", "eval_episodes": 500},
+            "Taxi-v4": {"steps": "200k", "eval_episodes": 100},
+        },
+        {
+            "default": {},
+            "independent noise": {"noise_correlation": 0},
+            "own critic, recomputed": {"critic_hidden": (128, 128), "recompute_advantages": True},
+        },
+        range(31, 34),
+    ),
     "continuous": Suite(
         {
             "Pendulum-v1": {"steps": "100k", "eval_episodes": 100},
@@ -45,18 +61,6 @@ SUITES = {
             "fixed horizon": {"auto_horizon": False},
         },
         range(31, 33),
-    ),
-    "discrete": Suite(
-        {
-            "CartPole-v1": {"steps": "49152"},
-            "Acrobot-v1": {"steps": "100k"},
-            "MountainCar-v0": {"steps": "300k"},
-            "LunarLander-v3": {"steps": "200k"},
-            "FrozenLake-v1": {"steps": "100k", "eval_episodes": 500},
-            "Taxi-v4": {"steps": "200k", "eval_episodes": 100},
-        },
-        {"default": {}, "independent noise": {"noise_correlation": 0}},
-        range(31, 34),
     ),
 }
 

@@ -10,7 +10,7 @@ import ppo
 from benchmarks.common import print_header, print_row
 from ppo.episodes import record, save_episodes
 
-QUIET = {"quiet": True, "eval_episodes": 0}
+QUIET = {"quiet": True, "eval_episodes": 0, "auto_defaults": False}
 
 
 def recording(run: ppo.Run, episodes: int, path: Path) -> tuple[int, float]:

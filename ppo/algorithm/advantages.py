@@ -13,7 +13,7 @@ def compute_gae(
     A time limit bootstraps from the true last observation. A termination does not, and wins when
     both flags are set. Neither reaches into the next episode. Steps that aren't valid get zero.
 
-    `gamma` is 0.99 here, but 0.995 in `train` and `PPO`: in a subclass, pass `self.gamma`.
+    `gamma` is 0.99 here, but 0.995 in `PPO`: in a subclass, pass `self.gamma`.
     """
     gamma, gae_lambda = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
     xp = library_of(rollout.values)

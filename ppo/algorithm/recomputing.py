@@ -47,12 +47,12 @@ class Recomputation:
 
     def apply(self, value: ValueCorrection) -> None:
         """Give the engine the advantages and returns of its present weights."""
-        moved = with_moved_values(self._rollout, self._values() - self._first + value.offset)
+        moved = with_moved_values(self._rollout, self._values() - self._first + value.due_offset)
         advantages, returns = self._targets(moved)
         columns = library_of(returns).stack([advantages, returns - moved.values]).reshape(2, -1).T
         own = Moments.of(for_statistics(self._moments.valid_rows(columns)))
         pooled = functools.reduce(Moments.merge, self._ranks.gather(own))
-        if value.offset:  # the mean error is again made up in one exact step
+        if value.due_offset:  # the mean error is again made up in one exact step
             value.offset += float(pooled.mean[1])
         gains = standardized(advantages, pooled)
         self._engine.retarget(as_column(gains), as_column(returns), value.offset)

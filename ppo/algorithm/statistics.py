@@ -47,6 +47,10 @@ class ValueCorrection:
     is_watched: bool = False
     was_used: bool = False
 
+    @property
+    def due_offset(self) -> float:
+        return self.offset if self.was_used or not self.is_watched else 0.0
+
     def loss(self, policy: Policy, batch: Batch, out: Mapping[str, Tensor]) -> Tensor:
         values, returns = out["v"], batch.returns - self.offset
         if isinstance(policy, ActorCritic) and not overridden(policy, ["value_loss"]):
@@ -126,8 +130,7 @@ class RolloutMoments:
 
     def update_policy(self, value: ValueCorrection) -> None:
         policy: Any = self._policy
-        is_due = value.offset and (value.was_used or not value.is_watched)
-        if is_due and (head := value_head(policy)):
+        if value.due_offset and (head := value_head(policy)):
             policy.value_normalizer.add_to_values(head, value.offset)
         if provenance_of(policy) is getattr(policy, "provenance", None):
             policy.trained_steps += self.rows

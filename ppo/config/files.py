@@ -39,7 +39,7 @@ def read_settings(path: PathLike, given: Settings | None = None) -> Settings:
         text, is_yaml = decode(data), path.suffix.lower() in (".yml", ".yaml")
         table = _parse_yaml(text, given or {}) if is_yaml else _parse_toml(text)
         settings = parse_settings(_ungroup(table))
-        if is_yaml or settings.keys() >= OF_A_RECORD:
+        if settings.keys() >= OF_A_RECORD:
             settings.setdefault("auto_defaults", False)
         return settings | {name: revived(settings[name]) for name in settings.keys() & SCHEDULES}
     except OSError as error:

@@ -29,7 +29,7 @@ THEIR_DEFAULTS: Settings = {
     **{"num_envs": 1, "rollout_length": 2048, "minibatch_size": 64, "epochs": 10, "lr": 3e-4},
     **{"lr_schedule": "constant", "gamma": 0.99, "gae_lambda": 0.95, "clip": 0.2},
     **{"entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
-    "noise_correlation": 0.0,
+    **{"noise_correlation": 0.0, "auto_defaults": False},
 }
 # Keys that ask for nothing when they have these values.
 AS_HERE = {"use_sde": False, "sde_sample_freq": -1, "clip_range_vf": None, "ortho_init": True}

@@ -81,6 +81,5 @@ def _overruled(chosen: Settings, config: Config, defaults: Settings) -> set[str]
         (config.steps < LEAST_STEPS_FOR_LONG_ROLLOUTS, ["rollout_length"]),
         (config.init_from, [*network, "min_std"]),  # that policy has its shape and its noise
         (config.pretrain, ["min_std"]),
-        (config.learner, ["recompute_advantages"]),  # its `advantages` may count its calls
     ]
     return {name for holds, names in rules if holds for name in names}

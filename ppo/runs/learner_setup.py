@@ -1,6 +1,7 @@
 """Build a run's policy and learner from its settings."""
 
 import inspect
+from dataclasses import replace
 
 from gymnasium import Space
 from torch import nn
@@ -43,6 +44,8 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
             notice("warning: initial_std has no effect: the policy of --init-from keeps its noise.")
         elif not envs.stepper.env_info.actions.num_gaussian:
             notice("warning: initial_std has no effect, since no action is continuous.")
+    if "recompute_advantages" in spec.pending and _has_own_advantages(config):
+        config = spec.config = replace(config, recompute_advantages=False)
     policy.provenance.run_settings = record(config)
     policy.provenance.agents = envs.stepper.env_info.agents
     move(policy, ranks.device(config.device))
@@ -82,6 +85,11 @@ def _policy(config: Config, spaces: tuple[Space, Space], is_game: bool) -> UserC
         raise InputError("policy_kwargs can't be applied to a module that is already made.")
     kwargs = _joined(shape, config.policy_kwargs, "policy_kwargs", may_replace="seed")
     return make_policy(maker, spaces, kwargs, name_of(config.policy or maker))
+
+
+def _has_own_advantages(config: Config) -> bool:
+    """Such a method may keep state, and is called more than once an update only if asked."""
+    return getattr(_imported(config.learner), "advantages", PPO.advantages) is not PPO.advantages
 
 
 def _learner(config: Config, policy: UserCode) -> PPO:

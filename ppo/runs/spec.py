@@ -54,12 +54,11 @@ class RunSpec:
     changes: list[str] = field(default_factory=list)
     keeps_episodes: bool = True
     changed: frozenset[str] = frozenset()  # the settings behind `changes`
-    pending: frozenset[str] = frozenset()  # the settings that wait for the spaces
+    pending: frozenset[str] = frozenset()  # the settings that are left to the spaces
 
     def settle(self, envs: parallelEnv) -> None:
         if self.pending:
             self.config = replace(self.config, **defaults_for(envs, self.pending))
-        self.pending = frozenset()
 
 
 def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:

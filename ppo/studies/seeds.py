@@ -69,7 +69,7 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Run
     if total is not None and total < before:
         raise InputError(f"--seeds is the total, and this set already has {before}.")
     config = Config(**written | given)
-    spec = RunSpec(config, pending=pending_settings(written | given))
+    spec = RunSpec(config, pending=pending_settings(written).difference(given))
     if config.seed != written.get("seed") or config.seed is None:
         raise InputError("--seed can't change when a set resumes.")
     for seed in range(config.seed, config.seed + before):  # refuse before anything is rewritten

@@ -37,7 +37,7 @@ def test_each_epoch_has_the_advantages_of_the_critic_as_it_is_then(recurrent):
         def loss(self, batch, out):
             if torch.is_grad_enabled():
                 now = policy.act(rollout.states, memory=rollout.memory)["v"].detach().numpy()
-                values = now.reshape(12, 4) + (self._value.offset if seen else 0)
+                values = now.reshape(12, 4)
                 seen.append((values, batch.rows, batch.advantages, batch.returns))
             return super().loss(batch, out)
 

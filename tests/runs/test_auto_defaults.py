@@ -20,6 +20,11 @@ CONTINUOUS = {name: value for name, value in continuous_defaults(1, 1).items() i
 PLAIN = {name: DEFAULTS[name] for name in CONTINUOUS}
 
 
+class OwnAdvantages(ppo.PPO):
+    def advantages(self, rollout):
+        return ppo.compute_gae(rollout)
+
+
 def chosen(settings):
     return {name: settings[name] for name in CONTINUOUS}
 
@@ -58,7 +63,9 @@ def test_other_runs_keep_the_plain_defaults(settings):
         ({"hidden": (256,)}, {"critic_hidden": None}),
         ({"hidden": ()}, {"critic_hidden": None, "activation": "tanh", "layer_norm": False}),
         ({"initial_std": 0.01}, {"min_std": None}),
-        ({"learner": ppo.PPO}, {"recompute_advantages": False}),
+        ({"learner": ppo.PPO}, {}),
+        ({"learner": OwnAdvantages}, {"recompute_advantages": False}),
+        ({"learner": OwnAdvantages, "recompute_advantages": True}, {}),
     ],
 )
 def test_a_choice_holds_and_no_default_undoes_it(given, follows):
@@ -131,3 +138,10 @@ def test_seeds_and_trials_get_the_defaults_of_a_single_run():
     settings = SMALL | {"steps": 64, "eval_episodes": 1}
     tuned = ppo.tune("toys:Slide", trials=1, check_seeds=1, **settings)
     assert chosen(ppo.train(config=tuned.config, quiet=True).config) == CONTINUOUS
+
+
+@pytest.mark.parametrize(("text", "is_ours"), [("epochs: 3", True), ("n_epochs: 3", False)])
+def test_the_zoos_yaml_keeps_the_plain_defaults_and_our_own_does_not(text, is_ours):
+    pytest.importorskip("yaml")
+    Path("settings.yml").write_text(text)
+    assert train(config="settings.yml").config.recompute_advantages == is_ours
