@@ -9,16 +9,16 @@ from ppo.config.settings import DEFAULTS, NETWORK, SETTINGS, Config
 from ppo.interfaces import Settings
 from ppo.vector.parallel import parallelEnv
 
-MANY_FEATURES = 64
+FEW_FEATURES, MANY_FEATURES = 8, 64
 LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
 MOST_LR = 6e-4
 # Noise and the KL of a step both add up over an action's numbers, so `initial_std` and `lr` are
 # divided by the root of their count.
-FOR_FEW_FEATURES: Settings = {
+USUAL: Settings = {
     "activation": "relu", "layer_norm": True, "rollout_length": 256,
     "initial_std": 1.1, "min_std": 0.15, "lr": 1.5e-3,
 }  # fmt: skip
-FOR_MANY_FEATURES: Settings = {
+GENTLE: Settings = {
     "activation": "tanh", "layer_norm": False, "rollout_length": 512,
     "initial_std": 0.85, "min_std": 0.1, "lr": 9e-4,
 }  # fmt: skip
@@ -26,7 +26,7 @@ FOR_MANY_FEATURES: Settings = {
 
 def continuous_defaults(features: int, numbers: int) -> Settings:
     """By the sizes of an observation and an action. docs/architecture.md has the reasons."""
-    sized = FOR_MANY_FEATURES if features > MANY_FEATURES else FOR_FEW_FEATURES
+    sized = GENTLE if features > MANY_FEATURES else USUAL
     root = math.sqrt(numbers)
     std, lr = round(sized["initial_std"] / root, 3), float(f"{sized['lr'] / root:.2g}")
     return sized | {
@@ -34,7 +34,7 @@ def continuous_defaults(features: int, numbers: int) -> Settings:
         "min_std": min(std, sized["min_std"]),
         "lr": min(lr, MOST_LR),
         "separate_critic": True,
-        "critic_hidden": (128, 128),
+        "critic_hidden": (64, 64) if features < FEW_FEATURES else (128, 128),
         "minibatch_size": 256,
         "recompute_advantages": True,
         "auto_horizon": True,
