@@ -22,6 +22,7 @@ from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
 from ppo.runs.spec import new_run_spec
 from ppo.utils.machine import available_cores
+from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
 CHART = ROOT / "docs/standard.png"
@@ -72,7 +73,7 @@ def config_of(env: str, variant: str) -> Config:
         given | {"env": env, "steps": TASKS[env].steps}, use_preset=variant == "preset"
     )
     with parallelEnv(env, 1, workers=0) as envs:
-        spec.settle(envs)
+        spec.settle(envs, ProcessGroup())
     return spec.config
 
 

@@ -185,7 +185,7 @@ def device(value: object) -> str:
     word = str(value).strip().lower()
     if word == "mps":
         raise ValueError("cpu or cuda", " Running statistics need float64, which mps lacks.")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", word):
-        nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda"])
-        raise ValueError("cpu, cuda or cuda:N", nearest)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", word):
+        nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda", "auto"])
+        raise ValueError("cpu, cuda, cuda:N or auto", nearest)
     return word

@@ -160,7 +160,9 @@ class Config(Mapping[str, Any]):
     bfloat16: bool = setting(
         False, truth, NETWORK, "train the stock convolutions for images in bfloat16"
     )
-    device: str = setting("cpu", parsing.device, NETWORK, "cpu, or cuda for the torch engine")
+    device: str = setting(
+        "cpu", parsing.device, NETWORK, "cpu, cuda, or auto for a GPU where it pays"
+    )
 
     self_play: bool = setting(False, truth, SELF_PLAY, "play two sides against past policies too")
     pool_size: int = setting(10, count(1, 1000), SELF_PLAY, "past policies that are kept")

@@ -58,7 +58,7 @@ def defaults_for(envs: parallelEnv, pending: frozenset[str]) -> Settings:
     """Empty but for one agent that sees and sets numbers, in ordinary environments."""
     info = envs.stepper.env_info
     is_other = info.observations.has_image or info.agents or envs.stepper.on_tensors
-    if is_other or info.actions.mask_size:
+    if is_other or info.actions.mask_size or not pending:
         return {}
     defaults = continuous_defaults(info.observations.num_features, info.actions.num_gaussian)
     return {name: defaults[name] for name in pending}

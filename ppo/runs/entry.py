@@ -32,7 +32,7 @@ def open_session(
             method = method_for(opened.spec.config)
             with guard.interruptible():
                 envs = stack.enter_context(method.open_envs(opened.spec, ranks))
-            opened.spec.settle(envs)
+            opened.spec.settle(envs, ranks)
             # Only now is torch imported, while the workers load numba.
             from ppo.runs.session import Session
 

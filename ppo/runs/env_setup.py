@@ -1,13 +1,13 @@
 """Build a run's environments from its settings."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 
 from gymnasium.vector import VectorEnv
 
 from ppo.config.settings import DEFAULTS, Config, flag
 from ppo.errors import InputError
+from ppo.runs.devices import count_weights, fastest, layer_sizes
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 from ppo.vector.build.simulators import Maker, is_simulator
@@ -44,7 +44,8 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             keywords["with_state"] = "state" in config.critic_only
             maker = Maker.of(config.env, config.env_kwargs)
             if maker and maker.takes("device"):
-                keywords["env_kwargs"] = config.env_kwargs | {"device": ranks.device(config.device)}
+                device = ranks.device(fastest(config.device))
+                keywords["env_kwargs"] = config.env_kwargs | {"device": device}
             is_whole = maker or isinstance(config.env, VectorEnv) or is_simulator(config.env)
             is_ours = config.backend == "subprocess" and not is_whole
             if ranks.size > 1 and config.workers is None and is_ours:
@@ -65,7 +66,8 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             or config.policy
             or envs.stepper.env_info.observations.has_image
         )
-        if plain and not config.method and config.engine != "torch" and config.device == "cpu":
+        may_compile = config.engine != "torch" and config.device in ("cpu", "auto")
+        if plain and may_compile and not config.method:
             envs.stepper.warm_up("ppo.engines.compiled.actor")
         yield envs
 
@@ -75,11 +77,7 @@ def env_seed(config: Config, ranks: ProcessGroup) -> int:
 
 
 def _check_network_fits(config: Config, envs: parallelEnv) -> None:
-    observations, actions = envs.stepper.env_info.observations, envs.stepper.env_info.actions
-    sizes = [observations.num_features, *config.hidden, actions.num_outputs]
-    if config.separate_critic or config.critic_only or config.critic_hidden is not None:
-        sizes += [observations.num_features, *(config.critic_hidden or config.hidden), 1]
-    weights = sum(a * b for a, b in itertools.pairwise(sizes))
+    weights = count_weights(sizes := layer_sizes(config, envs))
     rows = min(config.minibatch_size, config.rollout_length * envs.num_envs)
     # Weights, gradients and Adam's moments, with the copies that an undo and a save need.
     check_memory(

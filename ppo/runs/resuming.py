@@ -48,6 +48,8 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
     require_named_again(before, settings, named_code(before, for_training=True))
     if callable(settings.get("lr")) and "lr_schedule" not in given:
         settings["lr_schedule"] = "constant"
+    if settings.get("device") == "auto":  # which was decided when the run began
+        settings["device"] = before["device"]
     config = Config(**parse_settings(before) | settings)
     after, steps = record(config), saved["training"]["steps"]
     changed = [name for name in before if not _is_same(name, before[name], after[name])]

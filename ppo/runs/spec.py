@@ -21,12 +21,14 @@ from ppo.config.settings import (
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import Settings, State
 from ppo.runs.auto_defaults import defaults_for, pending_settings
+from ppo.runs.devices import device_for
 from ppo.runs.simulators import simulator_defaults
 from ppo.storage.archive import read_checkpoint
 from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import named_code
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER
+from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
 # Settings that mean nothing without one of some others.
@@ -56,9 +58,10 @@ class RunSpec:
     changed: frozenset[str] = frozenset()  # the settings behind `changes`
     pending: frozenset[str] = frozenset()  # the settings that are left to the spaces
 
-    def settle(self, envs: parallelEnv) -> None:
-        if self.pending:
-            self.config = replace(self.config, **defaults_for(envs, self.pending))
+    def settle(self, envs: parallelEnv, ranks: ProcessGroup) -> None:
+        """Decide what had to wait for the environments."""
+        config = replace(self.config, **defaults_for(envs, self.pending))
+        self.config = replace(config, device=device_for(config, envs, ranks))
 
 
 def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
@@ -92,6 +95,8 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     if copies and given.get("num_envs", copies) != copies:
         raise InputError(f"num_envs is {given['num_envs']}, but env has {copies} copies.")
     settings |= {"num_envs": copies} if copies else {}
+    if method and settings.get("device") == "auto":
+        settings["device"] = "cpu"  # learned models are small
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbelow(2**31)
     check_settings(config := Config(**settings))
