@@ -17,6 +17,7 @@ class CartPoles:
 
     single_observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float32)
     single_action_space = spaces.Discrete(2)
+    capturable = True  # as a CUDA graph, since `step` changes nothing but its tensors, in place
 
     # The trainer passes `num_envs`, and also `device` and `max_episode_steps` if they are here.
     def __init__(self, num_envs: int = 4096, device: str = "cpu", max_episode_steps: int = 500):
@@ -37,7 +38,7 @@ class CartPoles:
         truncated = self.steps >= self.max_episode_steps
         # Finished copies restart in this same step. `where` does it without asking which they are.
         ended = terminated | truncated
-        self.state = torch.where(ended[:, None], self._starts(), reached)
+        self.state.copy_(torch.where(ended[:, None], self._starts(), reached))
         self.steps.masked_fill_(ended, 0)
         rewards = torch.ones(self.num_envs, device=self.device)
         return self.state, rewards, terminated, truncated, {"final_obs": reached}

@@ -119,6 +119,7 @@ class Encoder(nn.Module):
     """
 
     _empty: Tensor  # follows the module's device and dtype, where it has no weights to tell them
+    _offsets: Tensor
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__()
@@ -127,13 +128,16 @@ class Encoder(nn.Module):
         self._images = [leaf for leaf in self._layout.leaves if leaf.is_image]
         self.size: int = self._encoder.size
         self.register_buffer("_empty", torch.zeros(0), persistent=False)
+        self.register_buffer("_offsets", inputs.one_hot_offsets(self._layout), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
                 initialize(module)
 
     def forward(self, states: Observation) -> Tensor:
         leaves = inputs.checked_leaves(self._layout, states, self._empty.device)
-        vector, frames = inputs.vector_and_frames(self._layout, leaves, self._empty.dtype)
+        vector, frames = inputs.vector_and_frames(
+            self._layout, leaves, self._offsets, self._empty.dtype
+        )
         images = []
         for leaf, frame in zip(self._images, frames, strict=True):
             image = inputs.for_convolutions(frame, leaf).to(vector.dtype)

@@ -22,6 +22,11 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 def box(low, high, shape=None, dtype=np.float32):
     bounds = (np.full(np.shape(low) if shape is None else shape, b, dtype) for b in (low, high))
     return spaces.Box(*bounds, dtype=dtype)

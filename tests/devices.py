@@ -1,17 +1,24 @@
 """A GPU in name only, to find what would fail or wait on a real one."""
 
+import contextlib
 import sys
 import traceback
+import warnings
+from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 GPU = torch.device("cuda", 0)
 # What makes the host wait for a device.
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "allclose", "masked_select"}
 READS |= {"__bool__", "__int__", "__float__", "__index__", "unique"}
+ASK_CPP = {"clip_grad_norm_", "_fused_adam"}  # for the device, and so learn the true one
+SENDS = {"to", "tensor", "as_tensor"}
 MAY_MIX = {"copy_", "__getitem__", "__setitem__", "to", "_has_compatible_shallow_copy_type"}
 
 
@@ -23,15 +30,39 @@ def is_place(value):
     return isinstance(value, torch.device | str) and str(value).startswith(("cpu", "cuda"))
 
 
+def callers():
+    return [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
 class PretendGpu(TorchFunctionMode):
     """Tensors made on "cuda" are marked ones on the CPU. They can't mix with others or with NumPy.
 
-    `reads` has the size and the calling functions of each that is read back.
+    `reads` has the size and the calling functions of each that is read back, and `uploads` the
+    bytes of each that is sent, with whether the host had to wait. `graphs` are those captured.
     """
 
     def __init__(self):
         super().__init__()
-        self.reads = []
+        self.reads, self.uploads, self.graphs = [], [], []
+        self.sync_mode, self.is_capturing = 0, False
+
+    def __enter__(self):
+        stream = mock.Mock(spec=["wait_stream"])
+        self._patches = mock.patch.multiple(
+            torch.cuda,
+            Stream=lambda device: stream,
+            current_stream=lambda device=None: stream,
+            stream=lambda stream: contextlib.nullcontext(),
+            get_sync_debug_mode=lambda: self.sync_mode,
+            set_sync_debug_mode=lambda mode: setattr(self, "sync_mode", mode),
+            CUDAGraph=lambda: PretendGraph(self),
+        )
+        self._patches.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patches.stop()
+        return super().__exit__(*error)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -43,6 +74,13 @@ class PretendGpu(TorchFunctionMode):
                 return answers[asked]
         if name == "_parse_to":
             return func(*args, **kwargs)
+        if name == "to" and there and ASK_CPP & set(callers()):
+            return args[0]
+        if name == "pin_memory":
+            assert not there, "only tensors on the CPU can be pinned"
+            pinned = args[0].clone()
+            pinned.pinned = True
+            return pinned
         if there:
             self._check(name, args, kwargs, tensors)
         places = [kwargs.get("device"), *(args[1:] if name == "to" else ())]
@@ -54,6 +92,11 @@ class PretendGpu(TorchFunctionMode):
             args = tree_map(lambda x: "cpu" if is_place(x) else x, args)
             kwargs |= {"device": "cpu"} if "device" in kwargs else {}
         result = func(*args, **kwargs)
+        if goes_there and not there and name in SENDS:
+            waits = not (kwargs.get("non_blocking") and hasattr(args[0], "pinned"))
+            self.uploads.append((result.nbytes, waits))
+            if waits:
+                self._wait()
         if place is not None and tensors and goes_there != is_there(tensors[0]):
             result = result.clone()
             if not goes_there and name != "cpu":
@@ -71,6 +114,8 @@ class PretendGpu(TorchFunctionMode):
         by_flags = name == "__getitem__" and any(t.dtype == torch.bool for t in tensors[1:])
         if name in READS or by_flags:
             self._note(tensors[0])
+        if name == "normal":
+            self._wait()
         if name == "__getitem__" and not is_there(args[0]):
             raise RuntimeError("indices on cuda:0 for a tensor on the cpu")
         is_mixed = any(tensor.ndim and not is_there(tensor) for tensor in tensors)
@@ -78,6 +123,68 @@ class PretendGpu(TorchFunctionMode):
             raise RuntimeError(f"{name} found two devices, cuda:0 and cpu")
 
     def _note(self, tensor):
-        callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
-        if "clip_grad_norm_" not in callers:  # which learns the true device from C++
-            self.reads.append((tensor.numel(), callers))
+        self.reads.append((tensor.numel(), callers()))
+        self._wait()
+
+    def _wait(self):
+        if self.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        if self.sync_mode:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+
+class PretendGraph(TorchDispatchMode):
+    """As a CUDA graph does, it repeats kernels on the very same tensors, and none of the Python.
+
+    The capture itself leaves no trace: its results are garbage until the first replay.
+    """
+
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu, self.kernels, self.replays = gpu, [], 0
+        self._undo = []
+
+    def capture_begin(self, pool, mode):
+        self.gpu.is_capturing = True
+        self._undo.append(partial(torch.set_rng_state, torch.default_generator.get_state()))
+        self.__enter__()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, schema = kwargs or {}, func._schema
+        given = dict(zip([a.name for a in schema.arguments], args, strict=False)) | kwargs
+        written = [given.get(a.name) for a in schema.arguments if a.is_write]
+        with torch._C.DisableTorchFunction():
+            for tensor in filter(torch.is_tensor, tree_leaves(written)):
+                self._undo.append(partial(tensor.data.copy_, tensor.clone()))
+            if generator := kwargs.get("generator"):
+                self._undo.append(partial(generator.set_state, generator.get_state()))
+            result = func(*args, **kwargs)
+            if not func.is_view and torch.Tag.inplace_view not in func.tags:
+                # Aliases, since a tensor's shape may be changed in place later.
+                fixed = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+                self.kernels.append((func, *fixed, bool(written)))
+        return result
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        self.gpu.is_capturing = False
+        self.gpu.graphs.append(self)
+        with torch._C.DisableTorchFunction():
+            for undo in reversed(self._undo):
+                undo()
+            for func, _, _, result, in_place in self.kernels:
+                is_new = not in_place and func is not torch.ops.aten._unsafe_view.default
+                for tensor in filter(torch.is_tensor, tree_leaves(result) if is_new else ()):
+                    tensor.data.fill_(77)
+
+    def pool(self):
+        return id(self)
+
+    def replay(self):
+        self.replays += 1
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            for func, args, kwargs, result, in_place in self.kernels:
+                new = func(*args, **kwargs)
+                for fixed, values in zip(tree_leaves(result), tree_leaves(new), strict=True):
+                    if torch.is_tensor(fixed) and not in_place:
+                        fixed.data.copy_(values)

@@ -1,7 +1,12 @@
 """Generalized advantage estimation (Schulman et al., 2016)."""
 
+from functools import partial
+
+from torch import Tensor
+
 from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.config.settings import parse_argument
+from ppo.engines.compiler import Compiler
 from ppo.networks.batches import library_of, placed_like
 
 
@@ -16,12 +21,32 @@ def compute_gae(
     `gamma` is 0.99 here, but 0.995 in `PPO`: in a subclass, pass `self.gamma`.
     """
     gamma, gae_lambda = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
-    xp = library_of(rollout.values)
-    values = xp.asarray(rollout.values, dtype=xp.float64)
+    return _gae(gamma, gae_lambda, *_columns(rollout))
+
+
+def replayed_gae(
+    rollout: Rollout, gamma: float, gae_lambda: float, compiler: Compiler
+) -> tuple[PerStep, PerStep]:
+    """`compute_gae`, as a CUDA graph if the rollout is on a GPU and the compiler is on."""
+    if isinstance(values := rollout.values, Tensor):
+        numbers = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
+        if replay := compiler.replay("GAE", values.device, key=(numbers, values.shape)):
+            advantages, returns = replay(partial(_gae, *numbers), *_columns(rollout))
+            return advantages.clone(), returns.clone()
+    return compute_gae(rollout, gamma, gae_lambda)
+
+
+def _columns(rollout: Rollout) -> list[PerStep]:
     # A learner may have put numbers of its own into the rollout, of either kind.
-    given = rollout.rewards, rollout.vals_last, rollout.final_values
+    given = rollout.values, rollout.rewards, rollout.vals_last, rollout.final_values
     flags = rollout.dones, rollout.terminations, rollout.valid
-    rewards, last, final, dones, terminated, valid = (placed_like(values, x) for x in given + flags)
+    return [placed_like(rollout.values, column) for column in given + flags]
+
+
+def _gae(gamma: float, gae_lambda: float, *columns: PerStep) -> tuple[PerStep, PerStep]:
+    values, rewards, last, final, dones, terminated, valid = columns
+    xp = library_of(values)
+    values = xp.asarray(values, dtype=xp.float64)
     next_values = xp.concatenate([values[1:], last[None]])
     next_values = xp.where(terminated, 0, xp.where(dones, final, next_values))
     deltas = xp.where(valid, rewards + gamma * next_values - values, 0)

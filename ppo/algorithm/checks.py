@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo.algorithm.rollout import PerStep, Rollout
+from ppo.engines.rehearsal import is_traced
 from ppo.errors import DivergedError, InputError, notice
 from ppo.networks.acting import RESULTS, method_name
 from ppo.networks.batches import ArrayLike, library_of, placed_like, to_numpy
@@ -66,7 +67,7 @@ class GradientChecks:
         checked = {}
         for name, term in terms.items():
             is_number = isinstance(term, Tensor | float | int)
-            if not is_number or (term := torch.as_tensor(term).to(parameters[0])).numel() != 1:
+            if not is_number or (term := _as_term(term, parameters[0])).numel() != 1:
                 found = f"shape {tuple(term.shape)}" if is_number else f"type {type(term).__name__}"
                 raise InputError(f"{method} returned {name!r} of {found}, where a mean is due.")
             checked[name] = term.reshape(())
@@ -87,9 +88,14 @@ class GradientChecks:
         return is_new
 
 
+def _as_term(term: Tensor | float, like: Tensor) -> Tensor:
+    """A number is filled in on the device, since sending it there would wait."""
+    return term.to(like) if isinstance(term, Tensor) else like.new_full((), term)
+
+
 def _can_try() -> bool:
     """A compiled step leaves the checks to the eager one that opens each update."""
-    return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return torch.is_grad_enabled() and not is_traced()
 
 
 def nan_culprit(

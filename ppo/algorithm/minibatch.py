@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.algorithm.rollout import PerStep, Rollout
+from ppo.algorithm.rollout import PerStep, Rollout, Source
 from ppo.config.settings import parse_argument
 from ppo.engines.base import Batch, Pool
 from ppo.errors import InputError
@@ -26,8 +26,10 @@ def make_batch(
 ) -> tuple[Batch, Rows]:
     """A whole rollout as a batch, and what `random_sample` is to cover of it."""
     values, gains, targets = map(as_column, (rollout.values, advantages, returns))
+    uploaded = rollout.source.uploaded if isinstance(rollout.source, Source) else None
+    states = uploaded.in_place_of(rollout.states) if uploaded else rollout.states
     batch = Batch(
-        rollout.states, rollout.actions, rollout.log_probs_old, values, gains, targets,
+        states, rollout.actions, rollout.log_probs_old, values, gains, targets,
         torch.arange(len(targets)), _extras(rollout), rollout.masks, rollout.memory,
     )  # fmt: skip
     if rollout.memory is None or not (sequences := rollout.sequences()):

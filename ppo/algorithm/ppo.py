@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo.algorithm import checks, losses, schedules
-from ppo.algorithm.advantages import compute_gae
+from ppo.algorithm.advantages import replayed_gae
 from ppo.algorithm.horizon import measured_horizon
 from ppo.algorithm.known_loss import edited_loss
 from ppo.algorithm.minibatch import Rows, in_lockstep, make_batch, random_sample, rank_rng
@@ -103,7 +103,7 @@ class PPO:
 
     def advantages(self, rollout: Rollout) -> tuple[ArrayLike, ArrayLike]:
         """(advantages, returns), each (T, n). `update` standardizes the first."""
-        return compute_gae(rollout, self.gamma, self.gae_lambda)
+        return replayed_gae(rollout, self.gamma, self.gae_lambda, self.compiler)
 
     def loss(self, batch: Batch, out: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The terms to minimize, weighted already. `out` is the policy's `act` on the batch."""
@@ -118,7 +118,8 @@ class PPO:
     def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         """For the policy's trainable parameters. Its rates then follow the schedule of `lr`."""
         can_fuse = all(
-            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() for p in parameters
+            (p.is_cpu or p.is_cuda) and p.dtype == torch.float32 and p.is_contiguous()
+            for p in parameters
         )
         way: Settings = {"fused" if can_fuse else "foreach": True}
         betas = ADAM_BETA1, ADAM_BETA2
@@ -269,5 +270,6 @@ class PPO:
             max_grad_norm=self.max_grad_norm,
             minibatch_size=self.minibatch_size,
             traceable=partial(as_tensors, self, self._value, self.compiler.first_seen),
+            learner=self,
             value_offset=self._value.offset,
         )

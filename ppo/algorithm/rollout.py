@@ -14,6 +14,7 @@ from ppo.config.settings import parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
 from ppo.engines.torch_actor import TorchActor
+from ppo.engines.transfers import UploadedStates
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Action, Observation, Policy
 from ppo.networks.acting import takes_noise, takes_released_masks_only
@@ -42,6 +43,7 @@ class Source(NamedTuple):
     env_info: EnvInfo
     lengths_before: np.ndarray  # of each environment's episode
     ticks_before: int  # the steps that each environment had taken
+    uploaded: UploadedStates | None = None
 
     @property
     def masked(self) -> int:
@@ -204,7 +206,9 @@ def _collect_arrays(
     buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
     rollout = _to_rollout(buffer, actor, envs)
     rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks)
-    rollout.extras = actor.extras() if isinstance(actor, TorchActor) else {}
+    if isinstance(actor, TorchActor):
+        rollout.source = rollout.source._replace(uploaded=actor.uploaded(rollout.states))
+        rollout.extras = actor.extras()
     rollout.extras |= {key: info_column(buffer, key) for key in keys}
     envs.tracker.state, finished = episodes.after_rollout(buffer, actor.memory_into(length))
     rollout.episode_returns, rollout.episode_lengths = finished

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.groups import ParameterGroups
+from ppo.engines.transfers import upload
 from ppo.interfaces import Numbers, State
 from ppo.networks.acting import call_act
 from ppo.networks.batches import device_of, to_numpy
@@ -131,7 +132,7 @@ class AutogradEngine:
             parameter.data.copy_(values)
 
     def _rows(self, rows: Tensor) -> Batch:
-        return self._batch.select(rows.to(self._device, non_blocking=True))
+        return self._batch.select(upload(rows, self._device))
 
     def _pool_gradients(self, pool: Pool) -> None:
         grads = [p.grad for p in self.parameters if p.grad is not None]

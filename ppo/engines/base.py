@@ -50,4 +50,5 @@ class Objective(NamedTuple):
     minibatch_size: int
     # Inside, the numbers that `loss` reads and that may change are tensors, which compile once.
     traceable: Callable[[], AbstractContextManager[None]]
+    learner: object  # whose code and modules `loss` runs
     value_offset: float  # taken off the returns, since it is added to the values in one step

@@ -1,4 +1,7 @@
-"""Run the torch engine's steps through `torch.compile`, and eagerly where that can't be done."""
+"""Run the torch engine's steps through `torch.compile` or, on a GPU, as CUDA graphs.
+
+Where that can't be done, they run eagerly.
+"""
 
 import contextlib
 import math
@@ -8,12 +11,14 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from ppo.config.settings import Config, parse_argument
+from ppo.engines.graphs import Replay
+from ppo.engines.rehearsal import LIBRARIES
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers, State
 
@@ -22,13 +27,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 REMINDER_SECONDS = 15
-LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 # Seconds that compiling saves on a small network's steps, and that it takes from an empty cache.
 SAVED_IN_GRADIENT, SAVED_IN_ACTING, COMPILING_SECONDS = 1.5e-3, 0.3e-3, 60
 
 
 def repays_compiling(config: Config) -> bool:
     """From the settings alone, so that a seed's result doesn't depend on the machine's speed."""
+    if config.device.startswith("cuda"):
+        return True  # a graph is captured in the time of one step
     acting_steps = config.steps / config.num_envs
     minibatches = math.ceil(config.rollout_length * config.num_envs / config.minibatch_size)
     gradient_steps = acting_steps / config.rollout_length * minibatches * config.epochs
@@ -48,6 +54,7 @@ class Compiler:
         self.first_seen: Numbers = {}  # the learner's floats, when its step was first compiled
         self._eager: set[str] = set()  # the steps that could not be compiled
         self._compiled: dict[str, Versions] = {}
+        self._replays: dict[str, tuple[object, Replay]] = {}  # the last of each step, by its key
         self.versions: Counter[str] = Counter()  # how often each step has been compiled
 
     @property
@@ -77,6 +84,18 @@ class Compiler:
             self.give_up(step, _reason_for(error), error)
             return None
 
+    def replay(
+        self, step: str, device: torch.device, *owners: object, key: object = None
+    ) -> Replay | None:
+        """A new CUDA graph for the step, or the last one while `key` stays the same."""
+        if device.type != "cuda" or not self.covers(step):
+            return None
+        last_key, replay = self._replays.get(step, (None, None))
+        if key is None or key != last_key or replay is None or replay.device != device:
+            replay = Replay(device, owners, partial(self.give_up, step), replay)
+            self._replays[step] = key, replay
+        return replay
+
     def give_up(self, step: str, reason: str, cause: Exception | None = None) -> None:
         if self.wanted == "on":
             raise InputError(
@@ -95,7 +114,7 @@ class Compiler:
         self.first_seen = dict(state.get("first_seen", {}))
 
     def __getstate__(self) -> State:
-        return vars(self) | {"_compiled": {}}
+        return vars(self) | {"_compiled": {}, "_replays": {}}
 
 
 @contextlib.contextmanager

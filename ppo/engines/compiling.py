@@ -1,7 +1,8 @@
 """The torch engine, with its steps compiled where the learner's `Compiler` says so."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,10 @@ from ppo.engines import traced_step
 from ppo.engines.autograd import MOMENTS, AutogradEngine
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.compiler import Compiler
-from ppo.engines.traced_step import AdamGroup
+from ppo.engines.traced_step import AdamGroup, laid_out_like
+from ppo.engines.transfers import upload
 
+T = TypeVar("T")
 GRADIENT_STEP = "gradient step"
 # Adam's options that `traced_step` doesn't follow.
 OTHER_OPTIONS = "weight_decay", "amsgrad", "maximize"
@@ -45,6 +48,10 @@ class CompilingEngine(AutogradEngine):
         elif not (self._fits(rows) and self._compiled_step(rows, lr, pool)):
             super().step(rows, lr, pool)
 
+    def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:
+        super().retarget(advantages, returns, value_offset)
+        self._new_replay()
+
     def _fits(self, rows: Tensor) -> bool:
         """Minibatches of sequences vary in size, and are compiled for any size but 1."""
         if self._batch.starts is None:
@@ -54,35 +61,36 @@ class CompilingEngine(AutogradEngine):
 
     def _prepare(self, rows: int, lr: float, pool: Pool | None) -> None:
         self._usual_rows = rows
-        self._max_norm = torch.tensor(float(self._objective.max_grad_norm))
+        max_norm = float(self._objective.max_grad_norm)
+        self._max_norm = torch.tensor(max_norm) if self._device.type == "cpu" else max_norm
         self._adam = None if pool else _adam_groups(self.optimizer, self.groups.follow(lr))
         # Torch has no public way to ask for hooks, and would trace the step without them.
         if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self.parameters):  # noqa: SLF001
             self._compiler.give_up(GRADIENT_STEP, "some weights have hooks")
+        elif self._device.type == "cuda" and self._batch.starts is not None:
+            self._compiler.give_up(GRADIENT_STEP, "a CUDA graph has one size, and sequences vary")
+        self._new_replay()
+
+    def _new_replay(self) -> None:
+        self._replay = self._compiler.replay(GRADIENT_STEP, self._device, self._objective.learner)
 
     def _compiled_step(self, rows: Tensor, lr: float, pool: Pool | None) -> bool:
-        run = self._compiler.run
-        inputs = self._objective.loss, self._batch, rows.to(self._device)
         if self._adam:
-            with self._objective.traceable():
-                step = run(
-                    GRADIENT_STEP, traced_step.whole_step, *inputs, self._adam, self._max_norm
-                )
-            if step:
+            if step := self._run(traced_step.whole_step, rows, self._adam, self._max_norm):
                 self._record(rows, *step)
             return bool(step)
-        with self._objective.traceable():
-            found = run(GRADIENT_STEP, traced_step.gradients, *inputs, self.parameters)
-        if found:
+        if found := self._run(traced_step.gradients, rows, self.parameters):
             for parameter, gradient in zip(self.parameters, found[0], strict=True):
-                # A copy, since one tensor may be the gradient of two parameters.
-                parameter.grad = gradient if gradient is None else _like(parameter, gradient)
+                parameter.grad = None if gradient is None else laid_out_like(parameter, gradient)
             self._descend(rows, lr, pool, found[1])
         return bool(found)
 
-
-def _like(parameter: Tensor, values: Tensor) -> Tensor:
-    return torch.empty_like(parameter).copy_(values)
+    def _run(self, step: Callable[..., T], rows: Tensor, *others: object) -> T | None:
+        loss, batch, rows = self._objective.loss, self._batch, upload(rows, self._device)
+        if self._replay:
+            return self._replay(lambda rows: step(loss, batch, rows, *others), rows)
+        with self._objective.traceable():
+            return self._compiler.run(GRADIENT_STEP, step, loss, batch, rows, *others)
 
 
 def _adam_groups(optimizer: torch.optim.Optimizer, rates: list[float]) -> list[AdamGroup] | None:
@@ -96,6 +104,8 @@ def _adam_groups(optimizer: torch.optim.Optimizer, rates: list[float]) -> list[A
         states = [optimizer.state.get(parameter, {}) for parameter in parameters]
         if any(group[name] for name in OTHER_OPTIONS) or not all(states):
             return None
+        if any(p.is_cuda for p in parameters) and not group["fused"]:
+            return None  # it counts its steps on the host
         firsts, seconds, steps = ([state[name] for state in states] for name in (*MOMENTS, "step"))
         lr, betas = torch.tensor(float(rate), dtype=torch.float64), group["betas"]
         groups.append(AdamGroup(parameters, firsts, seconds, steps, lr, betas, group["eps"]))

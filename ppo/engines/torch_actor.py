@@ -1,6 +1,7 @@
 """Acting through a policy's own `act` method."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ppo.engines.compiler import Compiler
+from ppo.engines.transfers import UploadedStates, fetch, upload
 from ppo.errors import InputError, RunError
-from ppo.interfaces import Policy
+from ppo.interfaces import Observation, Policy
 from ppo.networks.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.networks.actor_critic import ActorCritic
 from ppo.networks.batches import device_of, states_tensor, to_numpy
@@ -28,7 +30,9 @@ class TorchActor:
     def __init__(
         self, policy: Policy, env_info: EnvInfo, memory: np.ndarray | None, compiler: Compiler
     ) -> None:
-        self.policy, self.device, self._compiler = policy, device_of(policy), compiler
+        self.policy, self.device = policy, device_of(policy)
+        self._step = ActingStep(policy, self.device, compiler)
+        self._frames: dict[int, Observation] = {}  # each step's states on a GPU, if they are images
         self.observations, self.actions = env_info.observations, env_info.actions
         self._first_memory = memory
         self._takes_noise = takes_noise(policy)
@@ -71,7 +75,7 @@ class TorchActor:
         mask = buffer.masks[t] if buffer.events.masked else None
         if not is_usable(self.observations, self.actions, leaves, mask):
             return False
-        result = self._call(leaves, mask, self.memory_into(t), self._noise[t], t > 0)
+        result = self._call(leaves, mask, self.memory_into(t), self._noise[t], t)
         buffer.log_probs[t], buffer.values[t] = to_numpy(result["log_pi_a"]), to_numpy(result["v"])
         if len(result) > len(RESULTS) and not self._is_stock:
             self._keep_extras(result, t)
@@ -113,6 +117,10 @@ class TorchActor:
         whole = {k: v for k, v in self._extras.items() if len(v) == self._buffer.length}
         return {name: torch.cat(list(steps.values())) for name, steps in whole.items()}
 
+    def uploaded(self, states: Observation) -> UploadedStates | None:
+        """`states` are the whole rollout's."""
+        return UploadedStates(list(self._frames.values()), states) if self._frames else None
+
     def _keep_extras(self, result: dict[str, Nested], t: int) -> None:
         for name in [name for name in result if name not in (*RESULTS, "memory")]:
             value, steps = result[name], self._extras.setdefault(name, {})
@@ -135,25 +143,37 @@ class TorchActor:
         mask: np.ndarray | None,
         memory: np.ndarray | None,
         noise: np.ndarray,
-        may_compile: bool = False,
+        t: int | None = None,
     ) -> dict[str, Nested]:
         given = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         inputs = {name: torch.from_numpy(x) for name, x in given.items() if x is not None}
         states = states_tensor(self.observations, leaves)
-        if self.device.type != "cpu":
-            states, inputs = map_leaves(lambda x: x.to(self.device), (states, inputs))
-        compiler = self._compiler if may_compile else None
-        return acting_step(self.policy, len(leaves[0]), states, inputs, compiler)
+        if self.device.type == "cpu":
+            return self._step(len(leaves[0]), states, inputs, may_compile=bool(t))
+        states, inputs = map_leaves(lambda x: upload(x, self.device), (states, inputs))
+        if t is not None and self.observations.has_image:
+            # A copy, since the policy may work on its input in place.
+            self._frames[t] = map_leaves(lambda x: x.clone(), states)
+        return fetch(self._step(len(leaves[0]), states, inputs, may_compile=bool(t)))
 
 
-def acting_step(
-    policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor], compiler: Compiler | None
-) -> dict[str, Nested]:
-    """The policy's `act`: compiled if a compiler covers it, and else eager."""
-    args = policy, rows, states, inputs
-    if compiler and compiler.covers(ACTING_STEP):
-        return compiler.run(ACTING_STEP, _act, *args) or _act(*args)
-    return _act(*args)
+class ActingStep:
+    """The policy's `act` for one rollout: compiled if the compiler covers it, and else eager."""
+
+    def __init__(self, policy: Policy, device: torch.device, compiler: Compiler) -> None:
+        self._policy, self._compiler = policy, compiler
+        self._replay = compiler.replay(ACTING_STEP, device, policy)
+
+    def __call__(
+        self, rows: int, states: Nested, inputs: dict[str, Tensor], may_compile: bool
+    ) -> dict[str, Nested]:
+        """The next call may overwrite the results."""
+        args = self._policy, rows, states, inputs
+        if not (may_compile and self._compiler.covers(ACTING_STEP)):
+            return _act(*args)
+        if self._replay:
+            return self._replay(partial(_act, self._policy, rows), states, inputs)
+        return self._compiler.run(ACTING_STEP, _act, *args) or _act(*args)
 
 
 def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:

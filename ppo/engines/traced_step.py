@@ -1,10 +1,11 @@
-"""The torch engine's gradient step, written so that `torch.compile` can take it whole."""
+"""The torch engine's gradient step, written to be compiled or captured whole."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from ppo.engines.base import Batch
 
@@ -19,7 +20,7 @@ class AdamGroup(NamedTuple):
     firsts: list[Tensor]
     seconds: list[Tensor]
     steps: list[Tensor]
-    lr: Tensor
+    lr: Tensor  # on the CPU
     betas: tuple[float, float]
     eps: float
 
@@ -33,7 +34,7 @@ def gradients(
 
 
 def whole_step(
-    loss: Loss, batch: Batch, rows: Tensor, groups: list[AdamGroup], max_norm: Tensor
+    loss: Loss, batch: Batch, rows: Tensor, groups: list[AdamGroup], max_norm: Tensor | float
 ) -> tuple[tuple[str, ...], Tensor]:
     """The metrics' names and values. No weight moves if the last, the norm, isn't finite."""
     parameters = [parameter for group in groups for parameter in group.parameters]
@@ -41,9 +42,11 @@ def whole_step(
     with torch.no_grad():
         norm = torch.stack([g.square().sum() for g in found if g is not None]).sum().sqrt()
         shrink, is_finite = (max_norm / (norm + 1e-6)).clamp(max=1), norm.isfinite()
+        # The compiler fuses the plain sums with the rest. A graph needs them fused already.
+        descend = _adam if torch.compiler.is_compiling() else _fused_adam
         for group in groups:
             count = len(group.parameters)
-            _adam(group, found[:count], shrink, is_finite)
+            descend(group, found[:count], shrink, is_finite)
             found = found[count:]
         return (*metrics, "grad_norm"), torch.stack([*metrics.values(), norm])
 
@@ -61,3 +64,21 @@ def _adam(group: AdamGroup, found: Gradients, shrink: Tensor, is_finite: Tensor)
             second.lerp_((gradient * shrink).square(), 1 - beta2)
             change = rate * first / (second.sqrt() / correction + group.eps)
             parameter.sub_(torch.where(is_finite, change, 0))
+
+
+def _fused_adam(group: AdamGroup, found: Gradients, shrink: Tensor, is_finite: Tensor) -> None:
+    each = zip(group.parameters, found, group.firsts, group.seconds, group.steps, strict=True)
+    moving = [(p, laid_out_like(p, g), *state) for p, g, *state in each if g is not None]
+    if moving:
+        parameters, grads, firsts, seconds, steps = map(list, zip(*moving, strict=True))
+        adam(
+            parameters, grads, firsts, seconds, [], steps,
+            fused=True, grad_scale=1 / shrink, found_inf=(~is_finite).float(),
+            lr=float(group.lr), beta1=group.betas[0], beta2=group.betas[1], eps=group.eps,
+            weight_decay=0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+
+def laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """A copy, since one tensor may be the gradient of two parameters."""
+    return torch.empty_like(parameter).copy_(gradient)

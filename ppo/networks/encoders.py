@@ -90,6 +90,9 @@ class UserEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.layout, self.raw_paths = layout, raw_paths
+        for k, leaf in enumerate(layout.leaves):
+            if leaf.is_categorical:
+                self.register_buffer(f"start_{k}", torch.tensor(leaf.start), persistent=False)
         with user_code("the encoder"):
             # Dropout or batch statistics would keep the update from reproducing the log-probs.
             self.module = _build(encoder, layout.space, kwargs).eval()
@@ -107,10 +110,8 @@ class UserEncoder(nn.Module):
     def forward(self, obs: Normalized) -> Tensor:
         parts = in_own_shapes(self.layout, obs, self.raw_paths)
         leaves = [
-            x - torch.as_tensor(leaf.start, device=x.device)
-            if leaf.is_categorical
-            else x.to(obs.vector.dtype)
-            for leaf, x in zip(self.layout.leaves, parts, strict=True)
+            x - getattr(self, f"start_{k}") if leaf.is_categorical else x.to(obs.vector.dtype)
+            for k, (leaf, x) in enumerate(zip(self.layout.leaves, parts, strict=True))
         ]
         return self.module(nest(self.layout.space, leaves, batch=True))
 

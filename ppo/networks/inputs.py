@@ -36,6 +36,7 @@ class Inputs(nn.Module):
     """
 
     is_raw: Tensor | None  # for each feature, if any is
+    offsets: Tensor
 
     def __init__(self, layout: ObservationLayout, raw_paths: Collection[KeyPath] = ()) -> None:
         super().__init__()
@@ -49,6 +50,7 @@ class Inputs(nn.Module):
         is_raw = np.array([leaf.path in raw_paths for leaf in leaves], bool).repeat(widths)
         flags = torch.from_numpy(is_raw) if is_raw.any() else None
         self.register_buffer("is_raw", flags, persistent=False)
+        self.register_buffer("offsets", one_hot_offsets(layout), persistent=False)
         # Scaling a one-hot or binary feature would blow up the rare ones.
         is_box = np.array([isinstance(leaf.space, spaces.Box) for leaf in leaves], bool)
         self._scaled = is_box.repeat(widths) & ~is_raw
@@ -56,7 +58,7 @@ class Inputs(nn.Module):
     def forward(self, states: Observation) -> Normalized:
         shift = self.vector.shift
         leaves = checked_leaves(self.layout, states, shift.device)
-        features, frames = vector_and_frames(self.layout, leaves, shift.dtype)
+        features, frames = vector_and_frames(self.layout, leaves, self.offsets, shift.dtype)
         images = [normalize(batch) for normalize, batch in zip(self.images, frames, strict=True)]
         vector = self.vector(features) if self.layout.num_features else features
         if (is_raw := self.is_raw) is not None:
@@ -77,7 +79,8 @@ class Inputs(nn.Module):
 
     def _features(self, leaves: list[Nested]) -> ArrayLike:
         if isinstance(leaves[0], Tensor):
-            return vector_and_frames(self.layout, leaves, torch.float32)[0]
+            offsets = self.offsets.to(leaves[0].device)
+            return vector_and_frames(self.layout, leaves, offsets, torch.float32)[0]
         return self.layout.features(leaves)
 
 
@@ -153,7 +156,7 @@ def usable_rows(leaf: Leaf, values: Tensor) -> Tensor:
 
 
 def vector_and_frames(
-    layout: ObservationLayout, leaves: list[Tensor], dtype: torch.dtype
+    layout: ObservationLayout, leaves: list[Tensor], offsets: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor]]:
     """(rows, features) of all that is no image, and the images as they are."""
     rows = leaves[0].shape[0]  # never `len`, which would fix the batch size of an exported policy
@@ -161,8 +164,13 @@ def vector_and_frames(
     for leaf, values in zip(layout.leaves, leaves, strict=True):
         if leaf.is_image:
             frames.append(values)
+        elif leaf.is_categorical:
+            columns = values.reshape(rows, leaf.size).long() + offsets[: leaf.size]
+            one_hot = torch.zeros(rows, leaf.width, dtype=dtype, device=values.device)
+            parts.append(one_hot.scatter_(1, columns, 1.0))
+            offsets = offsets[leaf.size :]
         else:
-            parts.append(_features(leaf, values.reshape(rows, leaf.size), dtype))
+            parts.append(values.reshape(rows, leaf.size).to(dtype))
     if not parts:
         return frames[0].new_zeros(rows, 0, dtype=dtype), frames
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], frames
@@ -214,10 +222,11 @@ def _channels_first(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x.reshape(x.shape[0], math.prod(x.shape[1:-2]), *x.shape[-2:])
 
 
-def _features(leaf: Leaf, values: Tensor, dtype: torch.dtype) -> Tensor:
-    if not leaf.is_categorical:
-        return values.to(dtype)
-    counts = leaf.counts.ravel()
-    offsets = torch.as_tensor(counts.cumsum() - counts - leaf.start.ravel(), device=values.device)
-    one_hot = torch.zeros(values.shape[0], leaf.width, dtype=dtype, device=values.device)
-    return one_hot.scatter_(1, values.long() + offsets, 1.0)
+def one_hot_offsets(layout: ObservationLayout) -> Tensor:
+    """For each categorical number, the feature of its leaf that stands for a value of 0."""
+    parts = [np.zeros(0, np.int64)]
+    for leaf in layout.leaves:
+        if leaf.is_categorical:
+            counts = leaf.counts.ravel().astype(np.int64)
+            parts.append(counts.cumsum() - counts - leaf.start.ravel().astype(np.int64))
+    return torch.from_numpy(np.concatenate(parts))

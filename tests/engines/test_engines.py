@@ -273,7 +273,7 @@ def test_any_module_with_act_learns():
     assert rollout.rewards.mean() > 0.9
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 class TestCuda:
     @pytest.mark.parametrize("recurrent", [False, True])
     def test_an_update_equals_the_cpus(self, recurrent):

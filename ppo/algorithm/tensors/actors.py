@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppo.algorithm.tensors.buffer import TensorBuffer
 from ppo.engines.compiler import Compiler
-from ppo.engines.torch_actor import acting_step
+from ppo.engines.torch_actor import ActingStep
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Policy
 from ppo.networks.acting import RESULTS, method_name, takes_noise
@@ -33,7 +33,8 @@ class TensorActor:
     ) -> None:
         self._buffer, simulator = buffer, buffer.simulator
         self._noise = torch.as_tensor(noise, device=simulator.device)
-        self._policy, self._simulator, self._compiler = policy, simulator, compiler
+        self._policy, self._simulator = policy, simulator
+        self._step = ActingStep(policy, simulator.device, compiler)
         self._takes_noise = takes_noise(policy)
         self._extras: dict[str, list[Tensor]] = {}
         self._before: list[Tensor] = []
@@ -115,8 +116,7 @@ class TensorActor:
         given = {"mask": mask, "memory": memory, "noise": noise if self._takes_noise else None}
         inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
         states = nest(self._simulator.observations.space, leaves, batch=True)
-        compiler = self._compiler if may_compile else None
-        return acting_step(self._policy, len(noise), states, inputs, compiler)
+        return self._step(len(noise), states, inputs, may_compile)
 
 
 class KernelActor:

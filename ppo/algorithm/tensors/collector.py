@@ -1,5 +1,6 @@
 """Run a policy in a simulator, with one transfer to the host at the end of the rollout."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -10,21 +11,25 @@ from torch import Tensor
 from ppo.algorithm.tensors.actors import KernelActor, TensorActor
 from ppo.algorithm.tensors.buffer import TensorBuffer, bad_info
 from ppo.engines.compiler import Compiler
+from ppo.engines.graphs import Replay
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, RunError, notice_once
 from ppo.interfaces import Observation, Policy
 from ppo.networks.batches import actions_tensor, device_of
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import nest
+from ppo.vector.build.simulators import attribute
 from ppo.vector.flaws import first_flaw
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.simulators.infos import numbers_of
+from ppo.vector.simulators.simulator import Simulator
 from ppo.vector.simulators.stepper import SimulatorStepper
 from ppo.vector.simulators.tensors import to_host
 from ppo.vector.simulators.tracker import SimulatorTracker
 
 # A copy that ends at so many steps in a row, where episodes can be longer, is not being reset.
 STUCK_STEPS = 8
+SIMULATOR_STEP = "simulator's step"
 Actor = TensorActor | KernelActor
 
 
@@ -83,9 +88,11 @@ def collect_tensors(
     memory, simulator = tracker.take_on_device(reset), stepper.simulator
     _check_device(policy, simulator.device)
     buffer, ticks = TensorBuffer(simulator, len(noise), info_keys), stepper.ticks
+    compiler = compiler or Compiler("off")
+    replay = _replay_for(simulator, compiler)
     actor: Actor
     if engine == "torch":
-        actor = TensorActor(policy, buffer, noise, memory, compiler or Compiler("off"))
+        actor = TensorActor(policy, buffer, noise, memory, compiler)
     else:
         kernels: Any = make_actor(policy, engine, stepper.env_info, None)
         actor = KernelActor(kernels, buffer, noise)
@@ -95,7 +102,8 @@ def collect_tensors(
         except Exception:  # a bad observation may be the cause
             _raise_first_flaw(stepper, buffer, t, ticks)
             raise
-        buffer.write(t, step := stepper.advance(buffer.actions[t]))
+        step = stepper.advance(buffer.actions[t], replay if t and replay else operator.call)
+        buffer.write(t, step)
         actor.forget(step.ended | ~step.valid)
     infos = buffer.info_columns()
     report = _report(buffer, list(infos.values()))
@@ -107,6 +115,15 @@ def collect_tensors(
     fields = _steps(buffer, actor, report) | _episodes(report)
     tracker.leave_on_device(actor.memory)
     return fields | {"extras": actor.extras() | infos, "source": _source(buffer, report)}
+
+
+def _replay_for(simulator: Simulator, compiler: Compiler) -> Replay | None:
+    """Only on its word: no rehearsal could see all of its state, or the work of another library."""
+    if attribute(simulator.env, "capturable"):
+        return compiler.replay(SIMULATOR_STEP, simulator.device, simulator.env)
+    if compiler.is_on and simulator.device.type == "cuda":
+        notice_once(f"note: the {SIMULATOR_STEP} runs eagerly, since it doesn't set `capturable`.")
+    return None
 
 
 def _check_device(policy: Policy, device: torch.device) -> None:

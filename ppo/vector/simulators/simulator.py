@@ -71,15 +71,16 @@ class Simulator:
         if not isinstance(result, tuple) or len(result) != 5:
             raise InputError("other than (observations, rewards, terminated, truncated, info)")
         self._observe(result[0], info := _as_info(result[4]))
-        valid = self._valid
+        valid = self._valid.clone()  # all state changes in place, as a CUDA graph needs
         rewards = self._column(result[1], "rewards").where(valid, 0)
         terminated = self._column(result[2], "terminated flags").bool() & valid
         truncated = self._column(result[3], "truncated flags").bool() & valid
         ended = terminated | truncated
         returns, lengths = self.returns + rewards, self.lengths + valid
-        self.returns, self.lengths = returns.masked_fill(ended, 0), lengths.masked_fill(ended, 0)
+        self.returns.copy_(returns).masked_fill_(ended, 0)
+        self.lengths.copy_(lengths).masked_fill_(ended, 0)
         if self.mode == AutoresetMode.NEXT_STEP:
-            self._valid = ~ended
+            self._valid.copy_(~ended)
             if self.mask is not None:  # the action that answers a last state is ignored
                 self.mask = self.mask | ended[:, None]
         last = self._last_observations(info, ended)

@@ -1,6 +1,7 @@
 """A simulator as a stepper. Training takes its tensors; scores and notebooks get NumPy's arrays."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,12 @@ class SimulatorStepper(BaseStepper):
         with watching(WHO, "in reset()"):
             self.simulator.reset(seed)
 
-    def advance(self, flat_actions: Tensor) -> Step:
+    def advance(self, flat_actions: Tensor, call: Callable[..., Step] = operator.call) -> Step:
+        """`call` is given the function that steps, and its argument."""
         self.ticks += 1
+        return call(self._watched_step, flat_actions)
+
+    def _watched_step(self, flat_actions: Tensor) -> Step:
         with watching(WHO, f"at {self.moment(self.ticks)}"):
             return self.simulator.step(flat_actions)
 
