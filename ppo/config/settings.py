@@ -155,7 +155,7 @@ class Config(Mapping[str, Any]):
     )
     compile: str = setting(
         "auto", parsing.auto_on_or_off, NETWORK,
-        "on or off: run the torch engine through torch.compile; auto does for a long run",
+        "on or off: torch.compile, or CUDA graphs on a GPU; auto where it repays",
     )  # fmt: skip
     bfloat16: bool = setting(
         False, truth, NETWORK, "train the stock convolutions for images in bfloat16"

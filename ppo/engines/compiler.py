@@ -19,6 +19,7 @@ import torch
 from ppo.config.settings import Config, parse_argument
 from ppo.engines.graphs import Replay
 from ppo.engines.rehearsal import LIBRARIES
+from ppo.engines.shortcut import GraphCall
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers, State
 
@@ -83,6 +84,11 @@ class Compiler:
         except Exception as error:
             self.give_up(step, _reason_for(error), error)
             return None
+
+    def take_call(self, step: str) -> GraphCall | None:
+        """What `run` has just run, if a shortcut may repeat it. Every caller of `run` takes it."""
+        calls = self._compiled[step].calls if step in self._compiled else []
+        return calls.pop() if calls else None
 
     def replay(
         self, step: str, device: torch.device, *owners: object, key: object = None

@@ -11,6 +11,7 @@ from ppo.engines import traced_step
 from ppo.engines.autograd import MOMENTS, AutogradEngine
 from ppo.engines.base import Batch, Objective, Pool
 from ppo.engines.compiler import Compiler
+from ppo.engines.shortcut import Shortcut
 from ppo.engines.traced_step import AdamGroup, laid_out_like
 from ppo.engines.transfers import upload
 
@@ -36,8 +37,11 @@ class CompilingEngine(AutogradEngine):
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
         self._usual_rows: int | None = None
-        with super().updating(batch, objective):
-            yield
+        try:
+            with super().updating(batch, objective):
+                yield
+        finally:
+            self._shortcut: Shortcut | None = None  # it holds the batch
 
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
         if not self._compiler.covers(GRADIENT_STEP):
@@ -50,7 +54,7 @@ class CompilingEngine(AutogradEngine):
 
     def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:
         super().retarget(advantages, returns, value_offset)
-        self._new_replay()
+        self._start_afresh()
 
     def _fits(self, rows: Tensor) -> bool:
         """Minibatches of sequences vary in size, and are compiled for any size but 1."""
@@ -69,9 +73,10 @@ class CompilingEngine(AutogradEngine):
             self._compiler.give_up(GRADIENT_STEP, "some weights have hooks")
         elif self._device.type == "cuda" and self._batch.starts is not None:
             self._compiler.give_up(GRADIENT_STEP, "a CUDA graph has one size, and sequences vary")
-        self._new_replay()
+        self._start_afresh()
 
-    def _new_replay(self) -> None:
+    def _start_afresh(self) -> None:
+        self._shortcut = None
         self._replay = self._compiler.replay(GRADIENT_STEP, self._device, self._objective.learner)
 
     def _compiled_step(self, rows: Tensor, lr: float, pool: Pool | None) -> bool:
@@ -89,8 +94,15 @@ class CompilingEngine(AutogradEngine):
         loss, batch, rows = self._objective.loss, self._batch, upload(rows, self._device)
         if self._replay:
             return self._replay(lambda rows: step(loss, batch, rows, *others), rows)
+        if self._shortcut and (result := self._shortcut([rows])):
+            return result
         with self._objective.traceable():
-            return self._compiler.run(GRADIENT_STEP, step, loss, batch, rows, *others)
+            result = self._compiler.run(GRADIENT_STEP, step, loss, batch, rows, *others)
+        call = self._compiler.take_call(GRADIENT_STEP)
+        # Another optimizer runs Python of its own between the steps. Sequences vary in size.
+        if self._adam and batch.starts is None:
+            self._shortcut = Shortcut.of(call, [rows], result)
+        return result
 
 
 def _adam_groups(optimizer: torch.optim.Optimizer, rates: list[float]) -> list[AdamGroup] | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo.engines.compiler import Compiler
+from ppo.engines.shortcut import Shortcut
 from ppo.engines.transfers import UploadedStates, fetch, upload
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Observation, Policy
@@ -163,6 +164,7 @@ class ActingStep:
     def __init__(self, policy: Policy, device: torch.device, compiler: Compiler) -> None:
         self._policy, self._compiler = policy, compiler
         self._replay = compiler.replay(ACTING_STEP, device, policy)
+        self._shortcut: Shortcut | None = None
 
     def __call__(
         self, rows: int, states: Nested, inputs: dict[str, Tensor], may_compile: bool
@@ -173,7 +175,13 @@ class ActingStep:
             return _act(*args)
         if self._replay:
             return self._replay(partial(_act, self._policy, rows), states, inputs)
-        return self._compiler.run(ACTING_STEP, _act, *args) or _act(*args)
+        leaves = [states] if type(states) is Tensor else [leaf for _, leaf in walk(states)]
+        leaves += inputs.values()
+        if self._shortcut and (result := self._shortcut(leaves)):
+            return result
+        result = self._compiler.run(ACTING_STEP, _act, *args)
+        self._shortcut = Shortcut.of(self._compiler.take_call(ACTING_STEP), leaves, result)
+        return result or _act(*args)
 
 
 def _act(policy: Policy, rows: int, states: Nested, inputs: dict[str, Tensor]) -> dict[str, Nested]:

@@ -1,7 +1,10 @@
 """The compiled steps, held to the eager ones."""
 
 import copy
+import random
 import tomllib
+from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -95,6 +98,59 @@ def test_compiled_acting_collects_the_same_rollout(both_ways):
     for name in ("actions", "log_probs_old", "values", "memory"):
         eager, compiled = (getattr(rollout, name) for rollout in rollouts)
         np.testing.assert_allclose(compiled, eager, atol=1e-5)
+
+
+def collect_compiled(make_policy, length=12):
+    """The rollout, the policy, and how often torch has checked the compiled step."""
+    with ppo.parallelEnv("CartPole-v1", 4, seed=0, workers=0) as envs:
+        policy = make_policy(envs.observation_space, envs.action_space)
+        compiler = ppo.PPO(policy, compile="on").compiler
+        with mock.patch.object(compiler, "run", wraps=compiler.run) as run:
+            rollout = ppo.collect_trajectories(envs, policy, length, compiler=compiler)
+    return rollout, policy, run.call_count
+
+
+def test_torch_checks_a_step_without_side_effects_once_a_rollout(traced_only):
+    class Echo(Plain):
+        def act(self, states, actions=None):
+            return super().act(states, actions) | {"seen": states, "note": "text"}
+
+    rollout, policy, checks = collect_compiled(Echo)
+    assert checks == 1 and torch.equal(rollout.extras["seen"], rollout.states)
+    torch.testing.assert_close(rollout.extras["features"], policy.body(rollout.states))
+
+
+LAST = {}
+
+
+@pytest.mark.parametrize("place", ["attribute", "global", "random", "list"])
+def test_what_a_compiled_step_does_in_python_happens_at_every_step(traced_only, place):
+    class Noting(Plain):
+        def act(self, states, actions=None):
+            result = super().act(states, actions)
+            match place if torch.compiler.is_compiling() else None:
+                case "attribute":
+                    self.last = states + 0
+                case "global":
+                    LAST["states"] = states + 0
+                case "random":
+                    result["draw"] = states[:, 0] * 0 + random.uniform(0, 1)
+                case "list":
+                    result["both"] = [states + 0, states + 1]
+            return result
+
+    rollout, policy, checks = collect_compiled(Noting)
+    assert checks == 11
+    if place in ("attribute", "global"):
+        last = policy.last if place == "attribute" else LAST["states"]
+        assert torch.equal(last, rollout.states[-4:])
+
+
+def test_recomputed_advantages_reach_the_compiled_step(traced_only):
+    rollout, eager, compiled = rollout_and_twins("Pendulum-v1", partial(ppo.ActorCritic, seed=0))
+    for learner in (eager, compiled):
+        learner.recompute_advantages, learner.epochs = True, 3
+    assert_same_update(rollout, eager, compiled)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ from ppo.vector.workers.worker import Replayed, Request, Service, request
 
 # How long an interrupted command may take to stop before its worker is replaced.
 SETTLE_SECONDS = 5.0
+WHOLE_STEPS = [dumps(request(Service.step, infos=infos, only=None)) for infos in (False, True)]
 
 
 class WorkerPool(BaseStepper):
@@ -94,7 +95,11 @@ class WorkerPool(BaseStepper):
             flags.fill(0)
         self._set_clocks()
         for worker in self.processes:
-            worker.send(dumps(request(Service.step, infos=infos, only=_part(only, worker.envs))))
+            worker.send(
+                WHOLE_STEPS[infos]
+                if only is None
+                else dumps(request(Service.step, infos=infos, only=only[worker.envs]))
+            )
         self.ticks += 1
         return partial(self._finish_step, only)
 
