@@ -24,6 +24,7 @@ class Case(NamedTuple):
     policy: str | None = None
     recurrent: bool = False
     bfloat16: bool = False  # ours alone
+    device: str = "cpu"
 
     @property
     def rollout_size(self) -> int:

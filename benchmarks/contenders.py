@@ -99,7 +99,7 @@ def _learn(algorithm: Any, case: Case, vector: str, policy: Any = None, **shape:
         max_grad_norm=MAX_GRAD_NORM,
         policy_kwargs={"net_arch": list(case.hidden), **shape},
         seed=0,
-        device="cpu",
+        device=case.device,
     ).learn(ENDLESS)
 
 
@@ -191,6 +191,8 @@ def _step_at_random(case: Case, copies: int) -> None:
 @cache
 def _random_play(case: Case, copies: int) -> tuple[list[Any], list[Any]]:
     if case.backend == "native":
+        if case.env.startswith("ALE/"):
+            import ale_py  # noqa: F401 (it registers its games)
         envs = [gym.make_vec(case.env, copies, "vector_entry_point")]
     else:
         envs = [make_env(case.env) for _ in range(copies)]

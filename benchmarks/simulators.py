@@ -50,40 +50,43 @@ class Pushed(CartPoles):
 
 
 class PushedForRslRl:
-    num_envs, num_actions, device, cfg = COPIES, 1, "cpu", None
+    num_envs, num_actions, cfg = COPIES, 1, None
 
-    def __init__(self) -> None:
-        self.simulator = Pushed(COPIES)
+    def __init__(self, device: str) -> None:
+        self.simulator, self.device = Pushed(COPIES, device), device
         self.simulator.reset(seed=0)
 
     def get_observations(self) -> Any:
         from tensordict import TensorDict
 
-        return TensorDict({"policy": self.simulator.state}, [COPIES])
+        return TensorDict({"policy": self.simulator.state.clone()}, [COPIES])
 
     def step(self, actions: Tensor) -> tuple[Any, ...]:
         _, rewards, terminated, truncated, _ = self.simulator.step(actions)
         return self.get_observations(), rewards, terminated | truncated, {"time_outs": truncated}
 
 
-def ours_on_h(engine: str) -> float:
-    marks = []
+def train_ours(device: str, engine: str, steps: int, callback: Callable[..., None]) -> None:
     ppo.train(
-        Pushed(COPIES),
+        Pushed(COPIES, device),
         **{"rollout_length": LENGTH, "minibatch_size": MINIBATCH, "epochs": EPOCHS},
         **{"gamma": GAMMA, "gae_lambda": GAE_LAMBDA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM},
         **{"separate_critic": True, "lr_schedule": "constant", "initial_std": 1, "engine": engine},
         **{"eval_episodes": 0, "seed": 0, "quiet": True, "out": tempfile.mkdtemp()},
-        steps=(WARM_UPDATES + TIMED_UPDATES) * COPIES * LENGTH,
-        callback=lambda run: marks.append(time.perf_counter()),
+        steps=steps,
+        callback=callback,
     )
+
+
+def ours_on_h(engine: str) -> float:
+    marks, steps = [], (WARM_UPDATES + TIMED_UPDATES) * COPIES * LENGTH
+    train_ours("cpu", engine, steps, lambda run: marks.append(time.perf_counter()))
     return TIMED_UPDATES * COPIES * LENGTH / (marks[-1] - marks[WARM_UPDATES - 1])
 
 
-def rsl_rl_on_h(threads: str) -> float:
+def rsl_rl_runner(device: str) -> Any:
     from rsl_rl.runners import OnPolicyRunner
 
-    torch.set_num_threads(int(threads))
     network = {"class_name": "MLPModel", "hidden_dims": [64, 64], "activation": "tanh"}
     network |= {"obs_normalization": True}
     noise = {"class_name": "GaussianDistribution", "init_std": 1.0, "std_type": "log"}
@@ -94,7 +97,12 @@ def rsl_rl_on_h(threads: str) -> float:
     settings = {"actor": network | {"distribution_cfg": noise}, "critic": dict(network)}
     settings |= {"algorithm": algorithm | {"value_loss_coef": 0.5}, "num_steps_per_env": LENGTH}
     settings |= {"obs_groups": {"actor": ["policy"], "critic": ["policy"]}}
-    runner = OnPolicyRunner(PushedForRslRl(), settings)
+    return OnPolicyRunner(PushedForRslRl(device), settings, device=device)
+
+
+def rsl_rl_on_h(threads: str) -> float:
+    torch.set_num_threads(int(threads))
+    runner = rsl_rl_runner("cpu")
     runner.learn(WARM_UPDATES)
     began = time.perf_counter()
     runner.learn(TIMED_UPDATES)
