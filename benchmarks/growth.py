@@ -45,7 +45,8 @@ def by_frames() -> None:
     """The baseline is the same run with a rollout of one minibatch, less that rollout's frames."""
 
     def peak_and_frames(length: int) -> tuple[float, float]:
-        flags = "--rollout-length", length, "--steps", 2 * 8 * length, "--epochs", 1
+        shape = "--num-envs", 8, "--rollout-length", length
+        flags = *shape, "--steps", 2 * 8 * length, "--epochs", 1
         return measure("--env", "ALE/Pong-v5", *flags)[1], 8 * length * FRAME_BYTES / 1e6
 
     peak, frames = peak_and_frames(32)
