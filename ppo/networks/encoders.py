@@ -59,6 +59,13 @@ class DefaultEncoder(nn.Module):
         return torch.cat([obs.vector, *encoded], dim=1)  # in the type of the vector
 
 
+def has_bfloat16_kernels() -> bool:
+    """For the CPU. Without them, torch falls back to plain loops. It has no public way to ask."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001
+
+
 @contextlib.contextmanager
 def in_bfloat16(policy: object) -> Iterator[None]:
     """For the time of a run. The weights stay float32, and so does a policy that is deployed."""

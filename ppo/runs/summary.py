@@ -4,6 +4,7 @@ import math
 
 from ppo.interfaces import UserCode
 from ppo.networks.acting import takes_noise
+from ppo.networks.encoders import has_bfloat16_kernels
 from ppo.report.progress import duration, score
 from ppo.runs.commands import command, resume_command
 from ppo.runs.run import Run
@@ -35,6 +36,7 @@ def opening(run: Run) -> str:
         + (f"\nThe compiled engine can't run this policy: {reason}." if reason else "")
         + _correlated_noise(run)
         + _idle_cores(run)
+        + _emulated_bfloat16(run)
     )
 
 
@@ -55,6 +57,12 @@ def _idle_cores(run: Run) -> str:
     return (
         f"\nOnly {run.workers} of {cores} cores have a copy to step: --num-envs {cores} uses all."
     )
+
+
+def _emulated_bfloat16(run: Run) -> str:
+    if not run.config.bfloat16 or run.config.device != "cpu" or has_bfloat16_kernels():
+        return ""
+    return "\nThis processor lacks bfloat16, so --bfloat16 makes the run many times slower."
 
 
 def summary(run: Run) -> str:

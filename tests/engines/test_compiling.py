@@ -279,6 +279,13 @@ def test_bfloat16_is_for_training_and_leaves_a_float32_policy():
         ppo.train("CartPole-v1", bfloat16=True, **SMALL)
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_a_run_says_when_bfloat16_slows_it(has_kernels, monkeypatch, capsys):
+    monkeypatch.setattr("ppo.runs.summary.has_bfloat16_kernels", lambda: has_kernels)
+    ppo.train(Frames, steps=16, bfloat16=True, **SMALL | {"quiet": False})
+    assert ("many times slower" in "".join(capsys.readouterr())) != has_kernels
+
+
 @pytest.mark.parametrize(("cores", "is_told"), [(64, True), (4, False)])
 def test_a_run_names_the_flag_for_idle_cores(cores, is_told, monkeypatch, capsys):
     monkeypatch.setattr("ppo.utils.process_group.available_cores", lambda: cores)
