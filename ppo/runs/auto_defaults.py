@@ -16,7 +16,7 @@ MOST_LR = 6e-4
 # divided by the root of their count.
 USUAL: Settings = {
     "activation": "relu", "layer_norm": True, "rollout_length": 256,
-    "initial_std": 1.1, "min_std": 0.15, "lr": 1.5e-3,
+    "initial_std": 1.1, "min_std": 0.15, "lr": 1.1e-3,
 }  # fmt: skip
 GENTLE: Settings = {
     "activation": "tanh", "layer_norm": False, "rollout_length": 512,
