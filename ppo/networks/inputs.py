@@ -48,7 +48,7 @@ class Inputs(nn.Module):
         leaves = [leaf for leaf in layout.leaves if not leaf.is_image]
         widths = [leaf.width for leaf in leaves]
         is_raw = np.array([leaf.path in raw_paths for leaf in leaves], bool).repeat(widths)
-        flags = torch.from_numpy(is_raw) if is_raw.any() else None
+        flags = torch.as_tensor(is_raw) if is_raw.any() else None
         self.register_buffer("is_raw", flags, persistent=False)
         self.register_buffer("offsets", one_hot_offsets(layout), persistent=False)
         # Scaling a one-hot or binary feature would blow up the rare ones.
@@ -229,4 +229,4 @@ def one_hot_offsets(layout: ObservationLayout) -> Tensor:
         if leaf.is_categorical:
             counts = leaf.counts.ravel().astype(np.int64)
             parts.append(counts.cumsum() - counts - leaf.start.ravel().astype(np.int64))
-    return torch.from_numpy(np.concatenate(parts))
+    return torch.as_tensor(np.concatenate(parts))  # unlike from_numpy, it heeds the default device

@@ -102,6 +102,14 @@ def test_raw_keys_reach_an_encoder_as_they_are(raw):
     assert torch.allclose(policy.inputs(states).images[0].movedim(1, -1), seen["map"] / 255)
 
 
+@pytest.mark.parametrize("network", [{}, {"raw_observations": ["arm"]}, {"critic_only": ["map"]}])
+def test_an_encoder_of_categories_is_built_without_memory_as_loading_does(network):
+    with torch.device("meta"):
+        empty = ActorCritic(SPACE, ACTIONS, encoder=Everything, **network)
+    real = ActorCritic(SPACE, ACTIONS, encoder=Everything, **network)
+    assert [p.shape for p in empty.parameters()] == [p.shape for p in real.parameters()]
+
+
 @pytest.mark.parametrize(
     "network",
     [{}, {"recurrent": True, "critic_hidden": 9}, {"encoder": Everything}, {"hidden": ()}],
