@@ -20,20 +20,21 @@ def compute_gae(
 
     `gamma` is 0.99 here, but 0.995 in `PPO`: in a subclass, pass `self.gamma`.
     """
-    gamma, gae_lambda = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
-    return _gae(gamma, gae_lambda, *_columns(rollout))
+    return replayed_gae(rollout, gamma, gae_lambda, None)
 
 
 def replayed_gae(
-    rollout: Rollout, gamma: float, gae_lambda: float, compiler: Compiler
+    rollout: Rollout, gamma: float, gae_lambda: float, compiler: Compiler | None
 ) -> tuple[PerStep, PerStep]:
     """`compute_gae`, as a CUDA graph if the rollout is on a GPU and the compiler is on."""
-    if isinstance(values := rollout.values, Tensor):
-        numbers = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
-        if replay := compiler.replay("GAE", values.device, key=(numbers, values.shape)):
-            advantages, returns = replay(partial(_gae, *numbers), *_columns(rollout))
-            return advantages.clone(), returns.clone()
-    return compute_gae(rollout, gamma, gae_lambda)
+    numbers = parse_argument("gamma", gamma), parse_argument("gae_lambda", gae_lambda)
+    gae, replay = partial(_gae, *numbers), None
+    if compiler and isinstance(values := rollout.values, Tensor):
+        replay = compiler.replay("GAE", values.device, key=(numbers, values.shape))
+    if not replay:
+        return gae(*_columns(rollout))
+    advantages, returns = replay(gae, *_columns(rollout))
+    return advantages.clone(), returns.clone()
 
 
 def _columns(rollout: Rollout) -> list[PerStep]:

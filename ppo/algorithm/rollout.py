@@ -205,10 +205,10 @@ def _collect_arrays(
     # Workers report in the order of their environments, which must not show in the result.
     buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
     rollout = _to_rollout(buffer, actor, envs)
-    rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks)
+    uploaded = None
     if isinstance(actor, TorchActor):
-        rollout.source = rollout.source._replace(uploaded=actor.uploaded(rollout.states))
-        rollout.extras = actor.extras()
+        uploaded, rollout.extras = actor.uploaded(rollout.states), actor.extras()
+    rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks, uploaded)
     rollout.extras |= {key: info_column(buffer, key) for key in keys}
     envs.tracker.state, finished = episodes.after_rollout(buffer, actor.memory_into(length))
     rollout.episode_returns, rollout.episode_lengths = finished
