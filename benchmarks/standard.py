@@ -62,7 +62,7 @@ TASKS = {
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
     "Ant-v5": mujoco(1327),
     "Swimmer-v5": mujoco(282),
-    "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000),
+    "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
 }
 
 

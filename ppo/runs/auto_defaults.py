@@ -12,6 +12,7 @@ from ppo.vector.parallel import parallelEnv
 FEW_FEATURES, MANY_FEATURES = 8, 64
 LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
 MOST_LR = 6e-4
+MIN_STD_OF_ONE = 0.25  # a lone number's noise must do all the exploring
 # Noise and the KL of a step both add up over an action's numbers, so `initial_std` and `lr` are
 # divided by the root of their count.
 USUAL: Settings = {
@@ -31,7 +32,7 @@ def continuous_defaults(features: int, numbers: int) -> Settings:
     std, lr = round(sized["initial_std"] / root, 3), float(f"{sized['lr'] / root:.2g}")
     return sized | {
         "initial_std": min(std, DEFAULTS.initial_std),
-        "min_std": min(std, sized["min_std"]),
+        "min_std": min(std, MIN_STD_OF_ONE if numbers == 1 else sized["min_std"]),
         "lr": min(lr, MOST_LR),
         "separate_critic": True,
         "critic_hidden": (64, 64) if features < FEW_FEATURES else (128, 128),

@@ -145,3 +145,9 @@ def test_the_zoos_yaml_keeps_the_plain_defaults_and_our_own_does_not(text, is_ou
     pytest.importorskip("yaml")
     Path("settings.yml").write_text(text)
     assert train(config="settings.yml").config.recompute_advantages == is_ours
+
+
+@pytest.mark.parametrize(("numbers", "floor"), [(1, 0.25), (2, 0.15)])
+def test_a_lone_action_keeps_more_noise(numbers, floor):
+    env = partial(toys.Spaced, box(-1, 1, (3,)), box(-1, 1, (numbers,)))
+    assert train(env).config.min_std == floor
