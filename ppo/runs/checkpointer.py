@@ -1,8 +1,9 @@
 """Keep a run on disk."""
 
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ppo.config.files import write_settings
@@ -17,7 +18,7 @@ from ppo.runs.opening import writing_in
 from ppo.runs.run import Run
 from ppo.runs.stock_callbacks import SideFile
 from ppo.storage.checkpoint import write_checkpoint
-from ppo.storage.locations import BEST, CONFIG, CURVE, LAST, METRICS, env_label
+from ppo.storage.locations import BEST, CONFIG, CURVE, FIRST_SAVE, LAST, METRICS, env_label
 from ppo.storage.own_runs import note_own_run
 
 # Saves come this often, or less often where that would take more than this share of the time.
@@ -83,14 +84,18 @@ class Checkpointer(Callback):
         self.metrics.write(self.run, sync=True)
         content = self._content()
         note_own_run(self._folder.path, content)
+        with _marking_first_save(self._folder):
+            self._write_kept()
+            write_checkpoint(self._folder.path / LAST, content)
+        self.run.dir, self.saved_steps = self._folder.name, content["training"]["steps"]
+
+    def _write_kept(self) -> None:
         try:
             self.kept.write(self._folder.path)
         except OSError as error:
             notice_once(
                 f"warning: can't write {next(iter(self.kept.unwritten), BEST)}: {error.strerror}."
             )
-        write_checkpoint(self._folder.path / LAST, content)
-        self.run.dir, self.saved_steps = self._folder.name, content["training"]["steps"]
 
     def _write_config(self, folder: Path) -> None:
         write_settings(folder / CONFIG, self.run.policy.provenance.run_settings, self._changes)
@@ -107,3 +112,16 @@ class Checkpointer(Callback):
         return (
             f"\nThe run up to step {content['training']['steps']:,} is saved in {folder} instead."
         )
+
+
+@contextlib.contextmanager
+def _marking_first_save(folder: RunFolder) -> Iterator[None]:
+    """A kill in it leaves policies but no checkpoint, which would pass for a lost checkpoint."""
+    if not folder.holds(LAST):
+        (folder.path / FIRST_SAVE).touch()
+    try:
+        yield
+    except OSError:  # on a full disk the run goes on, and its policies come to be worth keeping
+        (folder.path / FIRST_SAVE).unlink(missing_ok=True)
+        raise
+    (folder.path / FIRST_SAVE).unlink(missing_ok=True)

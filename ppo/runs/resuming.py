@@ -9,7 +9,7 @@ from ppo.errors import InputError
 from ppo.interfaces import Settings, State
 from ppo.runs.spec import RunSpec, check_settings, new_run_spec, require_named_again
 from ppo.storage.archive import read_archive
-from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, LAST
+from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, FIRST_SAVE, LAST
 from ppo.storage.trust import named_code
 from ppo.utils.importing import PLACEHOLDER
 from ppo.utils.names import short_name
@@ -79,10 +79,11 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
 
 
 def _read_last(folder: Path) -> State | None:
-    """None for a run that was stopped before its first save."""
+    """None for a run that was stopped before its first save was whole."""
     others = [folder / BEST, *sorted(folder.glob("step-*.safetensors"), reverse=True)]
     others = [file for file in others if file.is_file()]
-    if not ((folder / LAST).exists() or others or (folder / CURVE).exists()):
+    was_saved = (others or (folder / CURVE).exists()) and not (folder / FIRST_SAVE).exists()
+    if not ((folder / LAST).exists() or was_saved):
         return None
     try:
         if not (folder / LAST).exists():

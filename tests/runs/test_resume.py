@@ -1,6 +1,9 @@
 """A run that is stopped and resumed equals an unbroken one."""
 
 import csv
+import errno
+import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -118,6 +121,37 @@ def test_what_a_kill_leaves_behind_is_cleared_up():
     Path("early/config.toml").write_text(Path("whole/config.toml").read_text())
     train(resume="early", quiet=True)
     assert_same_run("whole", "early")
+
+
+def test_a_kill_between_any_two_files_of_a_save_loses_nothing(monkeypatch):
+    replace, left = os.replace, []
+
+    def replace_and_copy(source, target):
+        replace(source, target)
+        if Path(target).parent.name == "whole":
+            left.append(shutil.copytree("whole", f"killed-{len(left)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace_and_copy)
+        train("CartPole-v1", out="whole", keep_every=64, **SMALL | {"steps": 128})
+    saved = [{file.stem for file in Path(folder).glob("[!.]*.safetensors")} for folder in left]
+    assert {"best", "step-64"} in saved
+    for folder in left:
+        train(resume=folder, quiet=True)
+        assert_same_run("whole", folder)
+        assert sorted(os.listdir(folder)) == sorted(os.listdir("whole"))
+
+
+def test_a_policy_is_not_trained_over_where_the_disk_never_had_room_for_a_checkpoint(monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(ppo.RunError, match="No space left"):
+        patch.setattr("ppo.runs.checkpointer.write_checkpoint", no_room)
+        patch.setattr("tempfile.tempdir", ".")
+        train(toys.Match, out="run", steps=64, **SMALL)
+    with pytest.raises(InputError, match=r"--init-from .*best"):
+        train(resume="run", quiet=True)
 
 
 def test_an_interrupt_in_a_notebook_returns_the_run(monkeypatch):
