@@ -107,7 +107,7 @@ class FarFromZero(toys.Match):
         return super().show() + 1000
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_what_a_wrapper_learned_is_kept_with_the_policy(workers):
     settings = SMALL | {"wrapper": "NormalizeObservation", "lr": 0.01, "gamma": 0, "steps": 1536}
     settings |= {"eval_episodes": 8, "eval_every": 768}

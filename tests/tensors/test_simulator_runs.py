@@ -104,6 +104,7 @@ class Rightward(ppo.Callback):
         run.envs.set_attr("bonus", 2.0)
 
 
+@pytest.mark.slow
 def test_own_policies_learners_and_callbacks_run_on_the_simulators_device():
     own = {"policy": Own, "learner": Frugal, "callback": Rightward, "info_keys": ["cost"]}
     with PretendGpu() as gpu:
