@@ -12,7 +12,7 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 import ppo
-from benchmarks.common import keep, load_kept, print_header, print_row
+from benchmarks.common import PLAIN_DEFAULTS, keep, load_kept, print_header, print_row
 from benchmarks.standard import number
 from ppo.utils.machine import available_cores
 
@@ -38,8 +38,12 @@ SUITES = {
         },
         {
             "default": {},
-            "independent noise": {"noise_correlation": 0},
-            "own critic, recomputed": {"critic_hidden": (128, 128), "recompute_advantages": True},
+            "correlated noise": {"noise_correlation": 0.5},
+            "that and an own critic, recomputed": {
+                "noise_correlation": 0.5,
+                "critic_hidden": (128, 128),
+                "recompute_advantages": True,
+            },
         },
         range(31, 34),
     ),
@@ -54,7 +58,7 @@ SUITES = {
         },
         {
             "default": {},
-            "plain defaults": {"auto_defaults": False},
+            "plain defaults": {"config": PLAIN_DEFAULTS},
             "shared trunk": {"separate_critic": False},
             "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
             "advantages once": {"recompute_advantages": False},

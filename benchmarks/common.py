@@ -11,6 +11,7 @@ from ppo.utils.files import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
+PLAIN_DEFAULTS = str(ROOT / "examples/plain.toml")
 
 
 class Case(NamedTuple):

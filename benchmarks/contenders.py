@@ -9,10 +9,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from benchmarks.common import CASES, Case
+from benchmarks.common import CASES, PLAIN_DEFAULTS, Case
 from benchmarks.turns import Clock
 from ppo.utils.machine import available_cores
-from ppo.vector.build.factory import EnvFactory
+from ppo.vector.making.factory import EnvFactory
 
 GAMMA, GAE_LAMBDA, LR, MAX_GRAD_NORM = 0.99, 0.95, 3e-4, 0.5
 ENDLESS = 10**9
@@ -35,8 +35,7 @@ def ours(case: Case, workers: str | None = None) -> None:
         # The peers share their convolutions between actor and critic, and nothing else.
         separate_critic=bool(case.hidden) and not case.policy,
         lr_schedule="constant",
-        noise_correlation=0,
-        auto_defaults=False,
+        config=PLAIN_DEFAULTS,
         workers=workers,
         **{"steps": ENDLESS, "seed": 0, "no_preset": True, "quiet": True},
         out=tempfile.mkdtemp(),

@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import median
 
 import ppo
-from benchmarks.common import print_header, print_row
+from benchmarks.common import PLAIN_DEFAULTS, print_header, print_row
 from ppo.episodes import record, save_episodes
 
-QUIET = {"quiet": True, "eval_episodes": 0, "auto_defaults": False}
+QUIET = {"quiet": True, "eval_episodes": 0, "config": PLAIN_DEFAULTS}
 
 
 def recording(run: ppo.Run, episodes: int, path: Path) -> tuple[int, float]:

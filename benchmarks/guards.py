@@ -16,17 +16,16 @@ import gymnasium as gym
 
 import ppo
 from benchmarks.common import CASES
-from ppo.runs import checkpointer, stock_callbacks
+from ppo.runs import checkpointer
 from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.group import EnvGroup
 
 TURNS, UPDATES_IN_TURN, RUNS = 100, 4, 4
 GUARDED = EnvGroup.step, EnvGroup.check
 PARENTS_GUARDS = (
-    "runs.checkpointer.Checkpointer.on_update",
-    "runs.kept_policies.KeptPolicies.on_update",
-    "runs.stock_callbacks.SideFile.on_update",
-    "engines.compiled.engine.CompiledEngine.is_healthy",
+    "runs.checkpointer.Checkpointer.on_report",
+    "runs.best.Best.on_update",
+    "accel.numba.engine.CompiledEngine.is_healthy",
 )
 
 
@@ -86,7 +85,7 @@ if __name__ == "__main__":
     # intervals give those turns as many writes a second as an ordinary run has.
     checkpointer.SAVE_SECONDS *= 2
     checkpointer.SAVE_SHARE /= 2
-    stock_callbacks.WRITE_SECONDS *= 2
+    checkpointer.ROW_SECONDS *= 2
     turns = [seconds for seed in range(RUNS) for seconds in one_run(seed)]
     costs = [1 - bare / guarded for guarded, bare in zip(turns[::2], turns[1::2], strict=True)]
     low, _, high = quantiles(costs)

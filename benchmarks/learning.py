@@ -22,7 +22,7 @@ TASKS = {
     "DoorKey": ("--env MiniGrid-DoorKey-5x5-v0", 0.9),
     "Memory": (
         "--env CartPole-v1 --wrapper benchmarks/hidden_velocity.py:PositionsOnly --recurrent "
-        "--no-preset --steps 150k --minibatch-size 512 --epochs 5 --lr 2e-3 --noise-correlation 0",
+        "--no-preset --steps 150k --minibatch-size 512 --epochs 5 --lr 2e-3",
         450,
     ),
 }

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import ROOT, keep, load_kept, print_header, print_row, run_timed
-from ppo.config.files import read_settings, record
+from ppo.config.files import record
 from ppo.config.settings import DEFAULTS, LEARNING, NETWORK, SETTINGS, Config
 from ppo.report.chart import add_legend, draw_series, new_chart
 from ppo.report.series import combine, read_columns
 from ppo.runs.spec import new_run_spec
+from ppo.storage.settings_file import read_settings
 from ppo.utils.machine import available_cores
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv

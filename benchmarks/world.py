@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.common import print_header, print_row, run_json
+from benchmarks.common import PLAIN_DEFAULTS, print_header, print_row, run_json
 from ppo.utils.machine import available_cores
 
-PLAIN = "--no-preset --no-auto-defaults --num-envs 1 --rollout-length 500"
+PLAIN = "--no-preset --config examples/plain.toml --num-envs 1 --rollout-length 500"
 PLAIN += " --minibatch-size 64 --steps 10k"
 TASKS = {
     "plan-Pendulum": "plan Pendulum-v1 --steps 3000 --eval-episodes 20",
@@ -46,7 +46,7 @@ def offline(_: str, seed: int) -> dict[str, tuple[float, float]]:
     """A policy that is stopped early records 100 episodes, of 200 steps each."""
     with tempfile.TemporaryDirectory() as name:
         teacher, episodes = Path(name, "teacher"), Path(name, "episodes")
-        scored = "--seed", seed, "--eval-episodes", 100, "--no-auto-defaults"
+        scored = "--seed", seed, "--eval-episodes", 100, "--config", PLAIN_DEFAULTS
         made = ppo("train", "Pendulum-v1", "--pause-at", "24k", *scored, "--out", teacher)
         recording = "--episodes", 100, "--stochastic", "--seed", 1000 * seed, "--out", episodes
         results = {

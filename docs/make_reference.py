@@ -13,8 +13,8 @@ PACKAGES = "ppo", "ppo.nn", "ppo.episodes", "ppo.world"
 OPENING = """\
 # Reference
 
-Written from the docstrings by `make docs`. [The API page](api.md) says what stays the same between
-releases. Parts: [settings](#settings), [`ppo`](#ppo), [`ppo.nn`](#pponn),
+Written from the docstrings by `make docs`. [The API page](api.md) says what is
+public. Parts: [settings](#settings), [`ppo`](#ppo), [`ppo.nn`](#pponn),
 [`ppo.episodes`](#ppoepisodes) and [`ppo.world`](#ppoworld)."""
 # The methods and properties that are for users. A class's others serve the trainer.
 MEMBERS = {

@@ -20,7 +20,11 @@ class CartPoles:
     capturable = True  # as a CUDA graph, since `step` changes nothing but its tensors, in place
 
     # The trainer passes `num_envs`, and also `device` and `max_episode_steps` if they are here.
-    def __init__(self, num_envs: int = 4096, device: str = "cpu", max_episode_steps: int = 500):
+    # With no default of its own, `device` is a GPU where there is one.
+    def __init__(
+        self, num_envs: int = 4096, device: str | None = None, max_episode_steps: int = 500
+    ):
+        device = device or "cpu"
         self.num_envs, self.device, self.max_episode_steps = num_envs, device, max_episode_steps
         self.generator = torch.Generator(device)
 

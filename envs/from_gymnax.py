@@ -19,6 +19,7 @@ class Gymnax:
             self.env.observation_space(params)
         )
         self.single_action_space = gymnax_space_to_gym_space(self.env.action_space(params))
+        self.device = torch.from_dlpack(jax.numpy.zeros(1)).device  # wherever JAX computes
         self._key, self._step = jax.random.key(0), jax.jit(self._step_all)
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:

@@ -1,15 +1,17 @@
 """mjlab's tasks are simulators as they are, and only need making.
 
-python train.py --env envs/from_mjlab.py:make --critic-only critic
+python train.py --env envs/from_mjlab.py:make
 """
 
 from typing import Any
+
+import torch
 
 
 def make(
     num_envs: int = 1024,
     task: str = "Mjlab-Cartpole-Balance",
-    device: str = "cpu",
+    device: str | None = None,
     seed: int | None = None,
 ) -> Any:
     import mjlab.tasks  # noqa: F401 (which registers them)
@@ -18,4 +20,4 @@ def make(
 
     settings = load_env_cfg(task)
     settings.scene.num_envs, settings.seed = num_envs, seed
-    return ManagerBasedRlEnv(settings, device)
+    return ManagerBasedRlEnv(settings, device or ("cuda" if torch.cuda.is_available() else "cpu"))

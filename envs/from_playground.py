@@ -3,6 +3,7 @@
 python train.py --env envs/from_playground.py:Playground --env-kwargs '{"task": "CartpoleBalance"}'
 """
 
+import math
 from typing import Any
 
 import jax
@@ -16,8 +17,11 @@ from mujoco_playground import registry
 class Playground:
     def __init__(self, num_envs: int = 1024, task: str = "CartpoleBalance") -> None:
         self.env = registry.load(task, config_overrides={"impl": "jax"})
-        self.num_envs = num_envs
-        self.max_episode_steps = registry.get_default_config(task).episode_length
+        self.num_envs, settings = num_envs, registry.get_default_config(task)
+        self.action_repeat = settings.action_repeat
+        # Playground counts an episode's length in the task's own steps, with the repeats.
+        self.max_episode_steps = math.ceil(settings.episode_length / self.action_repeat)
+        self.device = torch.from_dlpack(jnp.zeros(1)).device  # wherever JAX computes
         self._key = jax.random.key(0)
         self._reset, self._step = jax.jit(self._reset_all), jax.jit(self._step_all)
         shapes = jax.eval_shape(self.env.reset, self._key).obs
@@ -38,10 +42,20 @@ class Playground:
     def _reset_all(self, key: jax.Array) -> Any:
         return jax.vmap(self.env.reset)(jax.random.split(key, self.num_envs))
 
+    def _repeat(self, state: Any, action: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+        """One copy's state after an action's repeats, their reward, and whether it terminated."""
+        total, is_over = jnp.zeros(()), jnp.zeros((), bool)
+        for _ in range(self.action_repeat):
+            state = self.env.step(state, action)
+            # A task ends when its physics blows up, and then the reward is NaN as well.
+            is_void = is_over | ((state.done > 0) & ~jnp.isfinite(state.reward))
+            total, is_over = total + jnp.where(is_void, 0, state.reward), is_over | (state.done > 0)
+        return state, total, is_over
+
     def _step_all(self, key: jax.Array, states: Any, ages: Any, actions: Any) -> tuple[Any, ...]:
         key, first = jax.random.split(key)
-        reached = jax.vmap(self.env.step)(states, actions)
-        terminated, truncated = reached.done > 0, ages + 1 >= self.max_episode_steps
+        reached, rewards, terminated = jax.vmap(self._repeat)(states, actions)
+        truncated = ages + 1 >= self.max_episode_steps
         ended = terminated | truncated
 
         def choose(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -52,5 +66,5 @@ class Playground:
 
         # A reset costs as much as a step, and in most steps no copy needs one.
         states = jax.lax.cond(ended.any(), restarted, lambda: reached)
-        result = states.obs, reached.reward, terminated, truncated, {"final_obs": reached.obs}
+        result = states.obs, rewards, terminated, truncated, {"final_obs": reached.obs}
         return key, states, jnp.where(ended, 0, ages + 1), result

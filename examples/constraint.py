@@ -32,6 +32,13 @@ class Lagrangian(ppo.PPO):
         super().__init__(policy, **settings)
         self.limit, self.multiplier = limit, 0.0  # plain attributes are saved with the run
 
+    def update(self, rollout: ppo.Rollout, progress: float | None = None) -> dict[str, float]:
+        excess = float(rollout.extras["cost"][rollout.valid.ravel()].mean()) / self.limit - 1
+        self.multiplier = max(0.0, self.multiplier + 0.2 * excess)
+        # The excess itself damps the swings of the multiplier (Stooke et al., 2020).
+        self.weight = max(0.0, self.multiplier + excess)
+        return super().update(rollout, progress)
+
     @torch.no_grad()
     def advantages(self, rollout: ppo.Rollout) -> tuple[np.ndarray, np.ndarray]:
         after = self.policy.cost_critic(rollout.next_states)
@@ -41,14 +48,10 @@ class Lagrangian(ppo.PPO):
         )
         spent = replace(rollout, rewards=costs, values=values, vals_last=after[-1])
         spent.final_values = after
-        risks, cost_returns = ppo.compute_gae(spent, self.gamma, self.gae_lambda)
+        risks, cost_returns = ppo.compute_gae(spent)
         rollout.extras["cost_returns"] = torch.from_numpy(cost_returns.ravel())
-        excess = float(costs[rollout.valid].mean()) / self.limit - 1
-        self.multiplier = max(0.0, self.multiplier + 0.2 * excess)
-        # The excess itself damps the swings of the multiplier (Stooke et al., 2020).
-        weight = max(0.0, self.multiplier + excess)
-        gains, returns = ppo.compute_gae(rollout, self.gamma, self.gae_lambda)
-        return gains - weight * risks, returns
+        gains, returns = ppo.compute_gae(rollout)
+        return gains - self.weight * risks, returns
 
     def loss(self, batch: ppo.Batch, out: Mapping[str, Tensor]) -> dict[str, Tensor]:
         error = (out["cost_v"] - batch.extras["cost_returns"]).square().mean()

@@ -8,7 +8,7 @@ from ppo.interfaces import State
 from ppo.storage.loaders import CONVERTERS, LOADERS, OWN_CODE
 
 if TYPE_CHECKING:
-    from ppo.algorithm.advantages import compute_gae as compute_gae
+    from ppo.algorithm.gae import compute_gae as compute_gae
     from ppo.algorithm.minibatch import random_sample as random_sample
     from ppo.algorithm.ppo import PPO as PPO
     from ppo.algorithm.rollout import Rollout as Rollout
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from ppo.engines.base import Batch as Batch
     from ppo.errors import InputError as InputError
     from ppo.errors import RunError as RunError
-    from ppo.inference.evaluation import Evaluation as Evaluation
-    from ppo.inference.evaluation import evaluate as evaluate
-    from ppo.interop.onnx_export import export as export
-    from ppo.interop.sb3.convert import from_sb3 as from_sb3
-    from ppo.networks.actor_critic import ActorCritic as ActorCritic
+    from ppo.evaluation.scores import Evaluation as Evaluation
+    from ppo.evaluation.scores import evaluate as evaluate
+    from ppo.extras.onnx.export import export as export
+    from ppo.extras.sb3.convert import from_sb3 as from_sb3
+    from ppo.nn.actor_critic import ActorCritic as ActorCritic
     from ppo.report.plotting import plot as plot
     from ppo.runs.callbacks import Callback as Callback
     from ppo.runs.run import Run as Run
@@ -36,10 +36,10 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "PPO": "algorithm.ppo",
-    "ActorCritic": "networks.actor_critic",
+    "ActorCritic": "nn.actor_critic",
     "Batch": "engines.base",
     "Callback": "runs.callbacks",
-    "Evaluation": "inference.evaluation",
+    "Evaluation": "evaluation.scores",
     "InputError": "errors",
     "ProcessVectorEnv": "vector.process_env",
     "Rollout": "algorithm.rollout",
@@ -47,10 +47,10 @@ _HOMES = {
     "RunError": "errors",
     "RunSet": "studies.results",
     "collect_trajectories": "algorithm.rollout",
-    "compute_gae": "algorithm.advantages",
-    "evaluate": "inference.evaluation",
-    "export": "interop.onnx_export",
-    "from_sb3": "interop.sb3.convert",
+    "compute_gae": "algorithm.gae",
+    "evaluate": "evaluation.scores",
+    "export": "extras.onnx.export",
+    "from_sb3": "extras.sb3.convert",
     "load": "storage.checkpoint",
     "parallelEnv": "vector.parallel",
     "plot": "report.plotting",
@@ -76,17 +76,17 @@ def __dir__() -> list[str]:
 
 
 def _load_learned_model(content: State, trust: bool) -> object:
-    from ppo.world.storage import build_saved
+    from ppo.world.planner import build_saved
 
     return build_saved(content, trust)
 
 
 def _read_sb3_zip(path: Path) -> State:
-    from ppo.interop.sb3.convert import read_zip
+    from ppo.extras.sb3.convert import read_zip
 
     return read_zip(path)
 
 
 LOADERS["ensemble"] = _load_learned_model
 CONVERTERS[".zip"] = _read_sb3_zip
-OWN_CODE.add("ppo.interop.sb3.encoder:Extractor")
+OWN_CODE.add("ppo.extras.sb3.encoder:Extractor")

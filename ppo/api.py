@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from ppo.config.files import read_settings
 from ppo.config.parsing import count, optional
 from ppo.config.settings import parse_settings, parse_value
 from ppo.interfaces import EnvSource, PathLike, UserCode
-from ppo.methods import method_for
+from ppo.launch import train_one
 from ppo.runs.folder import resumes_a_set
-from ppo.runs.opening import Options, Request
-from ppo.studies.seeds import train_seeds
-from ppo.training import train_run
+from ppo.runs.spec import Request
+from ppo.storage.settings_file import read_settings
 
 
 def train(
@@ -34,10 +32,12 @@ def train(
     Returns a `Run`, or with `seeds` a `RunSet`.
     """
     given = parse_settings(settings if env is None else {"env": env, **settings})
-    given = (read_settings(config, given) if config else {}) | given
+    given = read_settings(config, given) if config else given
     given |= {} if callback is None else parse_settings({"callback": callback})
-    request = Request(given, out, resume, not no_preset)
     pause = parse_value("pause_at", pause_at, optional(count(0)))
+    request = Request(given, out, resume, not no_preset, pause, quiet)
     if seeds is not None or resumes_a_set(resume, out):
-        return train_seeds(request, seeds, pause, quiet)
-    return train_run(request, Options(pause, quiet), method_for)
+        from ppo.studies.seeds import train_seeds
+
+        return train_seeds(request, seeds)
+    return train_one(request)

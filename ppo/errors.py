@@ -7,15 +7,26 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 
+from ppo.redaction import redacted_message
+
 OURS = "ppo", "contextlib", "importlib"  # the packages through which a user's code is called
 NEAR = 0.8  # the share of their letters that a slip leaves two names in common
 
 
-class InputError(ValueError):
+def _redacted_args(args: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(redacted_message(arg) if type(arg) is str else arg for arg in args)
+
+
+class _Redacting(Exception):  # noqa: N818
+    def __init__(self, *args: object) -> None:
+        super().__init__(*_redacted_args(args))
+
+
+class InputError(_Redacting, ValueError):
     """A setting, name, space or file is wrong. The command line exits with status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacting, RuntimeError):
     """Something failed while running. The command line exits with status 1."""
 
 
@@ -62,6 +73,8 @@ def user_traceback(error: BaseException) -> str:
 
 def blame(error: BaseException, who_and_when: str) -> str:
     """The user's traceback, followed by a line that says whose error it is."""
+    # Python prints this error too, as the cause of ours.
+    error.args = _redacted_args(error.args)
     return f"{user_traceback(error)}\n{who_and_when} {describe(error)}"
 
 
@@ -85,7 +98,7 @@ def notice(message: str) -> None:
     """Tell the user something that even a quiet run must not hide."""
     # A closed terminal must not end the run.
     with contextlib.suppress(OSError):
-        print(message, file=sys.stderr, flush=True)
+        print(redacted_message(message), file=sys.stderr, flush=True)
 
 
 _told: set[str] = set()

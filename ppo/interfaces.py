@@ -4,7 +4,7 @@ This module lies beneath the types that its protocols pass, so those are paramet
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # a worker never imports torch
 PathLike: TypeAlias = str | os.PathLike[str]
 Observation: TypeAlias = Any  # one or a batch, in the structure of its space
 Action: TypeAlias = Any  # likewise
+Array: TypeAlias = Any  # NumPy's, or a tensor where the environment steps on tensors
 Info: TypeAlias = dict[Any, Any]  # what an environment returns beside a step
 State: TypeAlias = dict[str, Any]  # arrays and plain data, as a checkpoint holds them
 Settings: TypeAlias = dict[str, Any]  # by name; each has the type that `Config` gives it
@@ -81,7 +82,7 @@ class Engine(Stateful, Protocol[BatchT]):
 class Actor(Protocol[BufferT]):
     """A policy as the stepping loop sees it."""
 
-    portable: bool  # whether it may be sent to workers
+    portable: bool  # whether it acts on NumPy's arrays without torch, and so may go to workers
 
     def bind(self, buffer: BufferT, noise: np.ndarray) -> Callable[[int], bool]:
         """A function of t that fills in the buffer's actions, log-probs and values at t.
@@ -90,37 +91,20 @@ class Actor(Protocol[BufferT]):
         """
 
 
-class Stepper(Protocol[BufferT]):
-    """Some environments that step together. Actions are flat and bounded: see `ActionLayout`.
+class Critic(Protocol):
+    """What a rollout asks of its actor once the steps are taken."""
 
-    `only`, where given, flags the environments that take part. They then don't restart by
-    themselves.
-    """
+    portable: bool
 
-    num_envs: int
+    def values(self, leaves: list[Array], steps: np.ndarray, envs: np.ndarray) -> Array:
+        """The values of the observations that followed these steps of these environments."""
 
-    def reset(
-        self,
-        buffer: BufferT,
-        seeds: Sequence[int | None],
-        options: Info | None = None,
-        only: np.ndarray | None = None,
-    ) -> None:
-        """Start episodes, and write their first states into row 0."""
 
-    def step(
-        self,
-        actions: np.ndarray,
-        buffer: BufferT,
-        t: int,
-        infos: bool = False,
-        only: np.ndarray | None = None,
-    ) -> None:
-        """Write the outcome into row t, and the states that follow into row t + 1."""
+class Accelerator(Protocol):
+    """What may replay an environment's step as a CUDA graph."""
 
-    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-        """Each environment's attribute, or its result if the attribute is a method."""
+    @property
+    def is_on(self) -> bool: ...
 
-    def set_attr(self, name: str, values: Sequence[object]) -> None: ...
-
-    def close(self) -> None: ...
+    def caller(self, step: str, device: Any, owner: object = None) -> Callable[..., Any]:
+        """Stands for `operator.call` during one rollout. The step runs the code of `owner`."""

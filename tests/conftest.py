@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[1]
 # Keywords for a run that takes a moment.
 SMALL = {"num_envs": 4, "rollout_length": 16, "minibatch_size": 32, "epochs": 2, "workers": 0}
 SMALL |= {"eval_episodes": 0, "quiet": True, "seed": 0}
+PLAIN_SHAPE = {"activation": "tanh", "layer_norm": False, "separate_critic": False}
+PLAIN_SHAPE |= {"critic_hidden": None, "initial_std": 0.6}
 
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and the tests that send one would wait forever.

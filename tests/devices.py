@@ -1,9 +1,8 @@
 """A GPU in name only, to find what would fail or wait on a real one."""
 
-import contextlib
 import sys
 import traceback
-import warnings
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -38,21 +37,20 @@ class PretendGpu(TorchFunctionMode):
     """Tensors made on "cuda" are marked ones on the CPU. They can't mix with others or with NumPy.
 
     `reads` has the size and the calling functions of each that is read back, and `uploads` the
-    bytes of each that is sent, with whether the host had to wait. `graphs` are those captured.
+    bytes of each that is sent, with whether the host had to wait. `captures` counts the graphs.
     """
 
     def __init__(self):
         super().__init__()
-        self.reads, self.uploads, self.graphs = [], [], []
-        self.sync_mode, self.is_capturing = 0, False
+        self.reads, self.uploads, self.captures = [], [], 0
+        self.sync_mode, self.is_capturing, self.stream = 0, False, None
 
     def __enter__(self):
-        stream = mock.Mock(spec=["wait_stream"])
         self._patches = mock.patch.multiple(
             torch.cuda,
-            Stream=lambda device: stream,
-            current_stream=lambda device=None: stream,
-            stream=lambda stream: contextlib.nullcontext(),
+            Stream=PretendStream,
+            current_stream=PretendStream,
+            stream=lambda stream: mock.patch.object(self, "stream", stream),
             get_sync_debug_mode=lambda: self.sync_mode,
             set_sync_debug_mode=lambda mode: setattr(self, "sync_mode", mode),
             CUDAGraph=lambda: PretendGraph(self),
@@ -118,6 +116,8 @@ class PretendGpu(TorchFunctionMode):
             self._wait()
         if name == "__getitem__" and not is_there(args[0]):
             raise RuntimeError("indices on cuda:0 for a tensor on the cpu")
+        for tensor in tensors:
+            tensor.is_host_number = not (tensor.ndim or is_there(tensor))
         is_mixed = any(tensor.ndim and not is_there(tensor) for tensor in tensors)
         if is_mixed and name not in (*MAY_MIX, "__set__"):
             raise RuntimeError(f"{name} found two devices, cuda:0 and cpu")
@@ -129,23 +129,39 @@ class PretendGpu(TorchFunctionMode):
     def _wait(self):
         if self.is_capturing:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        if self.sync_mode:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        if self.sync_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+
+class PretendStream:
+    """Its cuBLAS workspace is freed when any graph that was captured on it is dropped."""
+
+    def __init__(self, device=None):
+        self.workspace = object()
+
+    def wait_stream(self, other):
+        pass
+
+    def free_workspace(self):
+        self.workspace = object()
 
 
 class PretendGraph(TorchDispatchMode):
     """As a CUDA graph does, it repeats kernels on the very same tensors, and none of the Python.
 
-    The capture itself leaves no trace: its results are garbage until the first replay.
+    The capture itself leaves no trace: its results are garbage until the first replay. A lone
+    number on the CPU is a kernel's argument, and so stays what it was.
     """
 
     def __init__(self, gpu):
         super().__init__()
-        self.gpu, self.kernels, self.replays = gpu, [], 0
+        self.gpu, self.kernels = gpu, []
         self._undo = []
 
     def capture_begin(self, pool, mode):
-        self.gpu.is_capturing = True
+        self.gpu.is_capturing, self.stream = True, self.gpu.stream
+        self.workspace = self.stream.workspace
+        weakref.finalize(self, self.stream.free_workspace)
         self._undo.append(partial(torch.set_rng_state, torch.default_generator.get_state()))
         self.__enter__()
 
@@ -161,14 +177,18 @@ class PretendGraph(TorchDispatchMode):
             result = func(*args, **kwargs)
             if not func.is_view and torch.Tag.inplace_view not in func.tags:
                 # Aliases, since a tensor's shape may be changed in place later.
-                fixed = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+                fixed = tree_map_only(Tensor, self._held, (args, kwargs, result))
                 self.kernels.append((func, *fixed, bool(written)))
         return result
+
+    def _held(self, tensor):
+        is_argument = vars(tensor).get("is_host_number", False)
+        return tensor.detach().clone() if is_argument else tensor.detach()
 
     def capture_end(self):
         self.__exit__(None, None, None)
         self.gpu.is_capturing = False
-        self.gpu.graphs.append(self)
+        self.gpu.captures += 1
         with torch._C.DisableTorchFunction():
             for undo in reversed(self._undo):
                 undo()
@@ -181,7 +201,7 @@ class PretendGraph(TorchDispatchMode):
         return id(self)
 
     def replay(self):
-        self.replays += 1
+        assert self.workspace is self.stream.workspace, "CUDA error: an illegal memory access"
         with torch._C.DisableTorchFunction(), torch.no_grad():
             for func, args, kwargs, result, in_place in self.kernels:
                 new = func(*args, **kwargs)

@@ -189,6 +189,37 @@ class Shifts(ParallelEnv):
         return observations, rewards, terminations, truncations, infos
 
 
+class Sacrifice(Shifts):
+    """`early` leaves after two steps. At the end, all are paid 1000 if its last move was a 1."""
+
+    def step(self, actions):
+        self.choice = actions.get("early", getattr(self, "choice", 0))
+        observations, rewards, *rest = super().step(actions)
+        if not self.agents:
+            rewards = {a: rewards.get(a, 0) + 1000 * self.choice for a in self.possible_agents}
+        return observations, rewards, *rest
+
+
+class Design(Ledger):
+    """`first` moves once. After `wait` moves of `second`, it is paid its action."""
+
+    def __init__(self, wait=20):
+        super().__init__()
+        self.wait = wait
+
+    def observation_space(self, agent):
+        return spaces.Box(0, self.wait + 1, (1,))
+
+    def move(self, agent, action):
+        self.agent_selection = "second"
+        if agent == "first":
+            self.design = int(action)
+        if self.clock <= self.wait:
+            return {}
+        self.end()
+        return {"first": self.design}
+
+
 class Rounds(ParallelEnv):
     """What the parallel games share: `length` steps, and then a termination."""
 

@@ -111,3 +111,14 @@ class Remembering(nn.Module):
 
     def set_extra_state(self, state):
         self.note = state["note"]
+
+
+class Around(nn.Module):
+    """Holds a stock network with its default shape."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.inner = ppo.ActorCritic(observation_space, action_space, hidden=[4])
+
+    def act(self, states, actions=None, noise=None):
+        return self.inner.act(states, actions, noise=noise)

@@ -5,8 +5,10 @@ import ctypes
 import gzip
 import multiprocessing
 import os
+import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import toys
@@ -28,7 +30,10 @@ class Simulator(toys.Match):
         if helpers:
             forking = multiprocessing.get_context("fork")
             forking.Process(target=time.sleep, args=(600,), daemon=True).start()
-            threading.Thread(target=time.sleep, args=(600,)).start()
+            threading.Thread(target=lambda: time.sleep(600)).start()
+            ThreadPoolExecutor().submit(time.sleep, 600)
+            stubborn = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"])
+            Path(f"{stubborn.pid}-helper.built").touch()
 
     def mark(self, what):
         Path(f"{self.name}.{what}").touch()
@@ -60,6 +65,19 @@ class Simulator(toys.Match):
         self.mark("closing")
         time.sleep(self.closing)
         self.mark("closed")
+
+
+class Logging(toys.Match):
+    def __init__(self, holder):
+        self.files = {"log": open(f"{holder}.txt", "w")}  # noqa: SIM115
+        if holder == "cycle":
+            self.me = self
+        if holder == "thread":
+            threading.Thread(target=lambda: time.sleep(60) or self, daemon=True).start()
+
+    def step(self, action):
+        self.files["log"].write("stepped")
+        return super().step(action)
 
 
 def count(what):

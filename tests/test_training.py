@@ -14,6 +14,7 @@ from PIL import Image
 import ppo
 from envs import Reach
 from ppo import InputError, RunError, parallelEnv, train
+from ppo.config.files import FOR_CONTINUOUS_ACTIONS
 from ppo.config.settings import POOL_SETTINGS, SETTINGS, WORLD_SETTINGS
 
 
@@ -30,7 +31,12 @@ def test_cartpole_is_solved_and_the_folder_tells_all(capsys):
     assert [float(row["kl"]) for row in rows] == run.metrics["kl"]
     assert run.metrics["lr"] == pytest.approx([7e-4 * (1 - k / 15) for k in range(15)])
     written = tomllib.loads((run.dir / "config.toml").read_text())
-    assert set(written) == set(SETTINGS) - {*WORLD_SETTINGS, *POOL_SETTINGS}
+    assert set(written) == set(SETTINGS) - {
+        *WORLD_SETTINGS,
+        *POOL_SETTINGS,
+        *FOR_CONTINUOUS_ACTIONS,
+        "auto_defaults",
+    }
     assert np.asarray(Image.open(run.dir / "curve.png")).std() > 0
     assert same_weights(ppo.load(run.dir), run.policy)
 
@@ -139,3 +145,9 @@ class TestSmallRuns:
         with pytest.raises(InputError, match=message):
             train(**SMALL | {"env": "CartPole-v1", "out": "run"} | settings)
         assert not Path("run").exists()
+
+
+def test_with_an_older_torch_a_long_run_goes_on_eagerly(monkeypatch, capsys, no_curve):
+    monkeypatch.setattr("ppo.accel.guarded.OLDEST_TORCH", "99")
+    run = ppo.train("toys:Match", recurrent=True, steps="10M", pause_at=64, **SMALL)
+    assert run.status == "paused" and "needs torch 99" in capsys.readouterr().err

@@ -73,6 +73,12 @@ class Match(gym.Env):
         return np.array([2 * self.sign - 1], np.float32)
 
 
+class Service(Match):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+
 class Scaled(Match):
     def __init__(self, scale):
         self.scale = scale

@@ -1,19 +1,26 @@
 """Say what is wrong with what a user's `act`, `advantages` or `loss` has returned."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ppo.algorithm.rollout import PerStep, Rollout
-from ppo.engines.rehearsal import is_traced
-from ppo.errors import DivergedError, InputError, notice
-from ppo.networks.acting import RESULTS, method_name
-from ppo.networks.batches import ArrayLike, library_of, placed_like, to_numpy
-from ppo.networks.provenance import provenance_of
+from ppo.engines.base import Batch
+from ppo.errors import DivergedError, InputError, notice, notice_once
+from ppo.interfaces import UserCode
+from ppo.nn.acting import RESULTS, call_act, eval_mode, method_name
+from ppo.nn.batches import ArrayLike, device_of, library_of, placed_like, to_numpy
+from ppo.nn.provenance import provenance_of
+from ppo.utils.nested import map_leaves
 from ppo.utils.overrides import overridden
 
 STOCK_TERMS = "policy", "value", "entropy"
+DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
+PROBE_ROWS = 32
+MOST_DRIFT = 0.01  # of a log-probability. Rounding stays far below it.
 
 
 def per_step(values: object, rollout: Rollout, what: str) -> PerStep:
@@ -41,6 +48,44 @@ def checked_targets(
     return [per_step(values, rollout, f"{method} returned {name}") for name, values in named]
 
 
+def own_layers(policy: nn.Module) -> list[nn.Module]:
+    """The modules that are neither this package's, nor the plain ones that it is built from."""
+    plain = nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU, nn.Flatten, nn.Sequential, nn.ModuleList
+    return [
+        module
+        for module in policy.modules()
+        if type(module) not in (*plain, nn.LSTM) and not type(module).__module__.startswith("ppo.")
+    ]
+
+
+def check_steady(policy: nn.Module, batch: Batch, rows: np.ndarray) -> None:
+    """Refuse an `act` that scores an action differently from call to call, or batch to batch."""
+    if any(isinstance(one, DROPOUTS) and one.training and one.p for one in policy.modules()):
+        notice_once("note: dropout is off, since it would make PPO's probability ratio random.")
+    if len(rows) < 4 or getattr(policy, "scores_vary", False):
+        return
+    rows = rows[:: math.ceil(len(rows) / PROBE_ROWS)]
+    with eval_mode(policy):
+        among_all, among_few = (log_probs(policy, batch, r) for r in (rows, rows[: len(rows) // 2]))
+    if (drift := float((among_all[: len(among_few)] - among_few).abs().mean())) > MOST_DRIFT:
+        raise InputError(
+            f"{method_name(policy, 'act')} scores the same actions differently at each call, by "
+            f"{drift:.2g} in log-probability, which PPO would take for a change of the policy.\n"
+            "Look for F.dropout without training=self.training, batch norm without running "
+            "statistics, or noise. If it is meant, give the policy scores_vary = True."
+        )
+
+
+@torch.no_grad()
+def log_probs(policy: UserCode, batch: Batch, rows: np.ndarray) -> Tensor:
+    device = device_of(policy)
+    states, actions, mask, memory = map_leaves(
+        lambda x: torch.as_tensor(x[rows], device=device),
+        (batch.states, batch.actions, batch.masks, batch.memory),
+    )
+    return call_act(policy, len(rows), states, actions, mask=mask, memory=memory)["log_pi_a"]
+
+
 class GradientChecks:
     """Finds outputs and loss terms from which nothing can be learned. Each is tried once."""
 
@@ -48,7 +93,7 @@ class GradientChecks:
         self._tried: set[str] = set()
 
     def outputs(self, policy: nn.Module, out: Mapping[str, Tensor], used: list[str]) -> None:
-        for name in used if _can_try() else ():
+        for name in used:
             if not out[name].requires_grad and self._is_new(name):
                 if not all(parameter.requires_grad for parameter in policy.parameters()):
                     continue  # a frozen head
@@ -59,28 +104,19 @@ class GradientChecks:
                 notice(f"warning: {fault}")
 
     def terms(
-        self, learner: object, terms: object, parameters: Sequence[Tensor], is_frozen: bool
-    ) -> dict[str, Tensor]:
-        method = method_name(learner, "loss")
-        if not isinstance(terms, Mapping) or not terms:
-            raise InputError(f"{method} must return a dict of named terms, not {terms!r:.60}.")
-        checked = {}
+        self, learner: object, terms: Mapping[str, Tensor], weights: Sequence[Tensor], frozen: bool
+    ) -> None:
         for name, term in terms.items():
-            is_number = isinstance(term, Tensor | float | int)
-            if not is_number or (term := _as_term(term, parameters[0])).numel() != 1:
-                found = f"shape {tuple(term.shape)}" if is_number else f"type {type(term).__name__}"
-                raise InputError(f"{method} returned {name!r} of {found}, where a mean is due.")
-            checked[name] = term.reshape(())
             # A term of zero may be switched off for now. A stock one may come from a frozen head.
-            is_due = _can_try() and f"term {name}" not in self._tried
-            if is_due and term.isfinite() and term != 0 and not (is_frozen and name in STOCK_TERMS):
-                if not any(grad is not None for grad in _gradients(term, parameters)):
+            is_due = f"term {name}" not in self._tried and not (frozen and name in STOCK_TERMS)
+            if is_due and term.isfinite() and term != 0:
+                if not any(grad is not None for grad in _gradients(term, weights)):
                     raise InputError(
-                        f"{method} returned {name!r} with no gradient for the optimizer's "
-                        "parameters.\nLook for detach(), or add its module in make_optimizer()."
+                        f"{method_name(learner, 'loss')} returned {name!r} with no gradient for "
+                        "the optimizer's parameters.\n"
+                        "Look for detach(), or add its module in make_optimizer()."
                     )
                 self._tried.add(f"term {name}")
-        return checked
 
     def _is_new(self, name: str) -> bool:
         is_new = name not in self._tried
@@ -88,14 +124,24 @@ class GradientChecks:
         return is_new
 
 
+def checked_terms(learner: object, terms: object, like: Tensor) -> dict[str, Tensor]:
+    """Each as one number, with the type and device of `like`."""
+    method = method_name(learner, "loss")
+    if not isinstance(terms, Mapping) or not terms:
+        raise InputError(f"{method} must return a dict of named terms, not {terms!r:.60}.")
+    checked = {}
+    for name, term in terms.items():
+        is_number = isinstance(term, Tensor | float | int)
+        if not is_number or (term := _as_term(term, like)).numel() != 1:
+            found = f"shape {tuple(term.shape)}" if is_number else f"type {type(term).__name__}"
+            raise InputError(f"{method} returned {name!r} of {found}, where a mean is due.")
+        checked[name] = term.reshape(())
+    return checked
+
+
 def _as_term(term: Tensor | float, like: Tensor) -> Tensor:
     """A number is filled in on the device, since sending it there would wait."""
     return term.to(like) if isinstance(term, Tensor) else like.new_full((), term)
-
-
-def _can_try() -> bool:
-    """A compiled step leaves the checks to the eager one that opens each update."""
-    return torch.is_grad_enabled() and not is_traced()
 
 
 def nan_culprit(

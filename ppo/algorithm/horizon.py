@@ -5,18 +5,20 @@ back; where much does, the far future is only noise.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ppo.algorithm.rollout import Rollout
-from ppo.networks.batches import to_numpy
-from ppo.networks.normalizers import Moments
+from ppo.config.settings import DEFAULTS
+from ppo.nn.batches import to_numpy
+from ppo.nn.normalizers import Moments
 from ppo.utils.nested import walk
 from ppo.utils.process_group import ProcessGroup
 
-# A slow and a quick pace, and what each gets. Between them it is interpolated.
-PACES, GAMMAS, LAMBDAS = (0.25, 0.65), (0.99, 0.97), (0.95, 0.85)
+# A quick and a slow task, by the autocorrelation of their observations over one step, and what each
+# gets. Between them it is interpolated.
+AUTOCORRELATIONS, GAMMAS, LAMBDAS = (0.35, 0.75), (0.97, 0.99), (0.85, 0.95)
 # Rewards cancel out if their sums over many steps vary less, for each step, than those over few.
 FEW_STEPS, MANY_STEPS, CANCELLING, FAR_GAMMA = 10, 100, 0.9, 0.9993
 MOST_NUMBERS = 1000  # of each leaf, evenly spaced: all of an image's would not fit as floats
@@ -27,31 +29,54 @@ class Horizon(NamedTuple):
     gae_lambda: float
 
 
+class HasHorizon(Protocol):
+    gamma: float
+    gae_lambda: float
+    auto_horizon: bool
+    ranks: ProcessGroup
+
+
+def adopt(learner: HasHorizon, rollout: Rollout) -> None:
+    """Give a rollout its learner's horizon. `auto_horizon` takes the place of a default, once."""
+    if learner.auto_horizon:
+        learner.auto_horizon, horizon = False, measured_horizon(rollout, learner.ranks)
+        for name, value in horizon._asdict().items() if horizon else ():
+            if getattr(learner, name) == DEFAULTS[name]:
+                setattr(learner, name, value)
+    rollout.gamma, rollout.gae_lambda = learner.gamma, learner.gae_lambda
+
+
 def measured_horizon(rollout: Rollout, ranks: ProcessGroup) -> Horizon | None:
     """None where no observation was seen to follow another, as in a bandit."""
-    parts = zip(*ranks.gather(_moments(rollout)), strict=True)
+    parts = zip(*ranks.gather(_statistics(rollout)), strict=True)
     states, changes, endings, few, many = (functools.reduce(Moments.merge, p) for p in parts)
     varies = states.var > (1e-7 * states.mean) ** 2
     if not (changes.rows and varies.any()):
         return None
-    # One less the correlation of each number with itself a step later: 1 if it is drawn anew.
-    paces = (changes.var + changes.mean**2)[varies] / (2 * states.var[varies])
-    pace = paces.mean()
-    gamma, gae_lambda = (round(float(np.interp(pace, PACES, y)), 3) for y in (GAMMAS, LAMBDAS))
+    squared_changes = (changes.var + changes.mean**2)[varies]
+    autocorrelation = 1 - (squared_changes / (2 * states.var[varies])).mean()
+    gamma, gae_lambda = (
+        round(float(np.interp(autocorrelation, AUTOCORRELATIONS, y)), 3) for y in (GAMMAS, LAMBDAS)
+    )
     cancels = many.rows and many.var[0] / MANY_STEPS < CANCELLING * few.var[0] / FEW_STEPS
-    # There a near view borrows from the future. But a policy that can fall would only stand still.
-    looks_far = cancels and pace <= PACES[0] and not endings.mean[0]
+    # A low gamma then favors a reward now that must be paid back later. But with a high one, a
+    # policy that can fall only learns to stand still.
+    looks_far = cancels and autocorrelation >= AUTOCORRELATIONS[1] and not endings.mean[0]
     return Horizon(FAR_GAMMA if looks_far else gamma, gae_lambda)
 
 
-def _moments(rollout: Rollout) -> list[Moments]:
+def _statistics(rollout: Rollout) -> list[Moments]:
     """Of the observations, their changes, the terminations, and two kinds of sums of rewards."""
     valid, dones = to_numpy(rollout.valid), to_numpy(rollout.dones)
     leaves = [leaf.reshape(*valid.shape, -1) for _, leaf in walk(rollout.states)]
     sampled = [to_numpy(leaf[..., :: leaf.shape[2] // MOST_NUMBERS + 1]) for leaf in leaves]
     states = np.concatenate(sampled, axis=2, dtype=np.float64)
     changes = np.diff(states, axis=0)[valid[:-1] & valid[1:] & ~dones[:-1]]
+    rewards = np.where(valid, to_numpy(rollout.rewards), 0)
+    if (next_rows := rollout.next_rows) is not None:  # agents take turns in a column
+        changes = (states.reshape(valid.size, -1)[next_rows] - states)[next_rows >= 0]
+        rewards = rewards.reshape(-1, 1)[np.concatenate([np.arange(0), *rollout.sequences()])]
     endings = to_numpy(rollout.terminations)[valid, None]
-    totals = np.where(valid, to_numpy(rollout.rewards), 0).cumsum(0, np.float64)
+    totals = rewards.cumsum(0, np.float64)
     sums = [(totals[n:] - totals[:-n]).reshape(-1, 1) for n in (FEW_STEPS, MANY_STEPS)]
     return [Moments.of(rows) for rows in (states[valid], changes, endings, *sums)]

@@ -14,11 +14,11 @@ def clipped_objective(log_ratio: Tensor, advantages: Tensor, clip: float) -> Ten
     return torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
 
 
-def value_error(values: Tensor, returns: Tensor, spread: Tensor | None = None) -> Tensor:
-    """The mean squared error of (rows,) values. `spread`, that of the returns, is its unit."""
-    if spread is None:
+def value_error(values: Tensor, returns: Tensor, std: Tensor | None = None) -> Tensor:
+    """The mean squared error of (rows,) values. Its unit is `std`, that of the returns."""
+    if std is None:
         return torch.nn.functional.mse_loss(values, returns)
-    return ((values - returns) / spread).square().mean()
+    return ((values - returns) / std).square().mean()
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.algorithm.rollout import PerStep, Rollout, Source
+from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.config.settings import parse_argument
 from ppo.engines.base import Batch, Pool
 from ppo.errors import InputError
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.utils.process_group import ProcessGroup
 
 # The rows to learn from, or for a recurrent policy, sequences of them.
@@ -25,16 +25,22 @@ def make_batch(
     rollout: Rollout, advantages: PerStep, returns: PerStep, valid_rows: np.ndarray
 ) -> tuple[Batch, Rows]:
     """A whole rollout as a batch, and what `random_sample` is to cover of it."""
-    values, gains, targets = map(as_column, (rollout.values, advantages, returns))
-    uploaded = rollout.source.uploaded if isinstance(rollout.source, Source) else None
-    states = uploaded.in_place_of(rollout.states) if uploaded else rollout.states
+    rows = math.prod(rollout.valid.shape)
     batch = Batch(
-        states, rollout.actions, rollout.log_probs_old, values, gains, targets,
-        torch.arange(len(targets)), _extras(rollout), rollout.masks, rollout.memory,
-    )  # fmt: skip
+        states=rollout.states,
+        actions=rollout.actions,
+        log_probs_old=rollout.log_probs_old,
+        values_old=as_column(rollout.values),
+        advantages=as_column(advantages),
+        returns=as_column(returns),
+        rows=torch.arange(rows),
+        extras=_extras(rollout),
+        masks=rollout.masks,
+        memory=rollout.memory,
+    )
     if rollout.memory is None or not (sequences := rollout.sequences()):
         return batch, valid_rows
-    batch.starts = torch.zeros(len(targets), dtype=torch.bool)
+    batch.starts = torch.zeros(rows, dtype=torch.bool)
     batch.starts[[int(sequence[0]) for sequence in sequences]] = True
     return batch, sequences
 

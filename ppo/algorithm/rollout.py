@@ -1,75 +1,39 @@
 """Run a policy in parallel environments, and keep what PPO needs."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo.algorithm.infos import info_column
-from ppo.algorithm.tensors.collector import TensorSource, collect_tensors
-from ppo.config.settings import parse_argument
+from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
-from ppo.engines.torch_actor import TorchActor
-from ppo.engines.transfers import UploadedStates
+from ppo.engines.torch_actor import as_states
 from ppo.errors import InputError, notice_once
-from ppo.interfaces import Action, Observation, Policy
-from ppo.networks.acting import takes_noise, takes_released_masks_only
-from ppo.networks.batches import actions_tensor, states_tensor, to_numpy
-from ppo.networks.fit import check_fit
-from ppo.utils.nested import Nested
-from ppo.vector.buffer import Ending, StepBuffer
-from ppo.vector.limits import check_rollout_fits
+from ppo.interfaces import Action, Array, Critic, Observation, Policy
+from ppo.nn.acting import call_act, eval_mode, takes_noise
+from ppo.nn.batches import actions_tensor, device_of, library_of, to_numpy
+from ppo.nn.provenance import check_fit
+from ppo.utils.nested import Nested, map_leaves
+from ppo.vector.buffer import StepBuffer, copy_of, on_host
+from ppo.vector.env_info import check_rollout_size
 from ppo.vector.parallel import parallelEnv
-from ppo.vector.stepper import EnvInfo
+from ppo.vector.stepper import Collected
 
-if TYPE_CHECKING:
-    from ppo.engines.compiled.actor import CompiledActor
-
-# Independent choices cancel out, and may never reach a first reward. With continuous actions, the
-# bias that correlation brings can cost more than it gains. Runs record this as "none", so a change
-# here would also change the runs that resume.
-CHOICE_CORRELATION = 0.5
-PerStep: TypeAlias = Any  # a NumPy array, or from a simulator a tensor on its device
-
-
-class Source(NamedTuple):
-    """What it takes to cut a rollout into episodes."""
-
-    buffer: StepBuffer
-    env_info: EnvInfo
-    lengths_before: np.ndarray  # of each environment's episode
-    ticks_before: int  # the steps that each environment had taken
-    uploaded: UploadedStates | None = None
-
-    @property
-    def masked(self) -> int:
-        return self.buffer.events.masked
-
-    def final_states(self) -> Observation:
-        endings, layout = self.buffer.events.endings, self.env_info.observations
-        leaves = [
-            np.array([ending.obs[k] for ending in endings]).reshape(len(endings), *leaf.shape)
-            for k, leaf in enumerate(layout.leaves)
-        ]
-        return states_tensor(layout, leaves)
-
-    def next_states(self) -> Observation:
-        leaves = [array[1:].copy() for array in self.buffer.obs]
-        for ending in self.buffer.events.endings:
-            for array, last in zip(leaves, ending.obs, strict=True):
-                array[ending.t, ending.env] = last
-        return states_tensor(self.env_info.observations, list(map(_rows, leaves)))
+PerStep: TypeAlias = Array
+RESCORED_ROWS = 256  # at a time, so that images fit in memory
 
 
 @dataclass(repr=False, eq=False)
 class Rollout:
     """T steps of n environments. Tensors have T * n rows, row `t * n + i`; arrays are (T, n).
 
-    It unpacks as its first seven fields. A simulator's arrays too are tensors, on its device.
+    It unpacks as its first seven fields. Where the environment steps on tensors, the arrays too
+    are tensors on its device.
     """
 
     log_probs_old: Tensor
@@ -82,7 +46,8 @@ class Rollout:
 
     terminations: PerStep
     truncations: PerStep
-    final_values: PerStep  # the value of the true last observation at a time limit, else 0
+    # The value of what a step led to, where it bootstraps and no row follows it, and else 0.
+    final_values: PerStep
     valid: PerStep  # false for steps that never happened, such as a next-step reset
     masks: Tensor | None = None
     memory: Tensor | None = None  # what a recurrent policy took into each row
@@ -90,9 +55,15 @@ class Rollout:
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
-    source: Source | TensorSource | None = None
+    source: Collected | None = None
     # T * n rows of each: further outputs of `act`, the `info_keys`, and what a callback adds.
     extras: dict[str, Tensor] = field(default_factory=dict)
+    # What `compute_gae` takes if it is given none. A learner puts its own here.
+    gamma: float = DEFAULTS.gamma
+    gae_lambda: float = DEFAULTS.gae_lambda
+    # Where agents share a column: the row of the same agent's next move in the episode, or -1 if
+    # that isn't in this rollout. None where a step is followed by the next in its column.
+    next_rows: PerStep | None = None
 
     def __iter__(self) -> Iterator[Nested]:
         yield from (self.log_probs_old, self.states, self.actions, self.rewards, self.values)
@@ -116,29 +87,59 @@ class Rollout:
     @property
     def final_states(self) -> Observation:
         """The true last observation of each of those episodes."""
-        return cast(Source, self.source).final_states()
+        source, ended = self._source_with_last_states()
+        return as_states(source.env_info.observations, [leaf[:ended] for leaf in source.last_obs])
 
     @property
     def next_states(self) -> Observation:
         """The observation that each row's action led to: an episode's last, and not the next's."""
-        return cast(Source, self.source).next_states()
+        source, _ = self._source_with_last_states()
+        if source.next_rows is None:
+            leaves = [copy_of(_rows(array[1:])) for array in source.buffer.obs]
+        else:
+            leaves = [_rows(array[:-1])[source.next_rows.ravel()] for array in source.buffer.obs]
+        for leaf, last in zip(leaves, source.last_obs, strict=True):
+            leaf[source.last_rows] = last
+        return as_states(source.env_info.observations, leaves)
+
+    def _source_with_last_states(self) -> tuple[Collected, int]:
+        """And the number of episodes that ended."""
+        source = self.source
+        if source is None or len(source.last_rows) < len(source.finished.returns):
+            raise InputError(
+                "next_states and final_states need the last observation of each episode, and this "
+                "rollout's environment gave no info['final_obs']."
+            )
+        return source, len(source.finished.returns)
 
     def reward_range(self) -> tuple[float, float]:
-        """The lowest and highest reward. A simulator's came to the host with its episodes."""
-        if isinstance(self.source, TensorSource):
-            return self.source.reward_range
-        rewards = self.rewards[self.valid]
+        """The lowest and highest reward, as the environment gave them."""
+        if self.source is None:
+            rewards = to_numpy(self.rewards[self.valid])
+        else:  # with no further read from a device
+            given, _, _, invalid = self.source.outcomes
+            rewards = given[~invalid].astype(np.float32)
         return float(rewards.min(initial=np.inf)), float(rewards.max(initial=-np.inf))
 
     def sequences(self) -> list[np.ndarray]:
         """The valid rows of each episode, or of its part in this rollout, in order of time."""
         valid = to_numpy(self.valid)
+        if self.next_rows is not None:
+            return _chains(self.next_rows.ravel(), valid.ravel())
         rows = np.arange(valid.size).reshape(valid.shape).T.ravel()
         ends = to_numpy(self.dones) | ~valid
         ends[-1] = True
         pieces = np.split(rows, np.flatnonzero(ends.T.ravel())[:-1] + 1)
         valid = valid.ravel()
         return [piece[valid[piece]] for piece in pieces if valid[piece[0]]]
+
+
+def _chains(next_rows: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
+    chains = [[row] for row in np.setdiff1d(np.flatnonzero(valid), next_rows)]
+    for chain in chains:
+        while next_rows[chain[-1]] >= 0:
+            chain.append(next_rows[chain[-1]])
+    return list(map(np.array, chains))
 
 
 def collect_trajectories(
@@ -148,7 +149,7 @@ def collect_trajectories(
     *,
     reset: bool = False,
     engine: str = "auto",
-    noise_correlation: float | None = 0.0,
+    noise_correlation: float = DEFAULTS.noise_correlation,
     info_keys: Sequence[str] = (),
     compiler: Compiler | None = None,
 ) -> Rollout:
@@ -156,9 +157,9 @@ def collect_trajectories(
 
     `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
     and `v`. After an error or an interrupt, the next call starts new episodes.
-    `noise_correlation` makes an `ActorCritic`'s random draws persist over steps. None takes
-    what `train` does. The `info_keys` of each step are kept in `extras`. With a
-    learner's `compiler`, acting is compiled if its gradient steps are.
+    `noise_correlation` makes an `ActorCritic`'s random draws persist over steps, which biases the
+    update. The `info_keys` of each step are kept in `extras`. With a learner's `compiler`, acting
+    is compiled if its gradient steps are.
     """
     envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
@@ -166,92 +167,99 @@ def collect_trajectories(
             f"envs must be a parallelEnv, not {type(envs).__name__}: use parallelEnv(envs)."
         )
     length, stepper = parse_argument("rollout_length", rollout_length), envs.stepper
-    check_rollout_fits(stepper, length)
+    check_rollout_size(stepper.env_info, stepper.num_envs, length)
     check_fit(policy, envs.observation_space, envs.action_space)
     engine, _ = choose_engine(policy, engine)
     correlation = parse_argument("noise_correlation", noise_correlation)
-    if correlation is None:
-        correlation = 0.0 if stepper.env_info.actions.num_gaussian else CHOICE_CORRELATION
-    elif correlation and not takes_noise(policy):
+    if correlation and not takes_noise(policy):
         notice_once(
             "warning: noise_correlation has no effect, since the policy's act() takes no noise."
         )
     keys = parse_argument("info_keys", info_keys)
-    if stepper.env_info.actions.mask_size:  # a policy saved by 0.1.0 never saw some kinds of mask
-        envs.tracker.use_released_masks_only(takes_released_masks_only(policy))
-    envs.tracker.refuse_while_stepping()
-    shape = length, stepper.num_envs
-    noise = stepper.env_info.actions.draw_noise(envs.tracker.noise, shape, correlation)
-    if stepper.on_tensors:
-        return Rollout(**collect_tensors(envs, policy, noise, reset, keys, engine, compiler))
-    return _collect_arrays(envs, policy, noise, reset, keys, engine, compiler)
-
-
-def _collect_arrays(
-    envs: parallelEnv,
-    policy: Policy,
-    noise: np.ndarray,
-    reset: bool,
-    keys: Sequence[str],
-    engine: str,
-    compiler: Compiler | None,
-) -> Rollout:
-    stepper, length, episodes = envs.stepper, len(noise), envs.tracker.take(reset)
-    actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
-    buffer = stepper.next_buffer(episodes.states, length)
-    buffer.events.masked = episodes.masked
-    with acting_threads(policy, buffer.num_envs):
-        stepper.run(buffer, actor, noise, bool(keys))
-    # Workers report in the order of their environments, which must not show in the result.
-    buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
-    rollout = _to_rollout(buffer, actor, envs)
-    uploaded = None
-    if isinstance(actor, TorchActor):
-        uploaded, rollout.extras = actor.uploaded(rollout.states), actor.extras()
-    rollout.source = Source(buffer, stepper.env_info, episodes.lengths, episodes.ticks, uploaded)
-    rollout.extras |= {key: info_column(buffer, key) for key in keys}
-    envs.tracker.state, finished = episodes.after_rollout(buffer, actor.memory_into(length))
-    rollout.episode_returns, rollout.episode_lengths = finished
+    episodes = envs.tracker.take(reset)
+    noise = stepper.draw_noise(envs.tracker.noise, length, correlation)
+    with eval_mode(policy):
+        actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
+        with acting_threads(policy, stepper.num_envs):
+            steps = stepper.collect(episodes, actor, noise, keys, compiler)
+        rollout = _to_rollout(steps, actor)
+        if steps.late_rows:
+            _rescore(policy, rollout, steps.late_rows)
+    rollout.extras |= {key: _tensor_rows(column) for key, column in steps.infos.items()}
+    envs.tracker.state = steps.after
     return rollout
 
 
-def _to_rollout(
-    buffer: StepBuffer, actor: "TorchActor | CompiledActor", envs: parallelEnv
-) -> Rollout:
-    observations, actions = envs.stepper.env_info.observations, envs.stepper.env_info.actions
-    last, everyone = np.full(buffer.num_envs, buffer.length - 1), np.arange(buffer.num_envs)
-    memory = (
-        None
-        if actor.memory is None
-        else _rows(np.array(list(map(actor.memory_into, range(buffer.length)))))
-    )
+def _to_rollout(steps: Collected, critic: Critic) -> Rollout:
+    buffer, xp = steps.buffer, library_of(steps.buffer.rewards)
+    last_step, everyone = np.full(buffer.num_envs, buffer.length - 1), np.arange(buffer.num_envs)
+    memory = None
+    if buffer.memory is not None:
+        memory = _tensor_rows(xp.stack(list(map(buffer.memory_into, range(buffer.length)))))
     return Rollout(
-        log_probs_old=torch.from_numpy(_rows(buffer.log_probs)),
-        states=states_tensor(observations, [_rows(array[:-1]) for array in buffer.obs]),
-        actions=actions_tensor(actions, torch.from_numpy(_rows(buffer.actions))),
-        rewards=buffer.rewards.astype(np.float32),
+        log_probs_old=_tensor_rows(buffer.log_probs),
+        states=as_states(steps.env_info.observations, [_rows(leaf[:-1]) for leaf in buffer.obs]),
+        actions=actions_tensor(steps.env_info.actions, _tensor_rows(buffer.actions)),
+        rewards=xp.asarray(buffer.rewards, dtype=xp.float32),
         values=buffer.values,
         dones=buffer.dones,
-        vals_last=actor.values([array[-1] for array in buffer.obs], last, everyone),
+        vals_last=_values(critic, buffer, [leaf[-1] for leaf in buffer.obs], last_step, everyone),
         terminations=buffer.terminated,
         truncations=buffer.truncated,
-        final_values=_final_values(buffer, actor),
+        final_values=_final_values(steps, critic),
         valid=~buffer.invalid,
-        masks=torch.from_numpy(_rows(buffer.masks[:-1])) if buffer.events.masked else None,
-        memory=None if memory is None else torch.from_numpy(memory),
-        episode_infos=[ending.numbers for ending in buffer.events.endings],
+        masks=_tensor_rows(buffer.masks[:-1]) if steps.masked else None,
+        memory=memory,
+        episode_returns=steps.finished.returns,
+        episode_lengths=steps.finished.lengths,
+        episode_infos=steps.episode_infos,
+        source=steps,
+        extras={name: _tensor_rows(column) for name, column in buffer.extras.items()},
+        next_rows=steps.next_rows,
     )
 
 
-def _final_values(buffer: StepBuffer, actor: "TorchActor | CompiledActor") -> np.ndarray:
-    final = np.zeros_like(buffer.values)
-    cut: list[Ending] = [e for e in buffer.events.endings if not buffer.terminated[e.t, e.env]]
-    if cut:
-        steps, envs = np.array([(ending.t, ending.env) for ending in cut]).T
-        leaves = [np.array(leaf) for leaf in zip(*(ending.obs for ending in cut), strict=True)]
-        final[steps, envs] = actor.values(leaves, steps, envs)
+def _final_values(steps: Collected, critic: Critic) -> PerStep:
+    """What follows a time limit is worth the last observation's value, or else the one before."""
+    buffer, (_, terminated, _, _) = steps.buffer, steps.outcomes
+    is_cut = buffer.truncated & ~buffer.terminated & ~buffer.invalid
+    final = library_of(is_cut).where(is_cut, buffer.values, 0)
+    if len(going_on := np.flatnonzero(~terminated.ravel()[steps.last_rows])):
+        t, envs = np.divmod(steps.last_rows[going_on], buffer.num_envs)
+        last = [leaf[going_on] for leaf in steps.last_obs]
+        final[t, envs] = _values(critic, buffer, last, t, envs)
     return final
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
+def _values(
+    critic: Critic, buffer: StepBuffer, leaves: list[Array], t: np.ndarray, envs: np.ndarray
+) -> PerStep:
+    leaves = list(map(on_host, leaves)) if critic.portable else leaves
+    values = buffer.place(critic.values(leaves, t, envs))
+    return library_of(values).asarray(values, dtype=buffer.values.dtype)
+
+
+@torch.no_grad()
+def _rescore(policy: Policy, rollout: Rollout, late_rows: Sequence[int]) -> None:
+    """An earlier policy chose these actions. Scored by this one, their ratios too start at 1."""
+    parameters = inspect.signature(policy.act).parameters.values()
+    if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 1:
+        return  # an `act(states)` that only samples, from which no ratio can be had
+    device, given = device_of(policy), (rollout.states, rollout.actions, rollout.masks)
+    scores = {"log_pi_a": rollout.log_probs_old, "v": torch.from_numpy(rollout.values).view(-1)}
+    for start in range(0, len(late_rows), RESCORED_ROWS):
+        rows = torch.tensor(late_rows[start : start + RESCORED_ROWS])
+        states, actions, mask = map_leaves(lambda x: x[rows].to(device), given)  # noqa: B023
+        with acting_threads(policy, len(rows)):
+            out = call_act(policy, len(rows), states, actions, mask=mask)
+        for name, column in (rollout.extras | scores).items():
+            if isinstance(new := out.get(name), Tensor) and new.shape == column[rows].shape:
+                column[rows] = new.to("cpu", column.dtype)
+
+
+def _rows(array: Array) -> Array:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _tensor_rows(array: Array) -> Tensor:
+    return torch.as_tensor(_rows(array))

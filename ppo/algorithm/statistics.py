@@ -1,169 +1,127 @@
-"""What an update takes from a rollout's means and variances, beside its gradients."""
+"""What an update takes from a rollout's means and variances, over all ranks."""
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ppo.algorithm import losses
+from ppo.algorithm.checks import log_probs, own_layers
 from ppo.algorithm.rollout import PerStep, Rollout
+from ppo.algorithm.values import ValueFit
 from ppo.engines.base import Batch
-from ppo.errors import InputError
-from ppo.interfaces import Observation, Policy
-from ppo.networks.acting import call_act, method_name
-from ppo.networks.actor_critic import ActorCritic, measure, take_in, value_head
-from ppo.networks.batches import (
-    device_of,
-    for_statistics,
-    library_of,
-    on_device,
-    placed_like,
-    to_numpy,
-)
-from ppo.networks.normalizers import Moments
-from ppo.networks.provenance import provenance_of
+from ppo.interfaces import UserCode
+from ppo.nn.acting import eval_mode
+from ppo.nn.batches import for_statistics, library_of, placed_like, to_numpy
+from ppo.nn.normalizers import Moments, holding_updates
+from ppo.nn.provenance import provenance_of
 from ppo.utils.nested import Nested, map_leaves
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
-from ppo.vector.masks import IN_NEWER_PLACE
+from ppo.vector.masks import OBSERVED
 
 
-@dataclass
-class ValueCorrection:
-    """What an update adds to all values in one exact step, and the loss on the error that is left.
+class Targets:
+    """A rollout's advantages and returns, each (T, n), and their statistics over the valid rows."""
 
-    Early on, every return is far from its prediction, in one direction. Gradient steps close that
-    gap by saturating the trunk, which ruins the policy that shares it.
-    """
-
-    offset: float = 0.0
-    variance: float = 1.0  # by which the loss is divided
-    # A subclass may put a value loss of its own in the place of this one. It then gets no offset.
-    is_watched: bool = False
-    was_used: bool = False
-
-    @property
-    def due_offset(self) -> float:
-        return self.offset if self.was_used or not self.is_watched else 0.0
-
-    def loss(self, policy: Policy, batch: Batch, out: Mapping[str, Tensor]) -> Tensor:
-        values, returns = out["v"], batch.returns - self.offset
-        if isinstance(policy, ActorCritic) and not overridden(policy, ["value_loss"]):
-            loss = losses.value_error(values, returns, policy.value_normalizer.scale)
-        else:
-            loss = getattr(policy, "value_loss", losses.value_error)(values, returns)
-        if not isinstance(loss, Tensor) or loss.ndim:
-            raise InputError(f"{method_name(policy, 'value_loss')} must return one number, a mean.")
-        if self.is_watched and loss.requires_grad and not torch.compiler.is_compiling():
-            loss.register_hook(lambda _: setattr(self, "was_used", True))
-        return loss
-
-
-def standardized(advantages: PerStep, moments: Moments) -> PerStep:
-    """Over the whole rollout and not each minibatch, where one row would have no spread."""
-    return (advantages - moments.mean[0]) / (np.sqrt(moments.var[0]) + 1e-8)
-
-
-class RolloutMoments:
-    """Ranks pool them before the epochs, so that losing a rank never leaves an update half done."""
-
+    @np.errstate(invalid="ignore")  # `is_finite` tells
     def __init__(
-        self,
-        policy: Policy,
-        rollout: Rollout,
-        advantages: PerStep,
-        returns: PerStep,
-        ranks: ProcessGroup,
-        is_gae: bool,
+        self, rollout: Rollout, advantages: PerStep, returns: PerStep, ranks: ProcessGroup
     ) -> None:
-        self._policy, self._rollout = policy, rollout
-        self._is_whole, flags = bool(rollout.valid.all()), rollout.valid.ravel()
-        self.valid = np.arange(len(flags)) if self._is_whole else np.flatnonzero(to_numpy(flags))
-        self._returns = self.valid_rows(returns.ravel())
-        # GAE's advantages are the values' errors. Others may be anything.
-        gains = self.valid_rows(advantages.ravel())
-        errors = [] if is_gae else [self._returns - self.valid_rows(rollout.values.ravel())]
-        columns = library_of(gains).stack([gains, self._returns, *errors]).T
-        moments = [Moments.of(for_statistics(columns))]
-        if not np.isfinite(moments[0].mean[1]):
-            raise InputError(
-                "the rollout's rewards or values hold NaN or infinity; nothing was learned."
-            )
-        self._pools_moments = (
-            ranks.size > 1
-            and isinstance(policy, ActorCritic)
-            and not overridden(policy, ["update_normalizers"])
-        )
-        if isinstance(policy, ActorCritic) and self._pools_moments:
-            moments += measure(policy, self._states(), self._returns)
-        each = zip(*ranks.gather(moments), strict=True)
-        self._targets, *self._pooled = [functools.reduce(Moments.merge, parts) for parts in each]
-        self.rows, error = self._targets.rows, 0 if is_gae else 2
-        self._mean_error, self._error_var = self._targets.mean[error], self._targets.var[error]
-        self._return_var = self._targets.var[1]
-        self._samples: list[tuple[Observation, PerStep]] = []
-        if hasattr(policy, "update_normalizers") and not self._pools_moments:
-            sample = self._states(), self._returns
-            if ranks.size > 1:  # a tensor would arrive on the device of the rank that sent it
-                sample = map_leaves(Tensor.cpu, sample[0]), to_numpy(sample[1])
-            self._samples = ranks.gather(sample)
+        errors = returns - placed_like(returns, rollout.values)
+        columns = library_of(returns).stack([advantages, returns, errors]).reshape(3, -1).T
+        own = Moments.of(for_statistics(valid_part(rollout, columns)))
+        self.rows, mean, var = functools.reduce(Moments.merge, ranks.gather(own))
+        self.is_finite = bool(np.isfinite(mean[1]))
+        # Over the whole rollout and not each minibatch, where one row would have no variance.
+        self.advantages = (advantages - mean[0]) / (np.sqrt(var[0]) + 1e-8)
+        self.returns, self.return_variance = returns, float(var[1])
+        self.mean_error = float(mean[2])
+        self.explained_variance = float(1 - var[2] / var[1]) if var[1] else math.nan
 
-    @property
-    def explained_variance(self) -> float:
-        return float(1 - self._error_var / self._return_var) if self._return_var else math.nan
 
-    def standardized(self, advantages: PerStep) -> PerStep:
-        return standardized(advantages, self._targets)
+def valid_part(rollout: Rollout, batch: Nested) -> Nested:
+    """Of T * n rows, those of the steps that happened."""
+    return batch if rollout.valid.all() else batch[valid_rows(rollout)]
 
-    def value_correction(self, engine: str) -> ValueCorrection:
-        if not isinstance(policy := self._policy, ActorCritic):
-            return ValueCorrection()
-        # Until the policy knows the returns' spread, this rollout's stands in for it.
-        variance = 1.0 if policy.value_normalizer.is_known else max(float(self._return_var), 1.0)
-        can_shift = engine == "compiled" or self._bias_moves_values(policy)
-        return ValueCorrection(float(self._mean_error) * can_shift, variance)
 
-    def update_policy(self, value: ValueCorrection) -> None:
-        policy: Any = self._policy
-        if value.due_offset and (head := value_head(policy)):
-            policy.value_normalizer.add_to_values(head, value.offset)
-        if provenance_of(policy) is getattr(policy, "provenance", None):
-            policy.trained_steps += self.rows
-            policy.provenance.needs_mask = self._rollout.masks is not None
-            found = self._rollout.source.masked if self._rollout.source else 0
-            policy.provenance.mask_is_optional = found == IN_NEWER_PLACE
-        if self._pools_moments:
-            take_in(policy, self._pooled)
-        elif len(self._samples) == 1:
-            policy.update_normalizers(*self._samples[0])
-        elif self._samples:  # every rank takes in the rows of all, and so they stay alike
-            states, returns = zip(*self._samples, strict=True)
-            joined = map_leaves(lambda *parts: torch.cat(parts), *states)
-            here, everyones = self._rollout.log_probs_old.device, np.concatenate(returns)
-            joined = map_leaves(lambda leaf: leaf.to(here), joined)
-            policy.update_normalizers(joined, placed_like(self._returns, everyones))
+def valid_rows(rollout: Rollout) -> np.ndarray:
+    if rollout.valid.all():  # as is usual, and then a device sends back one flag
+        return np.arange(math.prod(rollout.valid.shape))
+    return np.flatnonzero(to_numpy(rollout.valid))
 
-    @torch.enable_grad()
-    def _bias_moves_values(self, policy: ActorCritic) -> bool:
-        """Tried on one row, since a subclass may take its values from a critic of its own."""
-        head, rollout, device = value_head(policy), self._rollout, device_of(policy)
-        if head is None or not head.bias.requires_grad:
-            return False
-        given = rollout.states, rollout.actions, rollout.masks, rollout.memory
-        states, actions, mask, memory = map_leaves(lambda x: on_device(x[:1], device), given)
-        value = call_act(policy, 1, states, actions, mask=mask, memory=memory)["v"]
-        if not value.requires_grad:
-            return False
-        (slope,) = torch.autograd.grad(value, head.bias, materialize_grads=True)
-        return bool(torch.allclose(slope, policy.value_normalizer.scale, atol=0))
 
-    def _states(self) -> Observation:
-        return self.valid_rows(self._rollout.states)
+def normalizer_update(
+    policy: UserCode, value: ValueFit, rollout: Rollout, returns: PerStep, ranks: ProcessGroup
+) -> Callable[[], None]:
+    """What is to follow the epochs, so that those see the policy that collected the data.
 
-    def valid_rows(self, batch: Nested) -> Nested:
-        return batch if self._is_whole else batch[self.valid]
+    Ranks exchange all that it needs now, so that losing a rank never leaves an update half done.
+    """
+    states, returns = valid_part(rollout, rollout.states), valid_part(rollout, returns.ravel())
+    has_method = hasattr(policy, "update_normalizers")
+    if has_method and overridden(policy, ["update_normalizers"]):
+        # A user's method may keep any statistics, so it gets a copy of the rows of all ranks.
+        states, returns = _of_all_ranks(states, returns, ranks)
+        return lambda: policy.update_normalizers(map_leaves(torch.clone, states), returns)
+    with holding_updates() as updates:
+        if has_method:
+            policy.update_normalizers(states, returns)
+        elif value.normalizer is not None and value.layer is not None:
+            value.normalizer.update(returns, value.layer)
+    each_rank = ranks.gather([update.moments for update in updates])
+
+    def submit() -> None:
+        for update, *parts in zip(updates, *each_rank, strict=True):
+            update._replace(moments=functools.reduce(Moments.merge, parts)).submit()
+
+    return submit
+
+
+def update_running_statistics(
+    policy: nn.Module, batch: Batch, rows: np.ndarray, minibatch_size: int, ranks: ProcessGroup
+) -> None:
+    """One pass over the batch, with the layers that keep statistics in training mode.
+
+    It comes after the epochs, as for all normalizers. A layer left in eval mode stays as it is.
+    """
+    keepers = [m for m in own_layers(policy) if m.training and list(m.buffers(recurse=False))]
+    if not keepers:
+        return
+    shuffled = np.random.default_rng(0).permutation(rows)
+    with eval_mode(policy):
+        for module in keepers:
+            module.training = True
+        for part in np.array_split(shuffled, max(1, len(rows) // max(minibatch_size, 2))):
+            if len(part) > 1:  # one row has no variance
+                log_probs(policy, batch, part)
+    if ranks.size > 1:
+        _average([b for m in keepers for b in m.buffers(recurse=False)], ranks)
+
+
+def note_training(policy: UserCode, rollout: Rollout, rows: int) -> None:
+    """What `predict` and a checkpoint need to know, for a policy that has a place to keep it."""
+    if (provenance := provenance_of(policy)) is getattr(policy, "provenance", None):
+        policy.trained_steps += rows
+        provenance.needs_mask = rollout.masks is not None and not provenance.ignores_masks
+        provenance.mask_is_observed = bool(rollout.source and rollout.source.masked == OBSERVED)
+
+
+def _of_all_ranks(states: Nested, returns: PerStep, ranks: ProcessGroup) -> tuple[Nested, PerStep]:
+    if ranks.size == 1:
+        return states, returns
+    # Through the host, since a tensor would arrive on the device of the rank that sent it.
+    all_states, all_returns = zip(
+        *ranks.gather((map_leaves(Tensor.cpu, states), to_numpy(returns))), strict=True
+    )
+    joined = map_leaves(lambda own, *parts: torch.cat(parts).to(own.device), states, *all_states)
+    return joined, placed_like(returns, np.concatenate(all_returns))
+
+
+def _average(buffers: list[Tensor], ranks: ProcessGroup) -> None:
+    each_rank = ranks.gather([buffer.cpu() for buffer in buffers])
+    for buffer, *copies in zip(buffers, *each_rank, strict=True):
+        is_varied = buffer.is_floating_point() and not all(map(copies[0].equal, copies))
+        buffer.copy_(torch.stack(copies).mean(0) if is_varied else copies[0])

@@ -2,18 +2,16 @@
 score. Nothing is uploaded.
 """
 
-from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags, chosen_policy
+from ppo.cli.output import interruptible, reserve_stdout
+from ppo.cli.parser import Parser, add_playing_flags, chosen_checkpoint, chosen_policy
 from ppo.report.progress import say, score
-from ppo.runs.signals import SignalGuard
-from ppo.storage.locations import find_checkpoint
 from ppo.utils.files import expand_path
 
 
 def make_parser(prog: str) -> Parser:
     parser = Parser(prog, __doc__, "RUN_OR_FILE --out DIR [options]")
-    add = parser.add_argument
-    add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
+    add = parser.add
+    add("run")
     add("--out", metavar="DIR", required=True, help="a new folder, or a clone of a repository")
     add("--episodes", metavar="N", help="episodes that score it [10]")
     add_playing_flags(parser)
@@ -23,17 +21,13 @@ def make_parser(prog: str) -> Parser:
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
-    path = find_checkpoint(given.pop("run"), given.pop("best", False))
+    path = chosen_checkpoint(given)
     out = expand_path(given.pop("out"))
 
-    from ppo.interop.card import write_card
+    from ppo.extras.hub import write_card
 
-    with SignalGuard() as guard:  # so that the environments are closed on any signal
-        try:
-            with guard.interruptible():
-                result, files = write_card(chosen_policy(path, given), out, **given)
-        except KeyboardInterrupt:
-            guard.exit()
+    with interruptible():
+        result, files = write_card(chosen_policy(path, given), out, **given)
     say(f"Wrote {', '.join(files)} in {out}. The mean return is {score(result.mean)}.")
     if print_result:
         print_result({"dir": str(out), "files": files, "mean": result.mean, "std": result.std})

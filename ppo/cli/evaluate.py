@@ -5,25 +5,24 @@ in a window, if there is a display.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags, chosen_policy
+from ppo.cli.output import interruptible, reserve_stdout
+from ppo.cli.parser import Parser, add_playing_flags, chosen_checkpoint, chosen_policy
 from ppo.errors import InputError
-from ppo.report.names import one_line
+from ppo.report.metrics import one_line
 from ppo.report.progress import say, score
 from ppo.runs.commands import command
-from ppo.runs.signals import SignalGuard
-from ppo.storage.locations import RUNS, find_checkpoint, newest_run
+from ppo.storage.locations import RUNS, newest_run
 
 if TYPE_CHECKING:
-    from ppo.inference.evaluation import Evaluation
+    from ppo.evaluation.scores import Evaluation
 
 SAMPLE_POLICY = Path(__file__).parents[2] / RUNS / "cartpole.safetensors"
 
 
 def make_parser(prog: str) -> Parser:
     parser = Parser(prog, __doc__, "[RUN_OR_FILE] [options]")
-    add = parser.add_argument
-    add("run", nargs="?", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint [the newest]")
+    add = parser.add
+    add("run", nargs="?", help="a run's folder or a checkpoint [the newest]")
     add("--episodes", metavar="N", help="episodes to play [10; 3 in a window; 1 in a video]")
     add("--render", action="store_true", help="show it in a window")
     add("--video", metavar="FILE", help="record a .gif or .mp4, which needs no display")
@@ -35,23 +34,17 @@ def make_parser(prog: str) -> Parser:
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
-    source = given.pop("run", None) or _default_source()
-    path = find_checkpoint(source, given.pop("best", False))
+    source = given["run"] = given.get("run") or _default_source()
+    path = chosen_checkpoint(given)
 
-    from ppo.inference.evaluation import evaluate
-    from ppo.inference.screen import has_display
+    from ppo.evaluation.scores import evaluate
+    from ppo.evaluation.screen import has_display
 
     say(f"Evaluating {path}")
     given.setdefault("episodes", 1 if "video" in given else 3 if "render" in given else 10)
-    result = None
-    with SignalGuard() as guard:  # so that the environments are closed on any signal
-        try:
-            with guard.interruptible():
-                if not words and has_display():
-                    result = _shown(path)
-                result = result or evaluate(chosen_policy(path, given), **given)
-        except KeyboardInterrupt:
-            guard.exit()
+    with interruptible():
+        shown = _shown(path) if not words and has_display() else None
+        result = shown or evaluate(chosen_policy(path, given), **given)
     if print_result:
         names: tuple[str, ...] = "env", "mean", "std", "returns", "lengths", "capped", "infos"
         names += ("wins", "draws", "losses") * ("opponent" in given)
@@ -66,8 +59,8 @@ def main(prog: str, words: list[str]) -> None:
 
 
 def _shown(path: Path) -> "Evaluation | None":
-    from ppo.inference.evaluation import evaluate
-    from ppo.inference.screen import NothingToShowError
+    from ppo.evaluation.scores import evaluate
+    from ppo.evaluation.screen import NothingToShowError
 
     try:
         return evaluate(path, episodes=3, render=True)

@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 from ppo import __version__
-from ppo.cli.failures import explain
+from ppo.cli.output import explain
 from ppo.errors import InputError, notice, suggest
 from ppo.runs.signals import SignalGuard
+from ppo.utils.child import hold_modules
 
 COMMANDS = {
     "train": "train a policy",
@@ -69,6 +70,7 @@ def _dispatch(command: str | None, words: list[str]) -> None:
 def _prepare_to_exit() -> None:
     # Collecting the objects of torch and numba would add most of a second to every command.
     gc.freeze()
+    hold_modules()
     try:
         print(end="", flush=True)
     except OSError:  # a closed pipe, which Python would report once more on exit

@@ -1,19 +1,46 @@
-"""An argument parser whose errors are short and name the nearest valid flag."""
+"""The commands' flags, in a parser whose errors are short and name the nearest valid flag."""
 
 import argparse
 import re
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ppo.config.settings import OTHER_NAMES, flag
+from ppo.config.settings import OTHER_NAMES, RUN, SETTINGS, flag
 from ppo.errors import InputError, suggest
 from ppo.interfaces import Settings, UserCode
+from ppo.storage.locations import find_checkpoint
 
-POLICY_HELP = "its class, if that is your own: file.py:Class"
-BEST_HELP = "the run's best checkpoint, and not its last"
-TRUST_HELP = "import the code that a checkpoint names, though you didn't train it here"
-JSON_HELP = "print the result as JSON, and the rest to stderr"
-QUIET_HELP = "print only notes, warnings and errors"
+# The flags that several commands have.
+SHARED: dict[str, dict[str, Any]] = {
+    "run": {"metavar": "RUN_OR_FILE", "help": "a run's folder or a checkpoint"},
+    "--best": {"action": "store_true", "help": "the run's best checkpoint, and not its last"},
+    "--policy": {"metavar": "NAME", "help": "its class, if that is your own: file.py:Class"},
+    "--policy-kwargs": {"metavar": "JSON", "help": "its arguments, over those that it had"},
+    "--trust": {
+        "action": "store_true",
+        "help": "import the code that a checkpoint names, though you didn't train it here",
+    },
+    "--json": {"action": "store_true", "help": "print the result as JSON, and the rest to stderr"},
+    "--quiet": {"action": "store_true", "help": "print only notes, warnings and errors"},
+}
+# How the flag of a setting takes its value, where that is not as one number or word.
+SHAPES: dict[str, dict[str, Any]] = {
+    **{name: {"nargs": "*", "metavar": "N"} for name in SETTINGS if name.endswith("hidden")},
+    **{name: {"metavar": "JSON"} for name in SETTINGS if name.endswith("kwargs")},
+    **{name: {"action": "append", "metavar": "NAME"} for name in ("wrapper", "callback")},
+    **{
+        name: {"nargs": "+", "action": "extend", "metavar": "KEY"}
+        for name in ("info_keys", "critic_only")
+    },
+    "raw_observations": {"nargs": "*", "metavar": "KEY"},
+    "init_from": {"metavar": "RUN"},
+    **{
+        name: {"metavar": "NAME"}
+        for name in ("env", "eval_env", "policy", "learner", "encoder", "reward", "planner")
+    },
+    **{name: {"metavar": "FILE"} for name in ("pretrain", "offline")},
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,6 +54,12 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        self._flags = ["--help"]
+
+    def add(self, name: str, group: Any = None, **options: Any) -> None:
+        (group or self).add_argument(name, **SHARED.get(name, {}) | options)
+        if name.startswith("--"):
+            self._flags.append(name)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
@@ -38,7 +71,7 @@ class Parser(argparse.ArgumentParser):
             if word.startswith("-"):
                 word = word.partition("=")[0]
                 name = word.lstrip("-").replace("-", "_")
-                nearest = suggest(flag(OTHER_NAMES.get(name, name)), self._option_string_actions)
+                nearest = suggest(flag(OTHER_NAMES.get(name, name)), self._flags)
                 hint = nearest or f" See {self.prog} --help."
                 raise InputError(f"there is no flag {word}.{hint}")
         if unknown:
@@ -48,24 +81,31 @@ class Parser(argparse.ArgumentParser):
 
 def add_playing_flags(parser: Parser) -> None:
     """The flags of every command that plays a saved policy."""
-    add = parser.add_argument
-    add("--best", action="store_true", help=BEST_HELP)
+    add = parser.add
+    add("--best")
     add("--seed", metavar="N", help="episode k starts from seed N + k")
     sampling = "sample actions, and don't take the likeliest"
     add("--stochastic", action="store_false", dest="deterministic", help=sampling)
     add("--env", metavar="NAME", help="another environment, or the same one named again")
     add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
-    add("--policy", metavar="NAME", help=POLICY_HELP)
-    add("--trust", action="store_true", help=TRUST_HELP)
-    add("--json", action="store_true", help=JSON_HELP)
+    add("--wrapper", action="append", metavar="NAME", help="in place of its own; repeatable")
+    add("--policy")
+    add("--policy-kwargs")
+    add("--trust")
+    add("--json")
+
+
+def chosen_checkpoint(given: Settings) -> Path:
+    return find_checkpoint(given.pop("run"), given.pop("best", False))
 
 
 def chosen_policy(path: Path, given: Settings) -> UserCode:
-    """The checkpoint's path, or with --policy or --agent, the policy itself."""
+    """The checkpoint's path, or with a flag that shapes it, the policy itself."""
     from ppo.storage.checkpoint import load
 
-    chosen = {name: given.pop(name) for name in ("policy", "agent") if name in given}
+    names = "policy", "policy_kwargs", "agent"
+    chosen = {name: given.pop(name) for name in names if name in given}
     return load(path, **chosen, trust=given.get("trust", False)) if chosen else path
 
 
@@ -81,3 +121,46 @@ def _tidy(words: list[str]) -> list[str]:
         else:
             tidied.append(word)
     return tidied
+
+
+class SettingsParser(Parser):
+    """A flag for each setting in `names`. `defaults` are those that differ for this command."""
+
+    def __init__(self, prog: str, description: str, names: list[str], **defaults: object) -> None:
+        super().__init__(prog, description, "--env NAME [options]")
+        self.add("env_name", nargs="?", help=argparse.SUPPRESS)
+        self.epilog = "A preset may replace a [default]. --no-NAME turns the switch --NAME off."
+        names = [name for name in names if name != "auto_defaults"]
+        titles = dict.fromkeys(SETTINGS[name]["group"] for name in names)
+        groups = {title: self.add_argument_group(title) for title in titles}
+        for name in names:
+            about = SETTINGS[name]
+            add, text = partial(self.add, group=groups[about["group"]]), about["help"]
+            default = defaults.get(name, about["default"])
+            if isinstance(default, bool):
+                add(flag(name), action="store_true", help=text + " [on]" * default)
+                add(flag(f"no_{name}"), action="store_false", dest=name, help=argparse.SUPPRESS)
+                continue
+            if default not in (None, (), {}):
+                shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+                text += f" [{shown}]"
+            shape = SHAPES.get(name, {"metavar": "NAME" if isinstance(default, str) else "N"})
+            add(flag(name), help=text, **shape)
+        add = self.add_run_flag = partial(self.add, group=groups[RUN])
+        add("--out", metavar="DIR", help="its folder [a new one under checkpoints/]")
+        add("--config", metavar="FILE", help="settings in a TOML file, or RL Zoo's YAML")
+        add("--no-preset", action="store_true", help="ignore the environment's tuned settings")
+        add("--resume", nargs="?", const=True, metavar="DIR", help="continue one [the newest]")
+        add("--quiet")
+        add("--json")
+
+    def read(self, words: list[str]) -> Settings:
+        """The environment may stand alone, with no --env before it."""
+        given = super().read(words)
+        if "env_name" in given:
+            if "env" in given:
+                self.error(f"didn't expect {given['env_name']!r}")
+            given["env"] = given.pop("env_name")
+        for name in given.keys() & {"info_keys", "critic_only", "raw_observations"}:
+            given[name] = ",".join(given[name]) or True  # the flag alone means all
+        return given

@@ -1,9 +1,10 @@
 """Collect some steps, fit an ensemble to all so far, and plan in it to collect the next."""
 
-from ppo.cli.settings import SettingsParser
+from ppo.cli.parser import SettingsParser
 from ppo.cli.train import run_and_report, with_run_flags
-from ppo.config.files import method_defaults, read_settings
+from ppo.config.presets import method_defaults
 from ppo.config.settings import LEARNING, NETWORK, SELF_PLAY, SETTINGS
+from ppo.storage.settings_file import read_settings
 
 FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates", "info_keys"
 NAMES = [
@@ -21,7 +22,11 @@ def make_parser(prog: str) -> SettingsParser:
 
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
-    in_file = read_settings(given["config"], given) if "config" in given else {}
+    in_file = (
+        read_settings(given["config"], {k: given[k] for k in given.keys() & {"env"}})
+        if "config" in given
+        else {}
+    )
     if "resume" not in given and not in_file.get("planner"):
         given.setdefault("planner", "cem")
     run_and_report(given)

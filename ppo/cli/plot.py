@@ -10,7 +10,7 @@ from ppo.storage.locations import RUNS, newest_run, with_its_set
 
 def make_parser(prog: str) -> Parser:
     parser = Parser(prog, __doc__, "[RUN ...] [options]")
-    add = parser.add_argument
+    add = parser.add
     add("runs", nargs="*", metavar="RUN", help="folders of runs or sets [the newest]")
     add("--metric", nargs="+", metavar="NAME", help="columns of metrics.csv [episode_return]")
     add("--x", metavar="NAME", help="steps or seconds [steps]")

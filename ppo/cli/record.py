@@ -4,23 +4,22 @@ import os
 import time
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import QUIET_HELP, Parser, add_playing_flags, chosen_policy
+from ppo.cli.parser import Parser, add_playing_flags, chosen_checkpoint, chosen_policy
 from ppo.errors import InputError, RunError, notice
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
 from ppo.runs.signals import SignalGuard
-from ppo.storage.locations import find_checkpoint
 from ppo.utils.files import check_writable, expand_path
 
 
 def make_parser(prog: str) -> Parser:
     parser = Parser(prog, __doc__, "RUN_OR_FILE --out FILE [options]")
-    add = parser.add_argument
-    add("run", metavar="RUN_OR_FILE", help="a run's folder or a checkpoint")
+    add = parser.add
+    add("run")
     add("--out", metavar="FILE", required=True, help="a new file, such as demos.safetensors")
     add("--episodes", metavar="N", help="episodes to record [10]")
     add("--workers", metavar="N", help="processes; one a core if not given, 0 for none")
-    add("--quiet", action="store_true", help=QUIET_HELP)
+    add("--quiet")
     add_playing_flags(parser)
     return parser
 
@@ -28,7 +27,7 @@ def make_parser(prog: str) -> Parser:
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
-    path = find_checkpoint(given.pop("run"), given.pop("best", False))
+    path = chosen_checkpoint(given)
     out, quiet = expand_path(given.pop("out")), given.pop("quiet", False)
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")

@@ -5,7 +5,7 @@
 from typing import TYPE_CHECKING
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.settings import SettingsParser
+from ppo.cli.parser import SettingsParser
 from ppo.config.settings import PLANNER, SETTINGS
 from ppo.errors import RunError
 from ppo.interfaces import Settings

@@ -3,7 +3,7 @@ A setting that you give stays fixed. --steps is for each trial.
 """
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.settings import SettingsParser
+from ppo.cli.parser import SettingsParser
 from ppo.config.settings import SETTINGS, WORLD_SETTINGS
 
 LEFT_OUT = {
@@ -18,7 +18,7 @@ LEFT_OUT = {
 
 def make_parser(prog: str) -> SettingsParser:
     parser = SettingsParser(prog, __doc__, [name for name in SETTINGS if name not in LEFT_OUT])
-    add = parser.add_argument
+    add = parser.add
     add("--trials", metavar="N", help="trials in all, counting those before a --resume [20]")
     add("--check-seeds", metavar="N", help="fresh seeds for the best and the untuned settings [3]")
     return parser

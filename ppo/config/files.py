@@ -1,75 +1,35 @@
-"""Settings in files: a user's, a preset, and the one that a run records."""
+"""Settings as the plain data that files, checkpoints and trackers hold."""
 
-import contextlib
-import io
-import re
-import tomllib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Mapping
 
-import tomli_w
-
-from ppo.config.linear import Linear, revived
-from ppo.config.literals import recorded
-from ppo.config.settings import POOL_SETTINGS, SETTINGS, WORLD_SETTINGS, Config, parse_settings
-from ppo.config.zoo import read_yaml
-from ppo.errors import InputError
-from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
-from ppo.utils.files import expand_path, write_atomically
+from ppo.config.literals import for_files, recorded
+from ppo.config.parsing import Linear
+from ppo.config.resolve import left_to_the_task
+from ppo.config.settings import (
+    ARCHITECTURE,
+    DEFAULTS,
+    LEARNING,
+    MODEL,
+    NETWORK,
+    PLANNER,
+    SELF_PLAY,
+    SETTINGS,
+    Config,
+    is_recorded,
+    settings_in,
+)
+from ppo.interfaces import Settings
+from ppo.spaces.actions import ActionLayout
 from ppo.utils.importing import PLACEHOLDER, name_of
-from ppo.utils.names import game_name
 
-PRESETS = Path(__file__).parent / "presets"
 SCHEDULES = "lr", "clip", "entropy_coef"
-# Only a run's own record sets all of these. One with no `auto_defaults` had the plain defaults.
-OF_A_RECORD = {"seed", "init_from", "pretrain", "step_timeout", "max_restarts", "encoder", "engine"}
-MAX_BYTES = 2**20
-ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"  # as editors, PowerShell and Excel write
-PASTED = str.maketrans("\xa0\u201c\u201d\u2018\u2019", " \"\"''")
-
-
-def read_settings(path: PathLike, given: Settings | None = None) -> Settings:
-    """`given` has the settings that will go over these. Its `env` picks an entry of RL Zoo's."""
-    path = expand_path(path)
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError("a settings file can't be larger than 1 MB.")
-        text, is_yaml = decode(data), path.suffix.lower() in (".yml", ".yaml")
-        table = _parse_yaml(text, given or {}) if is_yaml else _parse_toml(text)
-        settings = parse_settings(_ungroup(table))
-        if settings.keys() >= OF_A_RECORD:
-            settings.setdefault("auto_defaults", False)
-        return settings | {name: revived(settings[name]) for name in settings.keys() & SCHEDULES}
-    except OSError as error:
-        raise InputError(f"can't read {path}: {error.strerror}.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def preset_for(env: EnvSource) -> Settings:
-    """The tuned settings for an id, or for its namespace (`ALE`), if there are any."""
-    if not isinstance(env, str):
-        return {}
-    files = {file.stem: file for file in PRESETS.glob("*.toml")}
-    file = files.get(game_name(env) or env) or files.get(env.partition("/")[0])
-    return _read_preset(file) if file else {}
-
-
-def method_defaults(method: str) -> Settings:
-    """What stands in for an environment's preset in a run with a learned model."""
-    return _read_preset(PRESETS / "methods" / f"{method}.toml")
-
-
-def _read_preset(file: Path) -> Settings:
-    # Presets are plain UTF-8, and read at every start, which shouldn't wait for `decode`.
-    return parse_settings(tomllib.loads(file.read_text(encoding="utf-8")))
+PLANNER_TAKES = "rollout_length", "device"  # of the settings for learning and for the network
+FOR_CONTINUOUS_ACTIONS = "initial_std", "min_std", "distribution"
 
 
 def record(config: Config) -> Settings:
-    """The settings as plain data, with names in place of Python objects."""
-    settings = dict(vars(config))
+    """With names in place of Python objects. `for_files` takes the secrets out."""
+    settings = dict(config)
     for name in ("env", "eval_env", "policy", "learner", "encoder", "reward"):
         settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
     for name in SCHEDULES:
@@ -85,70 +45,33 @@ def record(config: Config) -> Settings:
     return settings
 
 
-def is_recorded(callback: UserCode) -> bool:
-    """A plain function is no part of a run's settings, unless it is given by name."""
-    return isinstance(callback, str) or hasattr(callback, "on_rollout")
+def record_chosen(chosen: Settings) -> Settings:
+    """For a file that is written before the environments are made."""
+    undecided = left_to_the_task(chosen)
+    return {k: v for k, v in record(Config(**chosen)).items() if k not in undecided}
 
 
-def bearing_on_run(settings: Settings) -> Settings:
-    """Without those of a model or a pool that it lacks. TOML has no null, so unset is "none"."""
-    has_model = any(settings.get(name) for name in ("planner", "model_based", "offline"))
-    idle = WORLD_SETTINGS * (not has_model) + POOL_SETTINGS * (not settings.get("self_play"))
-    names = [name for name in SETTINGS if name in settings and name not in idle]
-    return {name: "none" if settings[name] is None else settings[name] for name in names}
+def shown(settings: Settings, actions: ActionLayout | None = None) -> Settings:
+    """Those of a record that bear on its run, without secrets. TOML has "none" for its null."""
+    plain, idle = record(DEFAULTS), _idle(settings, actions)
+    names = [name for name in SETTINGS if name in settings]
+    names = [name for name in names if name not in idle or settings[name] != plain[name]]
+    return for_files({name: "none" if settings[name] is None else settings[name] for name in names})
 
 
-def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) -> None:
-    text = tomli_w.dumps(bearing_on_run(settings))
-    comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)
-    write_atomically(path, (comments + text).encode())
-
-
-def decode(data: bytes) -> str:
-    """The text of a file that a user may have saved, with newlines as Python has them."""
-    import chardet  # slow to import
-
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
-    return io.TextIOWrapper(io.BytesIO(data), found or "utf-8", errors="replace").read()
-
-
-def _unpasted(text: str) -> str:
-    """Without what a page or a chat adds: code fences, hard spaces and curly quotes."""
-    return re.sub(r"(?m)^```\w*$", "", text).translate(PASTED)
-
-
-def _parse_yaml(text: str, given: Settings) -> Settings:
-    if (cleaned := _unpasted(text)) != text:
-        with contextlib.suppress(InputError):
-            return read_yaml(text, given)
-    return read_yaml(cleaned, given)
-
-
-def _parse_toml(text: str) -> Settings:
-    with contextlib.suppress(tomllib.TOMLDecodeError):
-        return tomllib.loads(text)
-    text = _unpasted(text)
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        number = re.search(r"line (\d+)", str(error))
-        lines = text.rstrip().split("\n")
-        line = lines[min(int(number[1]), len(lines)) - 1 if number else -1]
-        raise InputError(
-            f"this is not valid TOML: {error}, in {line.strip()!r:.80}.\n"
-            'Write one `name = value` a line, with text in quotes: steps = "100k".'
-        ) from None
-
-
-def _ungroup(table: Settings) -> Settings:
-    """Settings may stand under headings such as [learning]."""
-    flat: Settings = {}
-    for key, value in table.items():
-        is_heading = isinstance(value, dict) and not re.fullmatch(
-            r"(?i)(env.?kw?a|.*kwa)\w*", key.strip()
-        )
-        for name, inner in _ungroup(value).items() if is_heading else [(key, value)]:
-            if name in flat:
-                raise InputError(f"{name} is set twice.")
-            flat[name] = inner
-    return flat
+def _idle(settings: Mapping[str, object], actions: ActionLayout | None) -> set[str]:
+    """The settings whose defaults say nothing about this run."""
+    planner, offline = settings.get("planner"), settings.get("offline")
+    has_model = planner or offline or settings.get("model_based")
+    rules = [
+        (True, ["auto_defaults"]),
+        (not has_model, settings_in(MODEL)),
+        (not planner, settings_in(PLANNER)),
+        (planner, {*settings_in(LEARNING), *settings_in(NETWORK)} - {*PLANNER_TAKES}),
+        (planner or offline, ["model_updates"]),
+        (not settings.get("self_play"), settings_in(SELF_PLAY)),
+        (settings.get("policy"), [*ARCHITECTURE, "initial_std", "bfloat16"]),
+        (settings.get("init_from"), ["initial_std"]),
+        (actions and not actions.num_gaussian, FOR_CONTINUOUS_ACTIONS),
+    ]
+    return {name for holds, names in rules if holds for name in names}

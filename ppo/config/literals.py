@@ -1,13 +1,16 @@
 """Arguments as text, where TOML would change them: tuples, paths, None, numbers as keys."""
 
 import ast
+import contextlib
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ppo.interfaces import Settings
+from ppo.redaction import SECRET, is_secret, redacted
 from ppo.utils.importing import PLACEHOLDER
 
 
@@ -15,6 +18,18 @@ def recorded(arguments: Settings) -> Settings | str:
     """The arguments as they are if TOML can hold them, and else as a Python literal."""
     plain = {key: _plain(value) for key, value in arguments.items()}
     return plain if _fits_toml(plain) else repr(plain)
+
+
+def for_files(value: Any) -> Any:
+    """Recorded settings or arguments, without their secrets."""
+    if isinstance(value, dict):
+        return {k: SECRET if is_secret(k, v) else for_files(v) for k, v in value.items()}
+    if isinstance(value, str) and value.startswith("{"):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            arguments = read_literal(value)
+            hidden = redacted(arguments)
+            return value if hidden == arguments else repr(hidden)
+    return redacted(value)
 
 
 def read_literal(text: str) -> object:

@@ -5,8 +5,8 @@ import math
 import numbers
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import TypeVar
 
@@ -15,8 +15,8 @@ import numpy as np
 from ppo.config.literals import read_literal
 from ppo.errors import notice, suggest
 from ppo.interfaces import UserCode
-from ppo.utils.importing import PLACEHOLDER
-from ppo.utils.names import named_if_game
+from ppo.redaction import remember_secrets
+from ppo.utils.importing import PLACEHOLDER, named_if_game
 
 T = TypeVar("T")
 Parser = Callable[[object], T]
@@ -29,9 +29,9 @@ TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
 def _decimal(value: object, expected: str) -> Decimal:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(expected)
-    text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"[1-9]\d{0,2}([, \xa0\u202f]\d{3})+", text):
-        text = re.sub(r"\D", "", text)
+    text = str(value).strip().lower()
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):  # as our own messages write numbers
+        text = text.replace(",", "")
     factor = SUFFIXES.get(text[-1:])
     try:
         number = Decimal(text[:-1]) * factor if factor else Decimal(text)
@@ -72,7 +72,7 @@ def real(least: float = -math.inf, most: float = math.inf, *, above: bool = Fals
 
 def choice(*options: str) -> Parser[str]:
     def parse(value: object) -> str:
-        word = unicodedata.normalize("NFKC", str(value)).strip().lower()
+        word = str(value).strip().lower()
         if word not in options:
             raise ValueError(f"one of {', '.join(options)}", suggest(word, options))
         return word
@@ -86,6 +86,10 @@ def optional(parser: Parser[T]) -> Parser[T | None]:
         return None if value is None or unset else parser(value)
 
     return parse
+
+
+def zero_if_unset(parser: Parser[float]) -> Parser[float]:
+    return lambda value: optional(parser)(value) or 0.0
 
 
 def truth(value: object) -> bool:
@@ -149,6 +153,7 @@ def mapping(value: object) -> dict[str, object]:
     value = {} if value is None else value
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError("""a JSON object, such as '{"size": 5}'""")
+    remember_secrets(value)
     return dict(value)
 
 
@@ -189,3 +194,24 @@ def device(value: object) -> str:
         nearest = suggest("cuda" if word == "gpu" else word, ["cpu", "cuda", "auto"])
         raise ValueError("cpu, cuda, cuda:N or auto", nearest)
     return word
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A schedule from `first` to zero. Settings hold it as text, so a run resumes without it."""
+
+    first: float
+
+    def __call__(self, progress: float) -> float:
+        return self.first * (1 - progress)
+
+    def __str__(self) -> str:
+        # A release that doesn't know this text takes it for a function that must be given again.
+        return f"{PLACEHOLDER}linear from {self.first!r}>"
+
+
+def revived(value: object) -> object:
+    """The schedule that `value` is the text of, or else `value`."""
+    pattern = rf"{PLACEHOLDER}linear from (\d+(?:\.\d+)?(?:e[-+]?\d+)?)>"
+    found = re.fullmatch(pattern, value) if isinstance(value, str) else None
+    return Linear(float(found[1])) if found else value

@@ -1,5 +1,6 @@
 """Every setting once: its default, its limits and its help text."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,6 +10,7 @@ from ppo.config import parsing
 from ppo.config.parsing import Parser, T, choice, count, name_or_object, or_function, real, truth
 from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, Schedule, Settings, UserCode
+from ppo.redaction import SECRET, missing_secrets, redacted, with_secrets
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
 MODEL, PLANNER, SELF_PLAY = "learned model", "planner", "self-play"
@@ -21,7 +23,7 @@ def setting(default: object, parse: Parser[object], group: str, text: str) -> An
     return field(default_factory=lambda: parse(default), metadata=metadata)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Config(Mapping[str, Any]):
     """The settings of a run. Each is a flag, a key in a TOML file, and a keyword of `train`."""
 
@@ -49,7 +51,7 @@ class Config(Mapping[str, Any]):
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
     track: str | None = setting(None, choice("wandb", "mlflow"), RUN, "report to wandb or mlflow")
     auto_defaults: bool = setting(
-        True, truth, RUN, "let continuous actions bring their own defaults, for what isn't given"
+        True, truth, RUN, "false keeps the plain defaults for continuous actions; it has no flag"
     )
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
@@ -74,6 +76,9 @@ class Config(Mapping[str, Any]):
         None, real(0, above=True), ENVIRONMENT, "seconds before a step counts as hung"
     )
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
+    ignore_unsupported_keys: bool = setting(
+        False, truth, ENVIRONMENT, "leave out a Dict observation's Text, Graph or Sequence"
+    )
     info_keys: tuple[str, ...] = setting(
         (), parsing.keys, ENVIRONMENT, "numbers in the infos to keep for each step, as extras"
     )
@@ -104,10 +109,9 @@ class Config(Mapping[str, Any]):
     entropy_coef: Schedule = setting(
         0.0, or_function(real(0)), LEARNING, "weight of the entropy bonus"
     )
-    noise_correlation: float | None = setting(
-        None, real(0, 1), LEARNING,
-        "how much exploration noise lasts to the next step; if not given, 0.5 for discrete "
-        "actions and else 0",
+    noise_correlation: float = setting(
+        0.0, parsing.zero_if_unset(real(0, 1)), LEARNING,
+        "how much exploration noise lasts to the next step; the update is then biased",
     )  # fmt: skip
     min_std: float | None = setting(
         None, real(1e-4, 100), LEARNING, "least noise, for actions in [-1, 1]"
@@ -201,10 +205,18 @@ class Config(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(vars(self))
 
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{k}={v!r}' for k, v in redacted(dict(self)).items())})"
+
     @property
     def subject(self) -> EnvSource:
         """What a run is named after."""
         return Path(self.offline).stem if self.env is None and self.offline else self.env
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether it has a user's classes, for which it seeds and saves the global generators."""
+        return bool(self.policy or self.learner or any(map(is_recorded, self.callback)))
 
     @property
     def is_scored(self) -> bool:
@@ -221,10 +233,19 @@ class Config(Mapping[str, Any]):
         return chosen[0] if chosen else None
 
 
+def is_recorded(callback: UserCode) -> bool:
+    """A plain function is no part of a run's settings, unless it is given by name."""
+    return isinstance(callback, str) or hasattr(callback, "on_rollout")
+
+
+def settings_in(*groups: str) -> list[str]:
+    return [name for name, about in SETTINGS.items() if about["group"] in groups]
+
+
 SETTINGS = {item.name: item.metadata for item in fields(Config)}
 DEFAULTS = Config()
-WORLD_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] in (MODEL, PLANNER)]
-POOL_SETTINGS = [name for name, about in SETTINGS.items() if about["group"] == SELF_PLAY]
+WORLD_SETTINGS = settings_in(MODEL, PLANNER)
+POOL_SETTINGS = settings_in(SELF_PLAY)
 # The keywords of `ActorCritic` that a checkpoint needs to make it again.
 ARCHITECTURE = (
     *("hidden", "activation", "layer_norm", "separate_critic", "critic_hidden", "critic_only"),
@@ -271,11 +292,36 @@ def parse_argument(name: str, value: object) -> Any:
     return parse_value(name, value, SETTINGS[name]["parse"])
 
 
+def setting_name(key: str) -> str:
+    """Keys may have `-` or `_`, in any letter case."""
+    return key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+
+
+def over(stored: Settings, given: Settings) -> Settings:
+    """Each setting that is given replaces the stored one, or gives it back its secrets."""
+    return stored | {name: with_secrets(stored.get(name), value) for name, value in given.items()}
+
+
+def require_secrets(settings: Mapping[str, object]) -> None:
+    for name, value in settings.items():
+        if missing := missing_secrets(value, name):
+            example = json.dumps(dict.fromkeys(missing, "..."))
+            way = (
+                f", as in {flag(name)} '{example}'"
+                if name.endswith("kwargs")
+                else f" in {flag(name)}"
+            )
+            raise InputError(
+                f"{name} had a secret, which was saved as {SECRET}: {', '.join(missing)}.\n"
+                f"Give it again{way}."
+            )
+
+
 def parse_settings(given: Mapping[str, object]) -> Settings:
-    """Check and convert settings. Keys may have `-` or `_`, in any letter case."""
+    """Check and convert settings."""
     settings: Settings = {}
     for key, value in given.items():
-        name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+        name = setting_name(key)
         if name in CALL_OPTIONS:
             raise InputError(f"there is no setting {key!r}, only a flag of `train`: {flag(name)}.")
         if name not in SETTINGS:

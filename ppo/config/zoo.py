@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ppo.config.linear import Linear
-from ppo.config.parsing import count, real, truth
+from ppo.config.parsing import Linear, count, mapping, real, truth
 from ppo.config.settings import SETTINGS, parse_argument, parse_value
 from ppo.errors import InputError, missing_package, notice, suggest
 from ppo.interfaces import Settings
@@ -29,16 +28,23 @@ THEIR_DEFAULTS: Settings = {
     **{"num_envs": 1, "rollout_length": 2048, "minibatch_size": 64, "epochs": 10, "lr": 3e-4},
     **{"lr_schedule": "constant", "gamma": 0.99, "gae_lambda": 0.95, "clip": 0.2},
     **{"entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
-    **{"noise_correlation": 0.0, "auto_defaults": False},
+    **{"noise_correlation": 0.0, "recompute_advantages": False, "min_std": None},
 }
+THEIR_RECURRENT_DEFAULTS: Settings = {"rollout_length": 128, "minibatch_size": 128}
 # Keys that ask for nothing when they have these values.
 AS_HERE = {"use_sde": False, "sde_sample_freq": -1, "clip_range_vf": None, "ortho_init": True}
 AS_HERE |= {"normalize_advantage": True, "normalize_images": True, "squash_output": False}
 AS_HERE |= {"share_features_extractor": True, "norm_reward": True, "clip_obs": 10}
-POLICIES = "MlpPolicy", "CnnPolicy", "MultiInputPolicy"
+AS_HERE |= {"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1}
+RECURRENT_POLICIES = "MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"
+POLICIES = "MlpPolicy", "CnnPolicy", "MultiInputPolicy", *RECURRENT_POLICIES
+LSTM_WIDTH = 256
 ACTIVATIONS = "tanh", "relu", "elu", "silu"
 ORDERED_DICT = "tag:yaml.org,2002:python/object/apply:collections.OrderedDict"
 ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+# Its arguments, as `ALE/` games have them here. Gymnasium's wrapper takes the first group too.
+ATARI_FRAMES = {"noop_max": 30, "frame_skip": 4, "screen_size": 84}
+ATARI_RULES = {"terminal_on_life_loss": False, "clip_reward": False, "action_repeat_probability": 0}
 
 
 def read_yaml(text: str, given: Settings) -> Settings:
@@ -98,10 +104,11 @@ def _unversioned(name: str) -> str:
 
 def _translate(entry: Settings, given: Settings) -> Settings:
     """Each step takes the keys that it honors out of `entry`."""
-    settings = dict(THEIR_DEFAULTS)
+    is_recurrent = entry.get("policy") in RECURRENT_POLICIES
+    settings = THEIR_DEFAULTS | (THEIR_RECURRENT_DEFAULTS if is_recurrent else {})
     for theirs in RENAMED.keys() & entry.keys():
         settings |= _renamed(theirs, entry.pop(theirs))
-    settings |= _wrappers(entry, given)
+    settings |= _wrappers(entry, settings | given)
     if not (given.get("policy") or given.get("init_from")):  # which bring their own network
         settings |= _network(entry)
     unmet = [str(key) for key, value in entry.items() if AS_HERE.get(key, entry) != value]
@@ -118,19 +125,50 @@ def _renamed(theirs: str, value: object) -> Settings:
     return {"lr": first, "lr_schedule": "linear"} if name == "lr" else {name: Linear(first)}
 
 
-def _wrappers(entry: Settings, given: Settings) -> Settings:
-    if str(given.get("env")).startswith("ALE/"):  # preprocessed and stacked already
+def _wrappers(entry: Settings, settings: Settings) -> Settings:
+    name = str(settings.get("env")).rpartition(":")[2]
+    if name.startswith("ALE/"):  # preprocessed and stacked already
         if entry.get("frame_stack") == 4:
             del entry["frame_stack"]
-        if entry.get("env_wrapper") in (ATARI_WRAPPER, [ATARI_WRAPPER]):
+        _leave_unmet(entry, "env_wrapper", _take_atari_wrapper(entry) or {}, ATARI_FRAMES)
+        return {}
+    if settings.get("wrapper"):
+        return {}
+    wrappers = []
+    if (arguments := _take_atari_wrapper(entry)) is not None:
+        # Only these ids show every frame. Any other game would skip frames twice over.
+        skip = settings.get("env_kwargs", {}).get("frameskip", 1 if "NoFrameskip" in name else 4)
+        usual = ATARI_FRAMES | ({} if skip == 1 else {"frame_skip": 1})
+        chosen = {k: parse_value(k, arguments.pop(k, v), count(0)) for k, v in usual.items()}
+        wrappers.append(f"AtariPreprocessing({', '.join(f'{k}={v}' for k, v in chosen.items())})")
+        _leave_unmet(entry, "env_wrapper", arguments, {})
+    if "frame_stack" in entry:
+        frames = parse_value("frame_stack", entry.pop("frame_stack"), count(1))
+        wrappers.append(f"FrameStackObservation({frames}, padding_type='zero')")
+    return {"wrapper": wrappers} if wrappers else {}
+
+
+def _take_atari_wrapper(entry: Settings) -> Settings | None:
+    """The arguments of `AtariWrapper` that need a thought, or None if the entry lacks it."""
+    listed = entry.get("env_wrapper")
+    wrappers = list(listed) if isinstance(listed, list) else [listed]
+    for wrapper in wrappers:
+        named = wrapper if isinstance(wrapper, dict) else {str(wrapper): None}
+        if ATARI_WRAPPER in named:
+            wrappers.remove(wrapper)
             del entry["env_wrapper"]
+            entry |= {"env_wrapper": wrappers} if wrappers else {}
             notice(
                 "note: unlike in AtariWrapper, rewards aren't clipped and episodes are whole games."
             )
-    elif "frame_stack" in entry and not given.get("wrapper"):
-        frames = parse_value("frame_stack", entry.pop("frame_stack"), count(1))
-        return {"wrapper": [f"FrameStackObservation({frames}, padding_type='zero')"]}
-    return {}
+            arguments = parse_value("AtariWrapper", named[ATARI_WRAPPER] or {}, mapping)
+            return {k: v for k, v in arguments.items() if ATARI_RULES.get(k, entry) != v}
+    return None
+
+
+def _leave_unmet(entry: Settings, group: str, options: Settings, as_here: Settings) -> None:
+    """Put back those that ask for something else, for the warning to name."""
+    entry |= {f"{group}.{k}": v for k, v in options.items() if as_here.get(k, entry) != v}
 
 
 def _network(entry: Settings) -> Settings:
@@ -142,7 +180,10 @@ def _network(entry: Settings) -> Settings:
     normalize = dict(normalize) if isinstance(normalize, dict) else {"norm_obs": normalize}
     is_raw = not parse_value("normalize", normalize.pop("norm_obs", True), truth)
     options = dict(options)
-    network = _layers(options.pop("net_arch", [] if kind == "CnnPolicy" else [64, 64]))
+    has_convolutions = str(kind).startswith("Cnn")
+    network = _layers(options.pop("net_arch", [] if has_convolutions else [64, 64]))
+    if kind in RECURRENT_POLICIES:
+        network |= _memory(network, options, has_convolutions)
     activation = str(options.get("activation_fn")).rpartition(".")[2].lower()
     if activation in ACTIVATIONS:
         del options["activation_fn"]
@@ -150,9 +191,21 @@ def _network(entry: Settings) -> Settings:
     if "log_std_init" in options and not entry.get("use_sde"):  # there it scales other noise
         log_std = parse_value("log_std_init", options.pop("log_std_init"), real(-9, 4))
         network["initial_std"] = math.exp(log_std)
-    for group, rest in [("normalize", normalize), ("policy_kwargs", options)]:
-        entry |= {f"{group}.{k}": v for k, v in rest.items() if AS_HERE.get(k, rest) != v}
-    return network | {"raw_observations": is_raw}
+    _leave_unmet(entry, "normalize", normalize, AS_HERE)
+    _leave_unmet(entry, "policy_kwargs", options, AS_HERE)
+    plain = {"activation": "tanh", "layer_norm": False, "critic_hidden": None, "initial_std": 0.6}
+    return plain | network | {"raw_observations": is_raw}
+
+
+def _memory(network: Settings, options: Settings, has_convolutions: bool) -> Settings:
+    """Here the LSTM follows the hidden layers, and is as wide as the last of them."""
+    width = parse_value("lstm_hidden_size", options.get("lstm_hidden_size", LSTM_WIDTH), count(1))
+    memory: Settings = {"recurrent": True}
+    if not (network["hidden"] or has_convolutions):  # it would be as narrow as the observation
+        memory |= {"hidden": (width,), "separate_critic": True}
+    if (network | memory)["hidden"][-1:] == (width,):
+        options.pop("lstm_hidden_size", None)
+    return memory
 
 
 def _layers(net_arch: object) -> Settings:

@@ -10,23 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo.engines.base import Batch, Objective, Pool
-from ppo.engines.groups import ParameterGroups
-from ppo.engines.transfers import upload
+from ppo.engines.base import Batch, Metrics, Objective, Pool
+from ppo.engines.compiler import Compiler
 from ppo.interfaces import Numbers, State
-from ppo.networks.acting import call_act
-from ppo.networks.batches import device_of, to_numpy
-from ppo.networks.frozen import freeze, thaw
+from ppo.nn.acting import call_act
+from ppo.nn.batches import device_of, to_numpy
+from ppo.nn.state import freeze, thaw
 from ppo.utils.nested import Nested, map_leaves
+from ppo.utils.tensors import upload
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 GROUPS, OUTSIDE = "the groups", "outside the policy"  # keys of the state that name no parameter
 
 
 class AutogradEngine:
-    def __init__(self, policy: Any, optimizer: torch.optim.Optimizer, lr: float) -> None:
+    def __init__(
+        self, policy: Any, optimizer: torch.optim.Optimizer, lr: float, compiler: Compiler
+    ) -> None:
         """`lr` is the learner's rate, as it was when the optimizer was made."""
-        self.policy, self.optimizer = policy, optimizer
+        self.policy, self.optimizer, self._compiler = policy, optimizer, compiler
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.groups = ParameterGroups(optimizer, lr)
         names = {parameter: name for name, parameter in policy.named_parameters()}
@@ -38,13 +40,17 @@ class AutogradEngine:
     @contextlib.contextmanager
     def updating(self, batch: Batch, objective: Objective) -> Iterator[None]:
         device = device_of(self.policy)
-        self._batch = Batch(**map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch)))
-        self._objective, self._device = objective, device
+        self.batch = Batch(**map_leaves(lambda x: torch.as_tensor(x, device=device), vars(batch)))
+        self.batch.advantages, self.batch.returns = map(
+            torch.clone, (self.batch.advantages, self.batch.returns)
+        )
+        self.objective, self.device = objective, device
         self._totals: dict[tuple[str, ...], Tensor] = {}  # by the names of a step's metrics
         weights, groups = copy.deepcopy(self.policy.state_dict()), self.groups.state_dict()
         # These stay on the device, where `state_dict` would fetch each to the host.
         entries = map_leaves(_copied, self.optimizer.state_dict()["state"])
         outside = list(map(_copied, self._outside))
+        self._step = self._compiler.gradient_step(self) or self.plain_step
         try:
             with torch.enable_grad():
                 yield
@@ -53,38 +59,46 @@ class AutogradEngine:
             self._load(entries, groups, outside)
             raise
         finally:
-            del self._batch  # a rollout of images is too large to keep beside the next
+            del self.batch, self._step  # a rollout of images is too large to keep beside the next
 
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
-        loss, metrics = self._objective.loss(self._rows(rows))
+        """`plain_step`, or an accelerator that is checked against it."""
+        self._step(rows, lr, pool)
+
+    def plain_step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
+        self.descend(rows, lr, self.backward(rows) | self.clip(pool))
+
+    def backward(self, rows: Tensor) -> Metrics:
+        """Leave the gradient of the loss on these rows in the parameters."""
+        loss, metrics = self.objective.loss(self._rows(rows))
         self.optimizer.zero_grad()
         loss.backward()
-        self._descend(rows, lr, pool, metrics)
+        return metrics
 
-    def _descend(
-        self, rows: Tensor, lr: float, pool: Pool | None, metrics: dict[str, Tensor]
-    ) -> None:
-        """Clip the gradient that the parameters hold, and let the optimizer follow it."""
+    def clip(self, pool: Pool | None) -> Metrics:
+        """Clip the gradient that the parameters hold, once it has been pooled."""
         if pool:
             self._pool_gradients(pool)
-        norm = nn.utils.clip_grad_norm_(
-            self.parameters, self._objective.max_grad_norm, foreach=True
-        )
-        self._record(rows, (*metrics, "grad_norm"), torch.stack([*metrics.values(), norm]))
+        most = self.objective.max_grad_norm
+        return {"grad_norm": nn.utils.clip_grad_norm_(self.parameters, most, foreach=True)}
+
+    def descend(self, rows: Tensor, lr: float, metrics: Metrics) -> None:
+        """Let the optimizer follow that gradient."""
+        self.record(rows, tuple(metrics), torch.stack([*metrics.values()]))
         self.groups.follow(lr)
         self.optimizer.step()
 
-    def _record(self, rows: Tensor, names: tuple[str, ...], metrics: Tensor) -> None:
+    def record(self, rows: Tensor, names: tuple[str, ...], metrics: Tensor) -> None:
         """The last of the metrics is the gradient's norm."""
         # Reading a number back from a GPU would make each step wait for it.
         if metrics.is_cpu and not math.isfinite(metrics.tolist()[-1]):
-            self._objective.explain(self._rows(rows))
+            self.objective.explain(self._rows(rows))
         self._totals[names] = self._totals.get(names, 0) + metrics
 
     @torch.no_grad()
     def values(self) -> Tensor:
         """In pieces no larger than a gradient step's would be. Each row has its own memory."""
-        parts = map(self._rows, self._batch.rows.split(self._objective.minibatch_size))
+        parts = map(self._rows, self.batch.rows.split(self.objective.minibatch_size))
         return torch.cat([self._values_of(part) for part in parts]).float()
 
     def _values_of(self, part: Batch) -> Tensor:
@@ -92,8 +106,9 @@ class AutogradEngine:
         return call_act(self.policy, len(part.rows), part.states, part.actions, **inputs)["v"]
 
     def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:
-        self._batch.advantages = advantages.to(self._device)
-        self._batch.returns = returns.to(self._device)
+        """In place, since a CUDA graph goes on reading the same tensors."""
+        self.batch.advantages.copy_(advantages)
+        self.batch.returns.copy_(returns)
 
     def totals(self) -> Numbers:
         totals: Numbers = {}
@@ -103,7 +118,7 @@ class AutogradEngine:
 
     @torch.no_grad()
     def is_healthy(self, rows: Tensor) -> bool:
-        tensors = [*self.parameters, *self._objective.loss(self._rows(rows))[1].values()]
+        tensors = [*self.parameters, *self.objective.loss(self._rows(rows))[1].values()]
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
 
     def state_dict(self) -> State:
@@ -132,7 +147,7 @@ class AutogradEngine:
             parameter.data.copy_(values)
 
     def _rows(self, rows: Tensor) -> Batch:
-        return self._batch.select(upload(rows, self._device))
+        return self.batch.select(upload(rows, self.device))
 
     def _pool_gradients(self, pool: Pool) -> None:
         grads = [p.grad for p in self.parameters if p.grad is not None]
@@ -140,6 +155,66 @@ class AutogradEngine:
         pool(flat)
         for grad, part in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
             grad.copy_(part.view(grad.shape))
+
+
+class ParameterGroups:
+    """Each group's rate keeps its ratio to the learner's.
+
+    A rate that something else has written, as torch's schedulers do, gives the group a new ratio.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, lr: float) -> None:
+        self._optimizer, self._as_made = optimizer, self._options(optimizer)
+        # While the learner's rate is `base`, those of the groups are `_rates`.
+        self.base, self._rates = lr, [group.get("lr", lr) for group in optimizer.param_groups]
+        self._written, self._share, self._was_set = list(self._rates), 1.0, False
+
+    def follow(self, lr: float) -> list[float]:
+        """Give the groups their rates for this one of the learner's, and return them."""
+        self._heed_changes()
+        self._share = lr / self.base if self.base else 1
+        self._write([lr if rate == self.base else rate * self._share for rate in self._rates])
+        return self._written
+
+    def state_dict(self) -> State:
+        """Only what has been changed, so that the rest follows a resumed run's settings."""
+        self._heed_changes()
+        options = [
+            {name: value for name, value in now.items() if repr(value) != repr(then.get(name))}
+            for now, then in zip(self._options(self._optimizer), self._as_made, strict=True)
+        ]
+        state: State = {"options": freeze(options)} if any(options) else {}
+        if self._was_set:
+            state["rates"] = freeze([self.base, self._rates, self._share, self._written])
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        groups = self._optimizer.param_groups
+        for group, options in zip(groups, thaw(state.get("options", [])), strict=False):
+            group.update(options)
+        if "rates" in state and len(state["rates"][1]) == len(groups):
+            self.base, self._rates, self._share, written = thaw(state["rates"])
+            self._was_set = True
+            self._write(written)
+
+    def _write(self, rates: list[float]) -> None:
+        self._written = rates
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _heed_changes(self) -> None:
+        for index, group in enumerate(self._optimizer.param_groups):
+            rate = group.get("lr", self._written[index])
+            if rate != self._written[index] and self._share:
+                self._rates[index], self._written[index] = rate / self._share, rate
+                self._was_set = True
+
+    @staticmethod
+    def _options(optimizer: torch.optim.Optimizer) -> list[State]:
+        return [
+            {name: value for name, value in group.items() if name not in ("params", "lr")}
+            for group in optimizer.param_groups
+        ]
 
 
 def _copied(value: Nested) -> Nested:

@@ -1,9 +1,8 @@
 """What the learner hands to an engine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from ppo.utils.nested import map_leaves
 
 # Turns one rank's flat gradient into that of all ranks, in place.
 Pool = Callable[[Tensor], None]
+Metrics = dict[str, Tensor]
 
 
 @dataclass
@@ -38,17 +38,24 @@ class Batch:
         return Batch(**map_leaves(lambda tensor: tensor.index_select(0, rows), vars(self)))
 
 
-class Objective(NamedTuple):
+class Loss(Protocol):
+    def __call__(self, batch: Batch, checked: bool = True) -> tuple[Tensor, Metrics]:
+        """Unless it is `checked`, it reads no tensor's value, and so can be compiled."""
+
+
+class Objective(Protocol):
     """What an update minimizes: as a function for autograd, and as numbers for the kernels."""
 
-    loss: Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]  # with the metrics beside it
-    explain: Callable[[Batch], NoReturn]  # raises, for a batch whose gradient isn't finite
+    learner: Any  # whose code and modules `loss` runs
     clip: float
     value_coef: float
     entropy_coef: float
     max_grad_norm: float
     minibatch_size: int
-    # Inside, the numbers that `loss` reads and that may change are tensors, which compile once.
-    traceable: Callable[[], AbstractContextManager[None]]
-    learner: object  # whose code and modules `loss` runs
     value_offset: float  # taken off the returns, since it is added to the values in one step
+
+    @property
+    def loss(self) -> Loss: ...
+
+    def explain(self, batch: Batch) -> NoReturn:
+        """Raise, for a batch whose gradient isn't finite."""

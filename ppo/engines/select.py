@@ -1,40 +1,42 @@
-"""Choose an engine for a policy. numba is imported only if the compiled one is chosen."""
+"""Choose an engine for a policy. This is all that the core knows of the compiled one."""
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ppo.config.settings import parse_argument
 from ppo.engines.base import Batch
-from ppo.engines.compiled.flat import FlatNetwork
-from ppo.engines.compiled.support import unsupported_reason
 from ppo.engines.compiler import Compiler
 from ppo.engines.torch_actor import TorchActor
 from ppo.errors import InputError, notice
 from ppo.interfaces import Engine, Policy
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.provenance import provenance_of
-from ppo.networks.threads import torch_threads
-from ppo.vector.stepper import EnvInfo
+from ppo.nn.acting import method_name
+from ppo.nn.provenance import provenance_of
+from ppo.nn.threads import torch_threads
+from ppo.utils.overrides import overridden
+from ppo.vector.env_info import EnvInfo
 
-if TYPE_CHECKING:
-    from ppo.engines.compiled.actor import CompiledActor
-
+# By name, since accelerators lie above the core. Only the second loads numba.
+RECOGNIZER, COMPILED = "ppo.accel.numba.recognize", "ppo.accel.numba.engine"
 FEW_ROWS = 16
 # Below this many weights, torch's threads cost more than they save.
 THREADED_WEIGHTS = 200_000
 
 
-def choose_engine(policy: object, wanted: str, reason: str | None = None) -> tuple[str, str | None]:
-    """The engine's name, and why it isn't the compiled one. The caller may know a `reason`."""
+def choose_engine(policy: object, wanted: str, learner: Any = None) -> tuple[str, str | None]:
+    """The engine's name, and why it isn't the compiled one. With no `learner`, it only acts."""
     if (wanted := parse_argument("engine", wanted)) == "torch":
         return "torch", None
-    if provenance_of(policy).attached:
-        reason = reason or "it has a module attached"
-    reason = reason or unsupported_reason(policy)
+    if learner is not None and (seam := overridden(learner, ["loss", "make_optimizer"])):
+        reason = f"{method_name(learner, seam)} is your own"
+    elif not provenance_of(policy).made_weights:
+        reason = "it is a custom policy"
+    else:
+        reason = import_module(RECOGNIZER).unsupported_reason(policy, learner)
     if reason and wanted == "compiled":
         raise InputError(f"the compiled engine can't run this policy: {reason}. Use --engine auto.")
     return "torch" if reason else "compiled", reason
@@ -50,11 +52,15 @@ class EngineChoice:
         self._made_for = ""
         self._trained: dict[str, nn.Parameter] = {}
 
-    def choose(self, policy: Policy, reason: str | None) -> None:
+    def choose(self, learner: Any) -> None:
         was_compiled = self.name == "compiled"
-        self.name, self.reason = choose_engine(policy, self.wanted, reason)
+        self.name, self.reason = choose_engine(learner.policy, self.wanted, learner)
         if was_compiled and self.reason:
             notice(f"note: going on with the torch engine, since {self.reason}.")
+
+    def renew(self) -> None:
+        """Have `current` make the engine again, with the state that it has."""
+        self._made_for = ""
 
     def current(
         self, policy: nn.Module, make_autograd: Callable[[list[nn.Parameter]], Engine[Batch]]
@@ -71,9 +77,7 @@ class EngineChoice:
         if self.name == "torch":
             self.engine = make_autograd(list(trained.values()))
         else:
-            from ppo.engines.compiled.engine import CompiledEngine
-
-            self.engine = CompiledEngine(cast(ActorCritic, policy))
+            self.engine = import_module(COMPILED).CompiledEngine(policy)
         self.engine.load_state_dict({k: v for k, v in state.items() if k not in replaced})
         self._made_for, self._trained = self.name, trained
         return self.engine
@@ -86,7 +90,7 @@ def useful_threads(policy: object, cores: int) -> int:
 
 def acting_threads(policy: object, rows: int) -> contextlib.AbstractContextManager[None]:
     """One thread for a small job. Torch's others spin afterwards, on cores that workers need."""
-    is_small = isinstance(policy, ActorCritic) and not policy.provenance.architecture["encoder"]
+    is_small = provenance_of(policy).architecture.get("encoder", "unknown") is None
     return torch_threads(1) if is_small and rows <= FEW_ROWS else contextlib.nullcontext()
 
 
@@ -96,13 +100,7 @@ def make_actor(
     envs: EnvInfo,
     memory: np.ndarray | None,
     compiler: Compiler | None = None,
-) -> "TorchActor | CompiledActor":
+) -> Any:
     if engine == "torch":
         return TorchActor(policy, envs, memory, compiler or Compiler("off"))
-    from ppo.engines.compiled.actor import CompiledActor
-
-    network = FlatNetwork(cast(ActorCritic, policy))
-    arrays = network.read(), network.layers, network.columns, network.norms()
-    actor = CompiledActor(*arrays, network.policy.observation_layout)
-    actor.load()
-    return actor
+    return import_module(COMPILED).make_actor(policy)

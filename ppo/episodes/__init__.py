@@ -1,11 +1,10 @@
 """Whole episodes: recording them, storing them and learning from them."""
 
 from ppo.episodes.accumulator import TrajectoryAccumulator
-from ppo.episodes.arrays import convert_trajs
 from ppo.episodes.minari_io import from_minari, to_minari
 from ppo.episodes.recording import record, rollout_policy
 from ppo.episodes.samplers import EnvSampler, SinglePathSimulator
-from ppo.episodes.storage import load_episodes, save_episodes
+from ppo.episodes.storage import convert_trajs, load_episodes, save_episodes
 from ppo.episodes.trajectory import Episodes, Trajectory
 
 __all__ = [

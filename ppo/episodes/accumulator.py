@@ -5,12 +5,13 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ppo.algorithm.rollout import Rollout, Source
+from ppo.algorithm.rollout import Rollout
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError, suggest
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.utils.nested import Nested, map_leaves, rows
 from ppo.vector.buffer import own_info
+from ppo.vector.stepper import Collected
 
 FIELDS = "obs", "acts", "rews", "infos"
 
@@ -20,7 +21,7 @@ class TrajectoryAccumulator:
 
     def __init__(self) -> None:
         self._partial: dict[Hashable, dict[str, list[Nested]]] = {}
-        self._next_tick: int | None = None
+        self._next_step: int | None = None
 
     def add_step(self, step: Mapping[str, Nested], key: Hashable = None) -> None:
         """Add `obs` after a reset, and `acts`, `rews`, `obs` and maybe `infos` after a step.
@@ -54,14 +55,14 @@ class TrajectoryAccumulator:
         environment got. Of the infos, a rollout keeps only the numbers in each episode's last.
         """
         source = source_of(rollout)
-        buffer, first_tick = source.buffer, source.ticks_before
+        buffer, first_step = source.buffer, source.before.step_count
         observations, actions = source.env_info.observations, source.env_info.actions
         endings = {(ending.t, ending.env): ending for ending in buffer.events.endings}
         acts = [actions.to_batch(actions.bound(step)) for step in buffer.actions]
         for i in range(buffer.num_envs):  # what is held is stale after a reset or a skipped rollout
-            if first_tick != self._next_tick or not source.lengths_before[i]:
+            if first_step != self._next_step or not source.before.lengths[i]:
                 self._partial.pop(i, None)
-        self._next_tick = first_tick + buffer.length
+        self._next_step = first_step + buffer.length
         finished = []
         for t, i in np.ndindex(buffer.rewards.shape):
             if buffer.invalid[t, i]:
@@ -79,10 +80,10 @@ class TrajectoryAccumulator:
         return finished
 
 
-def source_of(rollout: Rollout) -> Source:
+def source_of(rollout: Rollout) -> Collected:
     if rollout.source is None:
         raise InputError("only a rollout from collect_trajectories can be cut into steps.")
-    if not isinstance(rollout.source, Source):
+    if rollout.source.buffer.holds_tensors:
         raise InputError("a simulator's rollout can't be cut into episodes: use `ppo record`.")
     if rollout.source.env_info.agents:
         raise InputError("a rollout of many agents can't be cut into one agent's episodes.")

@@ -1,22 +1,25 @@
 """To and from the local datasets of Minari, the offline-RL library."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
-from ppo.episodes.minari_keys import as_stored, restored
 from ppo.episodes.storage import SPACES, checked
 from ppo.episodes.trajectory import Episodes, Trajectory, in_episode
 from ppo.errors import InputError, RunError, missing_package, suggest
 from ppo.interfaces import Info, Settings
+from ppo.redaction import missing_secrets, redacted
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, map_leaves, nest, rows
@@ -40,7 +43,8 @@ def to_minari(episodes: Iterable[Trajectory], dataset_id: str, **metadata: objec
         warnings.filterwarnings("ignore", ".*is (set to )?None")  # one for each optional field
         notes = {"env": episodes.env, "infos": dict.fromkeys(itertools.chain(*infos))}
         for name, space in _spaces(episodes, keywords).items():
-            keywords[name], notes[name] = as_stored(space), nest(space, itertools.repeat(None))
+            keywords[name], notes[name] = _as_stored(space), nest(space, itertools.repeat(None))
+        keywords |= {k: _without_secrets(keywords[k]) for k in ("env", "eval_env") if k in keywords}
         dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **keywords)
         dataset.storage.update_metadata({NOTES: pack(notes, "", {})})
     return dataset
@@ -57,18 +61,19 @@ def from_minari(dataset: Any) -> Episodes:
             raise InputError(f"Minari has no local dataset {dataset!r}.{nearest}") from None
     notes = unpack(dataset.storage.metadata.get(NOTES, {}), {})
     obs_keys, action_keys = map(notes.get, SPACES)
-    observations = ObservationLayout(restored(dataset.observation_space, obs_keys))
-    actions = ActionLayout(restored(dataset.action_space, action_keys))
+    observations = ObservationLayout(_restored(dataset.observation_space, obs_keys))
+    actions = ActionLayout(_restored(dataset.action_space, action_keys))
     episodes = Episodes(observation_space=observations.space, action_space=actions.space)
     episodes.env = dataset.env_spec.id if dataset.env_spec else notes.get("env")
     metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
     for index, (data, about) in enumerate(zip(dataset.iterate_episodes(), metadata, strict=True)):
         with in_episode(index):
+            obs, acts = _restored(data.observations, obs_keys), _restored(data.actions, action_keys)
             episode = Trajectory(
-                nest(observations.space, observations.split(restored(data.observations, obs_keys))),
-                nest(actions.space, actions.split(restored(data.actions, action_keys))),
+                nest(observations.space, observations.split(obs)),
+                nest(actions.space, actions.split(acts)),
                 data.rewards,
-                _step_infos(restored(data.infos, notes.get("infos")), len(data.rewards)),
+                _step_infos(_restored(data.infos, notes.get("infos")), len(data.rewards)),
                 data.terminations[-1],
                 seed=about.get("seed"),
             )
@@ -114,6 +119,16 @@ def _spaces(episodes: Episodes, keywords: Settings) -> dict[str, gym.Space]:
         return {name: space or getattr(made, name) for name, space in spaces.items()}
 
 
+def _without_secrets(env: Any) -> object:
+    """Minari stores the spec of an environment, which has its arguments."""
+    spec = gym.spec(env) if isinstance(env, str) else getattr(env, "spec", env)
+    if not isinstance(spec, EnvSpec) or not missing_secrets(kwargs := redacted(spec.kwargs), ""):
+        return env
+    stand_in: gym.Env = gym.Env()  # given a spec alone, Minari would make it
+    stand_in.spec = dataclasses.replace(spec, kwargs=kwargs)
+    return stand_in
+
+
 def _minari() -> ModuleType:
     try:
         import h5py  # noqa: F401
@@ -129,12 +144,12 @@ def _buffer(minari: ModuleType, index: int, episode: Trajectory, infos: Info) ->
     return minari.data_collector.EpisodeBuffer(
         id=index,
         seed=episode.seed,
-        observations=as_stored(episode.obs),
-        actions=as_stored(episode.acts),
+        observations=_as_stored(episode.obs),
+        actions=_as_stored(episode.acts),
         rewards=episode.rews,
         terminations=is_last & episode.terminal,
         truncations=is_last & (not episode.terminal),
-        infos=as_stored(infos),
+        infos=_as_stored(infos),
     )
 
 
@@ -159,3 +174,42 @@ def _step_infos(infos: Nested, steps: int) -> list[Info] | None:
         return [rows(last, t) for t in range(steps)]
     except IndexError:
         raise InputError(f"infos has fewer entries than its {steps} steps") from None
+
+
+def _as_stored(tree: Nested) -> Nested:
+    """A space or its values, under keys that Minari can store.
+
+    It sorts keys, takes only text, and reads a slash as a folder.
+    """
+    if isinstance(tree, Mapping):
+        parts = {_stored_key(key): _as_stored(part) for key, part in tree.items()}
+        if len(parts) < len(tree):
+            raise InputError(f"Minari can't tell the keys {list(tree)} apart: rename one.")
+        return _like(tree, parts)
+    if isinstance(tree, tuple | spaces.Tuple):
+        return _like(tree, tuple(map(_as_stored, tree)))
+    return tree
+
+
+def _restored(tree: Nested, keys: Nested) -> Nested:
+    """Undo `_as_stored`. `keys` is the tree as it was, with None for each leaf."""
+    if isinstance(keys, tuple):
+        return _like(tree, tuple(map(_restored, tree, keys)))
+    if not (keys and isinstance(tree, Mapping)):
+        return tree
+    rest = dict(tree.items())
+    present = [key for key in keys if _stored_key(key) in rest]  # episodes differ in their infos
+    parts = {key: _restored(rest.pop(_stored_key(key)), keys[key]) for key in present}
+    return _like(tree, parts | rest)
+
+
+def _stored_key(key: object) -> str:
+    if not isinstance(key, str | int) or key in ("", "."):
+        raise InputError(f"Minari can't store the key {key!r}: rename it.")
+    return str(key).replace("/", "%2F")
+
+
+def _like(tree: Nested, parts: Nested) -> Nested:
+    if isinstance(tree, spaces.Dict):
+        return spaces.Dict(list(parts.items()))  # given as pairs, which keep their order
+    return spaces.Tuple(parts) if isinstance(tree, spaces.Tuple) else parts

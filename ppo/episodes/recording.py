@@ -7,16 +7,16 @@ import numpy as np
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_value
-from ppo.engines.compiled.support import unsupported_reason
-from ppo.engines.select import useful_threads
+from ppo.engines.select import choose_engine, useful_threads
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import InputError, notice
-from ppo.inference.players import CompiledPlayer, Player, player_for, takes_batches
-from ppo.inference.playing import EPISODE_CAP, Rules, Stretch, first_seed, play
-from ppo.inference.saved_env import EnvSettings, copies_for, env_settings, loaded
+from ppo.evaluation.players import NetworkPlayer, Player, PredictPlayer
+from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, first_seed, play
+from ppo.evaluation.saved_env import EnvSettings, copies_for, env_settings, loaded
 from ppo.interfaces import EnvSource, PathLike, UserCode
-from ppo.networks.provenance import provenance_of
-from ppo.networks.threads import torch_threads
+from ppo.nn.predictor import predicts_by_act
+from ppo.nn.provenance import provenance_of
+from ppo.nn.threads import torch_threads
 from ppo.report.progress import open_progress
 from ppo.storage.checkpoint import load
 from ppo.utils import nested
@@ -97,13 +97,13 @@ def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = Tru
     """Play, and add each episode to `kept` as it ends. They end up in the order of their seeds."""
     kept.observation_space, kept.action_space = player.observations.space, player.actions.space
     first, steps, earned = len(kept), 0, 0.0
-    running: dict[int, list[Stretch]] = {}
+    running: dict[int, list[Segment]] = {}
     try:
         with open_progress(0, rules.episodes, "episode", quiet) as progress:
-            for stretch in play(player, rules._replace(infos=True)):
-                k = stretch.episode
-                running.setdefault(k, []).append(stretch)
-                if stretch.is_last:
+            for segment in play(player, rules._replace(infos=True)):
+                k = segment.episode
+                running.setdefault(k, []).append(segment)
+                if segment.is_last:
                     kept.append(episode := _join(running.pop(k), player, rules.seed + k))
                     steps, earned = steps + len(episode), earned + episode.rews.sum()
                     progress.show(done := len(kept) - first, earned / done, steps)
@@ -113,23 +113,23 @@ def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = Tru
 
 
 def _quickest_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
-    if takes_batches(policy) and not unsupported_reason(policy):
-        return CompiledPlayer(policy, envs, deterministic)
-    return player_for(policy, envs, deterministic)
+    if not predicts_by_act(policy):
+        return PredictPlayer(policy, envs, deterministic)
+    return NetworkPlayer(policy, envs, deterministic, engine=choose_engine(policy, "auto")[0])
 
 
-def _join(stretches: list[Stretch], player: Player, seed: int) -> Trajectory:
-    last, i = stretches[-1], stretches[-1].column
+def _join(segments: list[Segment], player: Player, seed: int) -> Trajectory:
+    last, i = segments[-1], segments[-1].column
     leaves = [
-        np.concatenate([*(s.of(s.buffer.obs[k]) for s in stretches), final[None, last.steps, i]])
+        np.concatenate([*(s.of(s.buffer.obs[k]) for s in segments), final[None, last.steps, i]])
         for k, final in enumerate(last.buffer.obs)
     ]
-    flat = np.concatenate([s.of(s.buffer.actions) for s in stretches])
+    flat = np.concatenate([s.of(s.buffer.actions) for s in segments])
     return Trajectory(
         obs=nested.nest(player.observations.space, leaves),
         acts=player.actions.to_batch(player.actions.bound(flat)),
-        rews=np.concatenate([s.of(s.buffer.rewards) for s in stretches]),
-        infos=[info for s in stretches for info in s.buffer.events.step_infos[i]],
+        rews=np.concatenate([s.of(s.buffer.rewards) for s in segments]),
+        infos=[info for s in segments for info in s.buffer.events.step_infos[i]],
         terminal=last.of(last.buffer.terminated)[-1],
         seed=seed,
     )

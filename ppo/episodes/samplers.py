@@ -1,9 +1,10 @@
 """Two classic ways to sample: whole episodes side by side, and one transition at a time."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ppo.config.parsing import count
@@ -11,12 +12,13 @@ from ppo.config.settings import parse_argument, parse_value
 from ppo.episodes.recording import add_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
-from ppo.inference.players import NetworkPlayer, Player, StateFilter, Turn, as_batch, predict
-from ppo.inference.playing import Rules, first_seed
+from ppo.evaluation.players import NetworkPlayer, StateFilter, as_batch, predict
+from ppo.evaluation.playing import Rules, first_seed
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import device_of, to_numpy
-from ppo.utils.nested import map_leaves, rows
+from ppo.nn.acting import eval_mode
+from ppo.nn.batches import device_of
+from ppo.nn.provenance import spaces_of
+from ppo.utils.nested import Nested, map_leaves, rows, walk
 from ppo.utils.seeds import derive_seed
 from ppo.vector.parallel import parallelEnv
 
@@ -24,8 +26,8 @@ from ppo.vector.parallel import parallelEnv
 class SinglePathSimulator:
     """One whole episode from each of `n_trajectories` copies, of at most `trajectory_len` steps.
 
-    `policy` is an `ActorCritic`, or a callable from a batch of states to a `torch.distributions`
-    object. `state_filter` maps each state, as a tensor, to what the policy sees; the trajectories
+    `policy` is a callable from a batch of states to a `torch.distributions` object, or has `act`.
+    `state_filter` maps each state, as a tensor, to what the policy sees; the trajectories
     keep the raw ones. Other keywords are the environment's arguments.
     """
 
@@ -51,11 +53,11 @@ class SinglePathSimulator:
 
     def sample_trajectories(self) -> Episodes:
         """New episodes at each call, with actions sampled from the policy as it is now."""
-        kind = NetworkPlayer if isinstance(self.policy, ActorCritic) else _DistributionPlayer
-        player = kind(self.policy, self._envs, deterministic=False, state_filter=self.state_filter)
+        policy = self.policy if _has_our_act(self.policy) else _AsPolicy(self.policy)
+        player = NetworkPlayer(policy, self._envs, False, state_filter=self.state_filter)
         rules = Rules(self.n_trajectories, self._seed, self.trajectory_len)
         self._seed += self.n_trajectories
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), eval_mode(self.policy):
             torch.default_generator.manual_seed(derive_seed(rules.seed, "distributions"))
             return add_episodes(Episodes(), player, rules)
 
@@ -69,19 +71,35 @@ class SinglePathSimulator:
         self.close()
 
 
-class _DistributionPlayer(Player):
-    @torch.no_grad()
-    def choose(self, turn: Turn) -> np.ndarray:
-        device = device_of(self.policy)
-        distributions = self.policy(map_leaves(lambda x: x.to(device), self.states(turn.leaves)))
-        return self.actions.flatten(map_leaves(_sample, distributions), len(turn.envs))
+def _has_our_act(policy: UserCode) -> bool:
+    """A module with a `forward` may have an `act` that means something else."""
+    forward = getattr(type(policy), "forward", policy)
+    has_forward = callable(forward) and forward is not nn.Module.forward
+    return bool(spaces_of(policy)) or (hasattr(policy, "act") and not has_forward)
 
 
-def _sample(distribution: object) -> np.ndarray:
+class _AsPolicy(NamedTuple):
+    """Gives `act` to a function from states to distributions. Its scores are of no use."""
+
+    function: UserCode
+
+    def act(self, states: Observation, mask: object = None) -> dict[str, Nested]:
+        device = device_of(self.function)
+        distributions = self.function(map_leaves(lambda x: x.to(device), states))
+        zeros = torch.zeros(len(next(walk(states))[1]))
+        return {
+            "a": map_leaves(_sample, distributions),
+            "log_pi_a": zeros,
+            "ent": zeros,
+            "v": zeros,
+        }
+
+
+def _sample(distribution: object) -> Tensor:
     if not isinstance(distribution, Distribution):
         kind = type(distribution).__name__
         raise InputError(f"the policy must return a torch.distributions object, not a {kind}.")
-    return to_numpy(distribution.sample())
+    return distribution.sample()
 
 
 class EnvSampler:

@@ -9,13 +9,13 @@ import numpy as np
 from ppo.config.settings import Config
 from ppo.report.metrics import Metrics
 from ppo.report.progress import score
-from ppo.vector.stepper import EnvInfo
+from ppo.vector.env_info import EnvInfo
 
-# Entropy has collapsed below this share of an even choice's, or a std of this share of the range.
+# Entropy has collapsed below this share of a uniform policy's, or a std of this share of the range.
 COLLAPSED_SHARE, COLLAPSED_STD = 0.05, 0.02
 # Healthy updates have a KL near 0.01. It is too large if a quarter pass the first, or one the last.
 LARGE_KL, RUINOUS_KL = 0.15, 2.0
-LEAST_EXPLAINED, LEAST_UPDATES = 0.05, 8
+MIN_EXPLAINED, MIN_UPDATES = 0.05, 8
 # Relative errors of rounding: in a reward as the learner has it, and in a mean return.
 FLOAT32_ERROR, FLOAT64_ERROR = 1e-6, 1e-14
 
@@ -115,11 +115,11 @@ def _collapsed_entropy(run: Facts) -> str | None:
     # Only the stock Gaussian's entropy tells how wide it is.
     if layout.num_gaussian and (config.policy is not None or config.distribution != "normal"):
         return None
-    even = np.log(layout.choices[layout.choices > 0]).sum()
+    uniform = np.log(layout.choices[layout.choices > 0]).sum()
     if run.needs_mask and not layout.num_gaussian:  # fewer choices are ever open
-        even = min(even, entropy[0])
+        uniform = min(uniform, entropy[0])
     stds = COLLAPSED_STD * layout.scale[layout.choices == 0]
-    floor = COLLAPSED_SHARE * even + np.log(stds * math.sqrt(2 * math.pi * math.e)).sum()
+    floor = COLLAPSED_SHARE * uniform + np.log(stds * math.sqrt(2 * math.pi * math.e)).sum()
     if entropy[-1] >= floor or _may_have_begun_well(run):
         return None
     if callable(config.entropy_coef):
@@ -141,13 +141,13 @@ def _has_improved(returns: np.ndarray) -> bool:
     if not len(returns):
         return False
     late = _last_quarter(returns)
-    gain = late.mean() - returns[0]
-    return bool(gain > max(2 * late.std(), (returns.max() - returns[0]) / 2))
+    rise = late.mean() - returns[0]
+    return bool(rise > max(2 * late.std(), (returns.max() - returns[0]) / 2))
 
 
 def _useless_values(run: Facts) -> str | None:
     explained, returns = _known(run, "explained_variance"), _progress(run)
-    if len(explained) < LEAST_UPDATES or np.quantile(explained, 0.8) >= LEAST_EXPLAINED:
+    if len(explained) < MIN_UPDATES or np.quantile(explained, 0.8) >= MIN_EXPLAINED:
         return None
     # Once a task is solved, all that is left to explain is noise.
     if _has_improved(returns) or _may_have_begun_well(run):

@@ -1,7 +1,6 @@
 """Draw series on axes, in one style."""
 
 import io
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ppo.report.fonts import add_fallback_fonts
 from ppo.report.series import Series
 from ppo.utils.files import replacing
 
@@ -35,7 +33,7 @@ AXIS_NAMES = {
     "loss_rate_pool": "Loss rate vs pool",
 }
 EVALUATION_STYLE: Any = {"ls": ":", "lw": 1, "marker": "D", "ms": 4, "mfc": "white"}
-MOST_MARKERS = 30
+MAX_MARKERS = 30
 SMALL_IN_A_ROW, SMALL_TITLE_LETTERS = 4, 24
 # Text stays text in an SVG, and a PDF gets the TrueType fonts that publishers ask for.
 FILE_STYLE: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
@@ -43,12 +41,6 @@ FILE_STYLE: Any = {"svg.fonttype": "none", "pdf.fonttype": 42}
 
 class Chart(Figure):
     """A figure that shows itself in a notebook."""
-
-    def savefig(self, *args: Any, **options: Any) -> None:
-        add_fallback_fonts(self)
-        with warnings.catch_warnings():  # one note has named all such letters
-            warnings.filterwarnings("ignore", "Glyph .* missing from font")
-            super().savefig(*args, **options)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -135,7 +127,7 @@ def draw_evaluations(axes: Axes, series: list[Series]) -> dict[str, Line2D]:
     if not any(len(one.x) for one in series):
         return {}
     for k, one in enumerate(series):
-        color, every = COLORS[k % len(COLORS)], 1 + len(one.x) // MOST_MARKERS
+        color, every = COLORS[k % len(COLORS)], 1 + len(one.x) // MAX_MARKERS
         axes.plot(one.x, one.y, color=color, markevery=every, **EVALUATION_STYLE)
         if one.band:
             low, high = one.band

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppo.errors import describe, notice, notice_once
-from ppo.report.health import vital_columns
 from ppo.report.metrics import Metrics
+from ppo.report.progress import shown_columns
 from ppo.report.series import EVALUATION, TRAINING, Series, combine
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _dashboard(metrics: Metrics, title: str) -> "Chart":
         return [combine(known, 1)]
 
     steps = np.array(metrics["steps"])
-    names = [name for name in vital_columns(metrics.columns) if name != EVALUATION]
+    names = [name for name in shown_columns(metrics.columns) if name != EVALUATION]
     figure, large, small = chart.new_dashboard(len(names))
     chart.draw_series(large, series(TRAINING), "steps", TRAINING, title)
     if kinds := chart.draw_evaluations(large, series(EVALUATION)):

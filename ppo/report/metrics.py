@@ -5,6 +5,8 @@ import io
 import itertools
 import math
 import os
+import re
+import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,9 +15,12 @@ from typing import Any
 
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers
-from ppo.report.csv_reader import read_rows
-from ppo.report.growing_file import GrowingFile
-from ppo.report.names import column_name
+from ppo.utils.files import write_atomically
+
+# Control characters, line breaks, lone surrogates, and the outer blanks that readers trim.
+UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|\A\s|\s\Z")
+# Where a formula could begin. A spreadsheet that splits lines at semicolons heeds no quotes there.
+FORMULA = re.compile(r'(\A|;[\s"]*)(?=[=+@-])')
 
 
 class Metrics:
@@ -72,34 +77,45 @@ class MetricsFile:
         self.path, self.metrics = path, metrics
         self._file = GrowingFile(path)
         self._rows, self._ends = 0, b""
+        self._crc: int | None = None  # of all that was written
 
     def read(self, steps: int) -> None:
         """Take in the rows up to `steps`. Later ones are from work that a kill has undone."""
-        rows: list[Numbers] = []
         fault = ""
         try:
-            for row in read_rows(self.path):
-                if 0 <= row.get("steps", math.nan) <= steps:
-                    rows.append(row)
+            columns = read_table(self.path)
+            for values in zip(*columns.values(), strict=True):
+                if (row := dict(zip(columns, values, strict=True)))["steps"] <= steps:
+                    self.metrics.append(row)
         except InputError as error:
             fault = f"\n{error}"
-        for row in sorted(rows, key=lambda row: row["steps"]):  # a spreadsheet may have sorted it
-            self.metrics.append(row)
-        if fault or not rows or self.metrics[-1]["steps"] < steps:
+        if not len(self.metrics) or self.metrics[-1]["steps"] < steps:
             notice(f"warning: {self.path} lacks some of the run's rows.{fault}{self._set_aside()}")
 
     def write(self, sync: bool = False) -> None:
         if self._file.is_as_left() and self._ends == self._header_and_last_row():
-            self._file.append(_csv(map(_cells, self.metrics[self._rows :])), sync)
+            self._file.append(data := _lines(self.metrics[self._rows :]), sync)
+            self._crc = zlib.crc32(data, self._crc or 0)
         else:
-            self._file.replace(_csv([self.metrics.columns]) + _csv(map(_cells, self.metrics)))
+            data = _header(self.metrics.columns) + _lines(self.metrics)
+            if self._was_edited(data):
+                notice(f"note: {self.path} was changed by another program.{self._set_aside()}")
+            self._file.replace(data)
+            self._crc = zlib.crc32(data)
         self._rows = len(self.metrics)
         self._ends = self._header_and_last_row()
+
+    def _was_edited(self, data: bytes) -> bool:
+        """Whether writing `data` would lose something that this run didn't write."""
+        if self._crc is None or not self.path.is_file():
+            return False
+        found = self.path.read_bytes()
+        return zlib.crc32(found) != self._crc and not data.startswith(found)
 
     def _header_and_last_row(self) -> bytes:
         """Of the lines that are written, the two that `Metrics` may change afterwards."""
         last = self.metrics[self._rows - 1 : self._rows]
-        return _csv([self.metrics.columns, *map(_cells, last)])
+        return _header(self.metrics.columns) + _lines(last)
 
     def _set_aside(self) -> str:
         """Move the file to a name that nothing has, and say which."""
@@ -113,14 +129,51 @@ class MetricsFile:
         return ""
 
 
-def _cells(row: Numbers) -> list[float | None]:
-    return [None if math.isnan(value) else value for value in row.values()]
+def read_table(path: Path) -> dict[str, list[float]]:
+    """The columns of a metrics.csv, in the order of its steps. An empty cell is NaN.
+
+    It is UTF-8 and begins with `steps`, and the sign after that separates all cells. Every cell is
+    checked, since a spreadsheet's 1.500 may show itself as thousands only by a 0,5 elsewhere.
+    """
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+        if not (first := re.match(r'"?steps"?([,;\t]?)', text)):
+            raise ValueError("its first column isn't steps")
+        lines = csv.reader(io.StringIO(text, ""), delimiter=first[1] or ",", skipinitialspace=True)
+        header, *rows = filter(None, lines)
+        if len(names := dict.fromkeys(map(column_name, header))) < len(header):
+            raise ValueError("two columns have one name")
+        if rows and len(rows[-1]) < len(names) and not text.endswith("\n"):
+            rows.pop()  # it is still being written
+        table = sorted(_numbers(cells, len(names), line) for line, cells in enumerate(rows, 2))
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}.") from None
+    except (ValueError, csv.Error) as error:
+        raise InputError(
+            f"can't read {path}: {error!s:.200}.\n"
+            "It must be CSV in UTF-8, with decimal points and no thousands separators."
+        ) from None
+    return {name: [row[k] for row in table] for k, name in enumerate(names)}
 
 
-def _csv(lines: Iterable[Iterable[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
+def _numbers(cells: list[str], count: int, line: int) -> list[float]:
+    if len(cells) != count:
+        raise ValueError(f"line {line} has {len(cells)} cells for {count} names")
+    try:
+        return [int(cells[0]), *(float(cell or "nan") for cell in cells[1:])]
+    except ValueError as error:
+        raise ValueError(f"line {line}: {error}") from None
+
+
+def _header(names: list[str]) -> bytes:
+    """A name is quoted if it has any sign that a reader might take for a separator."""
+    quoted = ('"' + n.replace('"', '""') + '"' if re.search(r"[^\w./-]", n) else n for n in names)
+    return f"{','.join(quoted)}\n".encode()
+
+
+def _lines(rows: Iterable[Numbers]) -> bytes:
+    cells = (["" if math.isnan(value) else str(value) for value in row.values()] for row in rows)
+    return "".join(f"{','.join(line)}\n" for line in cells).encode()
 
 
 def _typed(name: str, value: float) -> float:
@@ -139,3 +192,45 @@ def mean_by_key(infos: list[Numbers]) -> Numbers:
 
 def mean(values: list[float]) -> float:
     return sum(values) / len(values) if values else math.nan
+
+
+class GrowingFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._left: tuple[int, ...] | None = None
+
+    def is_as_left(self) -> bool:
+        """Whether the last write succeeded, and nothing has touched the file since."""
+        try:
+            return _stamp(self.path.stat()) == self._left
+        except OSError:
+            return False
+
+    def replace(self, data: bytes) -> None:
+        self._left = None
+        write_atomically(self.path, data)
+        self._left = _stamp(self.path.stat())
+
+    def append(self, data: bytes, sync: bool = False) -> None:
+        self._left = None
+        with self.path.open("r+b") as file:  # "a" would make a headless file in a lost one's place
+            file.seek(0, os.SEEK_END)
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            self._left = _stamp(os.fstat(file.fileno()))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def one_line(name: str) -> str:
+    """`name`, with Python's escapes for what would break a line or its encoding."""
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1].replace(" ", r"\x20"), name)
+
+
+def column_name(name: str) -> str:
+    """A name that comes back from a spreadsheet as it went in. Such a name is its own."""
+    return FORMULA.sub(r"\1'", one_line(name))

@@ -8,7 +8,6 @@ from typing import Any
 
 from matplotlib.lines import Line2D
 
-from ppo.config.files import read_settings
 from ppo.config.parsing import choice, count
 from ppo.config.settings import parse_value
 from ppo.errors import InputError
@@ -24,6 +23,7 @@ from ppo.report.series import (
     run_folders,
 )
 from ppo.storage.locations import CONFIG, env_label
+from ppo.storage.settings_file import read_settings
 from ppo.utils.files import check_writable, expand_path
 
 FORMATS = ".png", ".svg", ".pdf"

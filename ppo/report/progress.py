@@ -5,12 +5,38 @@ import html
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ppo.interfaces import Numbers
-from ppo.report.health import short_label, vital_columns
+from ppo.report.metrics import one_line
 
 Draw = Callable[[int, str, list[str]], None]  # the units done, the text beside them, more below
+
+# The metrics that are shown beside the return, in order, with their labels.
+LABELS = {
+    "eval_return": "evaluation",
+    "episode_length": "length",
+    "info_is_success": "success",
+    "info_success": "success",
+    "win_rate_random": "wins vs random",
+    "loss_rate_random": "losses vs random",
+    "win_rate_pool": "wins vs pool",
+    "loss_rate_pool": "losses vs pool",
+    "kl": "KL",
+    "entropy": "entropy",
+    "explained_variance": "explained variance",
+    "model_loss": "model loss",
+}
+UNSHOWN = {"steps", "seconds", "episode_return", "policy_loss", "value_loss", "clip_fraction"}
+UNSHOWN |= {"grad_norm", "lr", "model_steps"}
+MAX_OWN = 6  # metrics.csv has the rest
+
+
+def shown_columns(columns: Iterable[str]) -> list[str]:
+    """Those to watch beside the return: the stock ones, and then the first of the user's own."""
+    columns = [name for name in columns if name not in UNSHOWN]
+    own = [name for name in columns if name not in LABELS and not name.startswith("info_")]
+    return [name for name in LABELS if name in columns] + own[:MAX_OWN]
 
 
 def say(text: str) -> None:
@@ -73,8 +99,10 @@ class Progress:
     def flush(self) -> None:
         text, self._undrawn = self._undrawn, ""
         if text and self._draw:
-            names = vital_columns(self._metrics)
-            details = [f"{short_label(name)} {score(self._metrics[name], 3)}" for name in names]
+            details = [
+                f"{LABELS.get(name) or one_line(name)} {score(self._metrics[name], 3)}"
+                for name in shown_columns(self._metrics)
+            ]
             with contextlib.suppress(OSError):
                 self._draw(self._done, text, details)
 

@@ -1,19 +1,21 @@
-"""Read one metric of runs and sets of seeds, ready to draw."""
+"""Read one metric of runs, and sum up several seeds so that no single one sways the result."""
 
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ppo.report.csv_reader import read_names, read_rows
-from ppo.report.names import column_name
-from ppo.report.statistics import bootstrap_interval, interquartile_mean
+from ppo.errors import InputError, suggest
+from ppo.report.metrics import column_name, read_table
 from ppo.storage.locations import METRICS, holds_no, is_set, no_such_run, seed_folders
 from ppo.utils.files import expand_path
 
 BAND_POINTS = 200
 TRAINING, EVALUATION = "episode_return", "eval_return"
+
+RESAMPLES, CONFIDENCE = 2000, 0.95
 
 
 class Series(NamedTuple):
@@ -56,16 +58,19 @@ def _runs_in(folder: Path) -> list[Path]:
 
 
 def read_columns(folder: Path, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
-    y = column_name(y)
-    table = np.reshape([(row[x], row[y]) for row in read_rows(folder / METRICS, x, y)], (-1, 2))
-    xs, ys = table[table[:, 0].argsort(kind="stable")].T  # a spreadsheet may have sorted it
-    return xs, ys
+    table, y = read_table(folder / METRICS), column_name(y)
+    for name in {x, y} - table.keys():
+        hint = suggest(name, table) or f" It has {', '.join(table):.300}."
+        raise InputError(f"{folder / METRICS} has no column {name!r}.{hint}")
+    return np.array(table[x], float), np.array(table[y], float)
 
 
 def read_evaluations(runs: list[Path], x: str) -> Series:
     """The scores during training, of those runs that have any."""
-    scored = [run for run in runs if EVALUATION in read_names(run / METRICS)]
-    return combine([read_columns(run, x, EVALUATION) for run in scored], 1)
+    tables = (read_table(run / METRICS) for run in runs)
+    return combine(
+        [(np.array(t[x]), np.array(t[EVALUATION])) for t in tables if EVALUATION in t], 1
+    )
 
 
 def combine(curves: list[tuple[np.ndarray, np.ndarray]], smooth: int) -> Series:
@@ -86,3 +91,21 @@ def combine(curves: list[tuple[np.ndarray, np.ndarray]], smooth: int) -> Series:
 def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
     counts = np.minimum(np.arange(1, len(values) + 1), window)
     return np.convolve(values, np.ones(counts[-1]))[: len(values)] / counts
+
+
+def interquartile_mean(values: ArrayLike) -> np.ndarray:
+    """The mean over the last axis, less the lowest and highest quarter, rounded down."""
+    ordered = np.sort(values, axis=-1)
+    cut = ordered.shape[-1] // 4
+    return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
+
+
+def bootstrap_interval(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The percentile interval of the interquartile mean. The same values give the same one."""
+    values = np.asarray(values, float)
+    count = values.shape[-1]
+    picks = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    rows = [interquartile_mean(row[picks]) for row in values.reshape(-1, count)]
+    tail = (1 - CONFIDENCE) / 2
+    low, high = np.quantile(rows, [tail, 1 - tail], axis=-1).reshape(2, *values.shape[:-1])
+    return low, high

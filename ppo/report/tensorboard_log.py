@@ -1,6 +1,5 @@
 """A run's metrics as a TensorBoard event file."""
 
-import importlib.util
 import io
 import math
 import os
@@ -8,19 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ppo.errors import missing_package
 from ppo.interfaces import Numbers
-from ppo.report.growing_file import GrowingFile
-from ppo.report.metrics import Metrics
+from ppo.report.metrics import GrowingFile, Metrics
 
 PREFIX = "events.out.tfevents."
 SUFFIX = ".ppo"
 SECTIONS = "episode", "eval", "info", "loss", "model"
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise missing_package("--tensorboard", "tensorboard")
 
 
 class TensorBoardLog:

@@ -1,20 +1,13 @@
 """Code that is called at the moments of a run: the user's, and the stock features."""
 
-import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ppo.errors import InputError, notice, user_code
-from ppo.interfaces import State, UserCode
+from ppo.interfaces import State
 from ppo.runs.run import Run
-from ppo.utils.importing import import_object
 
 if TYPE_CHECKING:
     from ppo.algorithm.rollout import Rollout
-    from ppo.inference.evaluation import Evaluation
-
-MOMENTS = "on_start", "on_rollout", "on_update", "on_evaluation", "on_end"
+    from ppo.evaluation.scores import Evaluation
 
 
 class Callback:
@@ -43,60 +36,24 @@ class Callback:
         """Take back what `state_dict` gave."""
 
 
-class Function(Callback):
-    """A plain function is `on_update`. It has no state, so a signal may cut it short."""
+class StockCallback(Callback):
+    """The package's own have further moments. The keys of their `state_dict`s must not clash.
 
-    def __init__(
-        self,
-        function: Callable[[Run], object],
-        interruptible: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self.function, self._interruptible = function, interruptible
+    All ranks must stop together, so one that stops by a rank's own figure gathers it first.
+    """
 
-    def on_update(self, run: Run) -> object:
-        with self._interruptible():
-            return self.function(run)
+    def evaluate(self, run: Run) -> "Evaluation | None":
+        """Right after the update. If it fails, the run is saved as it was before the update."""
+        return None
 
+    def on_commit(self, run: Run) -> None:
+        """After all `on_update`s, even one that failed. What there is now is to be saved."""
 
-def users_callback(
-    given: UserCode, interruptible: Callable[[], AbstractContextManager[None]]
-) -> Callback:
-    """From a callback, its class, a function, or the name of any of these."""
-    thing = import_object(given) if isinstance(given, str) else given
-    if isinstance(thing, type) and issubclass(thing, Callback):
-        with user_code(f"making the callback {thing.__name__}"):
-            thing = thing()
-    elif isinstance(thing, Callback) and isinstance(given, str):
-        thing = copy.deepcopy(thing)  # the next seed's run must find it as it is now
-    if isinstance(thing, Callback):
-        _check_methods(thing)
-        return thing
-    if not callable(thing) or (isinstance(thing, type) and hasattr(thing, "on_update")):
-        raise InputError(f"callback must be a function or a ppo.Callback, not {thing!r:.60}.")
-    return Function(thing, interruptible)
+    def on_report(self, run: Run) -> None:
+        """After that. The update's row is complete."""
 
+    def on_stop(self, run: Run, error: BaseException | None) -> None:
+        """The loop has ended, with this error or none."""
 
-def _check_methods(callback: Callback) -> None:
-    for name in dir(type(callback)):
-        if name.startswith("on_") and name not in MOMENTS:
-            notice(
-                f"warning: {type(callback).__name__}.{name}() is never called by the run. "
-                f"Its moments are {', '.join(MOMENTS)}."
-            )
-    has = [
-        getattr(type(callback), name) is not getattr(Callback, name)
-        for name in ("state_dict", "load_state_dict")
-    ]
-    if has[0] != has[1]:
-        raise InputError(
-            f"{type(callback).__name__} needs both state_dict() and load_state_dict()."
-        )
-
-
-def call_each(callbacks: Iterable[Callback], moment: str, run: Run, *args: object) -> None:
-    """The user's callbacks, whose errors are reported as theirs."""
-    for callback in callbacks:
-        is_plain = isinstance(callback, Function)
-        with user_code("the callback" if is_plain else f"{type(callback).__name__}.{moment}()"):
-            if getattr(callback, moment)(run, *args) is False:
-                run.stop()
+    def on_finish(self, run: Run) -> None:
+        """After `on_stop`, if there was no error."""

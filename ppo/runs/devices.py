@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from ppo.config.settings import Config
 from ppo.utils.process_group import ProcessGroup
-from ppo.vector.build.simulators import attribute
+from ppo.vector.making.simulators import attribute
 from ppo.vector.parallel import parallelEnv
 
 # A smaller network waits on Python and not on arithmetic, and the CPU's kernels are far ahead.

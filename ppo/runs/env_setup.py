@@ -10,8 +10,8 @@ from ppo.errors import InputError
 from ppo.runs.devices import count_weights, fastest, layer_sizes
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.simulators import Maker, is_simulator
-from ppo.vector.limits import check_memory, check_rollout_fits
+from ppo.vector.env_info import check_memory, check_rollout_size
+from ppo.vector.making.simulators import Maker, is_simulator
 from ppo.vector.parallel import parallelEnv
 
 ENV_SETTINGS = (
@@ -21,6 +21,7 @@ ENV_SETTINGS = (
     "max_episode_steps",
     "step_timeout",
     "max_restarts",
+    "ignore_unsupported_keys",
 )
 
 
@@ -32,12 +33,13 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
         if isinstance(config.env, parallelEnv):
             envs = config.env
             for name in (*ENV_SETTINGS, "wrapper"):
-                if getattr(config, name) != getattr(DEFAULTS, name):
+                is_set = getattr(config, name) != getattr(DEFAULTS, name)
+                if is_set and name != "ignore_unsupported_keys":  # which an older run has
                     raise InputError(
                         f"{flag(name)} can't be applied to a parallelEnv: set it there."
                     )
             envs.tracker.reseed(seed)
-            check_rollout_fits(envs.stepper, config.rollout_length)
+            check_rollout_size(envs.stepper.env_info, envs.stepper.num_envs, config.rollout_length)
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
             keywords["rollout_length"] = config.rollout_length
@@ -68,7 +70,7 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
         )
         may_compile = config.engine != "torch" and config.device in ("cpu", "auto")
         if plain and may_compile and not config.method:
-            envs.stepper.warm_up("ppo.engines.compiled.actor")
+            envs.stepper.warm_up("ppo.accel.numba.actor")
         yield envs
 
 

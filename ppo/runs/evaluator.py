@@ -1,85 +1,117 @@
-"""Scoring the policy while it trains, on environments of its own."""
+"""Scoring the policy while it trains, and at its end."""
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from ppo.errors import InputError, RunError, notice
-from ppo.inference.evaluation import Evaluation, evaluate
-from ppo.inference.playing import BrokenEpisodeError
+from ppo.errors import InputError, RunError, notice, notice_once
+from ppo.evaluation.playing import BrokenEpisodeError
+from ppo.evaluation.scores import Evaluation, evaluate
 from ppo.interfaces import EnvSource, UserCode
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.fit import check_spaces
-from ppo.networks.switches import set_switches, switches_of
-from ppo.runs.callbacks import Callback
+from ppo.nn.choosing import SamplingError
+from ppo.nn.provenance import check_spaces
+from ppo.nn.random_state import keeping_random_state
+from ppo.nn.state import set_switches, switches_of
+from ppo.runs.callbacks import StockCallback
 from ppo.runs.env_setup import open_envs
-from ppo.runs.random_state import keeping_random_state
 from ppo.runs.run import Run
-from ppo.utils.names import short_name
+from ppo.runs.signals import SignalGuard
+from ppo.utils.importing import short_name
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.simulators import is_simulator
+from ppo.vector.making.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 MADE = parallelEnv | VectorEnv | gym.Env
 
 
-def is_due(run: Run, every: int | None) -> bool:
-    """Whether the latest update has reached or passed a multiple of `every` steps."""
-    return bool(every and run.steps // every > (run.steps - run.steps_per_update) // every)
+class Evaluator(StockCallback):
+    """Every score of `eval_every` is of the same episodes, so two differ by the policy alone."""
 
-
-class Evaluator(Callback):
-    """Every score is of the same episodes, so that two of them differ by the policy alone."""
-
-    def __init__(
-        self,
-        run: Run,
-        tell: Callable[[Evaluation], None],
-        stack: contextlib.ExitStack,
-        episodes: int,
-    ) -> None:
-        self._tell, config = tell, run.config
-        self._envs = None if run.ranks.rank else _open(run, stack, episodes)
+    def __init__(self, run: Run, guard: SignalGuard, stack: contextlib.ExitStack) -> None:
+        self._guard, self._stack, config = guard, stack, run.config
+        self.envs: EnvSource = None  # until it is clear that it needs some apart from the run's
+        self.is_closing = False
+        if config.is_scored or config.eval_env or config.eval_env_kwargs:
+            with guard.interruptible():
+                self.open(run, config.eval_games if config.self_play else config.eval_episodes)
         if (config.eval_every or 0) > run.total_steps and not run.ranks.rank:
             notice(f"warning: eval_every is more than the run's {run.total_steps:,} steps.")
 
+    def open(self, run: Run, episodes: int) -> None:
+        if self.envs is None and not run.ranks.rank:
+            # Some simulators seed the generators as they are made.
+            with keeping_random_state():
+                self.envs = _open(run, self._stack, episodes)
+
     def is_due(self, run: Run) -> bool:
-        return is_due(run, run.config.eval_every)
+        return run.is_due(run.config.eval_every)
 
-    def play(self, policy: UserCode, run: Run, seed: int) -> Evaluation:
-        return evaluate(policy, self._envs, run.config.eval_episodes, seed=seed)
-
-    def on_update(self, run: Run) -> None:
-        if self.is_due(run):
-            seed = derive_seed(run.config.seed, "evaluation during training")
-            evaluation = run.ranks.share(
-                Evaluation("") if run.ranks.rank else self.score(run, seed)
-            )
-            run.metrics.set_last("eval_return", evaluation.mean)
-            self._tell(evaluation)
-
-    def score(self, run: Run, seed: int) -> Evaluation:
-        """Whatever playing does to a policy of the user's, or to the random streams, is undone."""
-        policy, weights, guard = run.policy, None, contextlib.ExitStack()
-        if type(policy) is not ActorCritic:
-            guard.enter_context(keeping_random_state())
-            guard.callback(set_switches, policy, switches_of(policy))
-            policy, weights = copy.copy(policy), copy.deepcopy(policy.state_dict())
+    def play(self, run: Run, policy: UserCode, envs: EnvSource, seed: int) -> Evaluation:
         try:
-            with guard:
-                while True:  # each broken episode uses up a restart
-                    with contextlib.suppress(BrokenEpisodeError):
-                        return self.play(policy, run, seed)
+            return evaluate(policy, envs, run.config.eval_episodes, seed=seed)
+        except SamplingError as error:  # which is no reason to lose a run
+            notice_once(f"note: this run's scores are of sampled actions. {error}")
+            return evaluate(policy, envs, run.config.eval_episodes, seed=seed, deterministic=False)
+
+    def evaluate(self, run: Run) -> Evaluation | None:
+        if not self.is_due(run):
+            return None
+        with self._guard.interruptible():
+            evaluation = run.ranks.share(Evaluation("") if run.ranks.rank else self.score(run))
+        run.metrics.set_last("eval_return", evaluation.mean)
+        return evaluation
+
+    def on_finish(self, run: Run) -> None:
+        config, self.is_closing = run.config, True
+        if run.ranks.rank or not config.eval_episodes or config.env is config.eval_env is None:
+            return
+        try:
+            if config.offline:  # whose own environments are a model
+                self.open(run, config.eval_episodes)
+            run.eval_return = self.score(run, seed=derive_seed(config.seed, "evaluation")).mean
         except RunError as error:
-            raise RunError(f"{error}\nThat was in an environment for evaluation.") from error
-        finally:
-            if weights:
-                run.policy.load_state_dict(weights)
+            where = f"That was in the closing evaluation. The run is saved in {run.dir}."
+            error.args = (f"{error}\n{where}",)
+            raise
+
+    def score(self, run: Run, policy: UserCode = None, seed: int | None = None) -> Evaluation:
+        """Whatever playing does to a policy of the user's, or to the random streams, is undone."""
+        seed = derive_seed(run.config.seed, "evaluation during training") if seed is None else seed
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping_random_state())
+            if self.envs is run.envs:
+                stack.enter_context(_borrowing(run.envs.tracker))
+            if policy is None:
+                policy = run.policy
+                if run.config.policy:
+                    stack.callback(policy.load_state_dict, copy.deepcopy(policy.state_dict()))
+                    stack.callback(set_switches, policy, switches_of(policy))
+                    policy = copy.copy(policy)
+            while True:
+                try:
+                    return self.play(
+                        run, policy, run.envs if self.envs is None else self.envs, seed
+                    )
+                except BrokenEpisodeError:
+                    continue  # each has used up a restart
+                except RunError as error:
+                    if self.envs is not None:
+                        error.args = (f"{error}\nThat was in an environment for evaluation.",)
+                    raise
+
+
+@contextlib.contextmanager
+def _borrowing(tracker: UserCode) -> Iterator[None]:
+    """The run's own simulator, whose `reset(seed=)` may seed the global generators too."""
+    with tracker.scoring():
+        yield
+    if tracker.is_training:
+        tracker.restart()
 
 
 def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
@@ -97,7 +129,9 @@ def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     is_same = env is config.env or short_name(env) == short_name(config.env)
     kwargs = (config.env_kwargs if is_same else {}) | config.eval_env_kwargs
     copies = len(env) if isinstance(env, tuple) else min(config.num_envs, episodes)
-    held_out = replace(config, env=env, env_kwargs=kwargs, num_envs=copies, rollout_length=1)
+    held_out = replace(
+        config, offline=None, env=env, env_kwargs=kwargs, num_envs=copies, rollout_length=1
+    )
     envs = stack.enter_context(open_envs(replace(held_out, engine="torch"), ProcessGroup()))
     trained = run.envs.observation_space, run.envs.action_space
     check_spaces(trained, (envs.observation_space, envs.action_space))

@@ -4,11 +4,12 @@ import contextlib
 import errno
 import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
-from ppo.errors import InputError, notice
+from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import EnvSource, PathLike
 from ppo.storage.locations import (
     BEST,
@@ -52,14 +53,13 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Where the folder is now. Raises OSError if it is gone, or can't be followed."""
-        if self._handle is not None and not self._is_at(self._path):
-            moved = Path(os.path.realpath(f"/proc/self/fd/{self._handle}"))  # on Linux
-            if not self._is_at(moved):
-                raise FileNotFoundError(errno.ENOENT, "the run's folder was deleted or moved")
-            notice(f"note: {self.name} was moved, and the run goes on in {moved}.")
-            self.name = self._path = moved
+        self.check()
         return self._path
+
+    def check(self) -> None:
+        """Raises OSError if it is no longer in its place, which another may have taken."""
+        if self._handle is not None and not self._is_at(self._path):
+            raise FileNotFoundError(errno.ENOENT, "the run's folder was deleted or moved")
 
     def holds(self, name: str) -> bool:
         try:
@@ -133,6 +133,14 @@ class RunFolder:
             return os.path.samestat(os.stat(path), os.fstat(self._handle or 0))
         except OSError:
             return False
+
+
+@contextlib.contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"can't write in {folder}: {error.strerror}.") from error
 
 
 def resumes_a_set(resume: PathLike | bool, out: PathLike | None) -> bool:

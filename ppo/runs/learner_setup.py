@@ -1,7 +1,6 @@
 """Build a run's policy and learner from its settings."""
 
 import inspect
-from dataclasses import replace
 
 from gymnasium import Space
 from torch import nn
@@ -12,11 +11,12 @@ from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag
 from ppo.engines.compiler import repays_compiling
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, notice, user_code
-from ppo.interfaces import Settings, UserCode
-from ppo.networks.acting import takes_released_masks_only
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.custom import check_call, make_policy
-from ppo.networks.fit import check_fit, check_spaces
+from ppo.interfaces import Settings, State, UserCode
+from ppo.nn.actor_critic import ActorCritic
+from ppo.nn.custom import check_call, make_policy
+from ppo.nn.provenance import check_fit, check_spaces, provenance_of
+from ppo.nn.state import freeze, thaw
+from ppo.runs.run import Run
 from ppo.runs.spec import RunSpec
 from ppo.storage.checkpoint import saved_spaces
 from ppo.storage.weights import load_weights
@@ -24,30 +24,32 @@ from ppo.utils.importing import accepts, import_object, name_of
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
-PPO_SETTINGS = list(inspect.signature(PPO).parameters)[1:]
+# A run tells its learner the progress, so that needs no total.
+PPO_SETTINGS = [
+    name for name in inspect.signature(PPO).parameters if name not in ("policy", "steps")
+]
 
 
 def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     config, spaces = spec.config, (envs.observation_space, envs.action_space)
     if saved := spec.resumed or spec.initial:
         check_spaces(saved_spaces(saved), spaces)
-    policy = _policy(config, spaces, bool(envs.stepper.env_info.agents))
+    policy = _policy(config, spaces, bool(envs.stepper.env_info.agents), saved)
     check_fit(policy, *spaces)
+    provenance = provenance_of(policy)
     if spec.initial:
+        ignores_masks = provenance.ignores_masks
         load_weights(policy, spec.initial)
-        policy.provenance.attached, policy.provenance.released_masks_only = {}, False
-        policy.provenance.released_masks_only = takes_released_masks_only(policy)
-        envs.tracker.load_wrapper_state(policy.provenance.wrappers)
+        provenance.attached, provenance.ignores_masks = {}, ignores_masks
+        envs.tracker.load_wrapper_state(provenance.wrappers)
         envs.tracker.freeze_wrappers(False)
     if config.initial_std != DEFAULTS.initial_std and not spec.resumed:
         if spec.initial:
             notice("warning: initial_std has no effect: the policy of --init-from keeps its noise.")
         elif not envs.stepper.env_info.actions.num_gaussian:
             notice("warning: initial_std has no effect, since no action is continuous.")
-    if "recompute_advantages" in spec.pending and _has_own_advantages(config):
-        config = spec.config = replace(config, recompute_advantages=False)
-    policy.provenance.run_settings = record(config)
-    policy.provenance.agents = envs.stepper.env_info.agents
+    provenance.run_settings = record(config)
+    provenance.agents = envs.stepper.env_info.agents
     move(policy, ranks.device(config.device))
     learner = _learner(config, policy)
     learner.ranks = ranks
@@ -56,6 +58,12 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
         notice("warning: compile has no effect, since it is for --engine torch.")
     make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be
     return learner
+
+
+def share_weights(run: Run) -> None:
+    """Give every rank those of the first."""
+    if run.ranks.size > 1:
+        run.policy.load_state_dict(thaw(run.ranks.share(freeze(run.policy.state_dict()))))
 
 
 def move(policy: nn.Module, device: str) -> None:
@@ -68,11 +76,15 @@ def move(policy: nn.Module, device: str) -> None:
         ) from None
 
 
-def _policy(config: Config, spaces: tuple[Space, Space], is_game: bool) -> UserCode:
+def _policy(
+    config: Config, spaces: tuple[Space, Space], is_game: bool, saved: State | None
+) -> UserCode:
     maker = _imported(config.policy) if config.policy is not None else ActorCritic
     values = {name: getattr(config, name) for name in (*ARCHITECTURE, "initial_std")}
     shape = {name: value for name, value in values.items() if value != getattr(DEFAULTS, name)}
-    if isinstance(maker, type) and issubclass(maker, ActorCritic):
+    if config.policy is None:
+        shape = values | {"seed": config.seed}
+    elif isinstance(maker, type) and issubclass(maker, ActorCritic):
         shape |= {"seed": config.seed} if accepts(maker, "seed") else {}
     elif is_game and shape == {"critic_only": ("state",)}:
         shape = {}  # it has put the state in the observation, for the user's critic to take
@@ -84,12 +96,7 @@ def _policy(config: Config, spaces: tuple[Space, Space], is_game: bool) -> UserC
     if isinstance(maker, nn.Module) and config.policy_kwargs:
         raise InputError("policy_kwargs can't be applied to a module that is already made.")
     kwargs = _joined(shape, config.policy_kwargs, "policy_kwargs", may_replace="seed")
-    return make_policy(maker, spaces, kwargs, name_of(config.policy or maker))
-
-
-def _has_own_advantages(config: Config) -> bool:
-    """Such a method may keep state, and is called more than once an update only if asked."""
-    return getattr(_imported(config.learner), "advantages", PPO.advantages) is not PPO.advantages
+    return make_policy(maker, spaces, kwargs, name_of(config.policy or maker), saved)
 
 
 def _learner(config: Config, policy: UserCode) -> PPO:

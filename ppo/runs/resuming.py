@@ -2,17 +2,25 @@
 
 from pathlib import Path
 
-from ppo.config.files import read_settings, record
-from ppo.config.literals import loosely
-from ppo.config.settings import ARCHITECTURE, Config, flag, parse_argument, parse_settings
+from ppo.config.files import record
+from ppo.config.literals import for_files, loosely
+from ppo.config.settings import (
+    ARCHITECTURE,
+    DEFAULTS,
+    Config,
+    flag,
+    over,
+    parse_argument,
+    parse_settings,
+)
 from ppo.errors import InputError
 from ppo.interfaces import Settings, State
 from ppo.runs.spec import RunSpec, check_settings, new_run_spec, require_named_again
-from ppo.storage.archive import read_archive
-from ppo.storage.locations import BEST, CHECKPOINT, CONFIG, CURVE, FIRST_SAVE, LAST
+from ppo.storage.checkpoint_file import intact_policy, read_checkpoint
+from ppo.storage.locations import CONFIG, CURVE, FIRST_SAVE, LAST, kept_policies
+from ppo.storage.settings_file import read_settings
 from ppo.storage.trust import named_code
-from ppo.utils.importing import PLACEHOLDER
-from ppo.utils.names import short_name
+from ppo.utils.importing import PLACEHOLDER, short_name
 
 # What a run is. Any other setting may change when it resumes.
 MODEL_SHAPE = "model_based", "offline", "members", "model_hidden"
@@ -28,10 +36,6 @@ FIXED = (
     "learner",
     "self_play",
 )
-# What a run did whose checkpoint doesn't say, where that isn't the default.
-UNRECORDED = {"noise_correlation": 0.0, "auto_defaults": False}
-# A change in these makes the episodes in progress meaningless.
-RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
 
 
 class RefusedChangeError(InputError):
@@ -42,16 +46,19 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
     """The folder's config.toml, which its owner may have edited, and then `given`."""
     written = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if (saved := _read_last(folder)) is None:
-        return new_run_spec(written | given, use_preset=False)
-    before = record(Config(**parse_settings(UNRECORDED | saved["config"])))
-    settings = written | given
+        return new_run_spec(over(written, given), use_preset=False)
+    stored = parse_settings(saved["config"])
+    before = for_files(record(Config(**stored)))
+    if saved["training"]["envs"].get("own", {}).get("settings", {}).get("auto_horizon") is False:
+        written, given = _without_auto_horizon(written), _without_auto_horizon(given)
+    settings = over(written, given)
     require_named_again(before, settings, named_code(before, for_training=True))
     if callable(settings.get("lr")) and "lr_schedule" not in given:
         settings["lr_schedule"] = "constant"
     if settings.get("device") == "auto":  # which was decided when the run began
         settings["device"] = before["device"]
-    config = Config(**parse_settings(before) | settings)
-    after, steps = record(config), saved["training"]["steps"]
+    config = Config(**stored | settings if written else over(stored, settings))
+    after, steps = for_files(record(config)), saved["training"]["steps"]
     changed = [name for name in before if not _is_same(name, before[name], after[name])]
     for name in changed:
         if name in FIXED and not _may_be_same(name, before[name], after[name]):
@@ -74,25 +81,32 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
     except InputError as error:
         raise RefusedChangeError(error) from None
     changes = [f"at step {steps}: {name} {before[name]} -> {after[name]}" for name in changed]
-    keeps_episodes = not any(name in RESHAPES_EPISODES for name in changed)
-    return RunSpec(config, saved, None, changes, keeps_episodes, frozenset(changed))
+    return RunSpec(dict(config), saved, None, changes, frozenset(changed))
+
+
+def _without_auto_horizon(settings: Settings) -> Settings:
+    """For a run that has measured its horizon, and is given the settings that it began with."""
+    if not settings.get("auto_horizon"):
+        return settings
+    unmeasured = {"auto_horizon": True, "gamma": DEFAULTS.gamma, "gae_lambda": DEFAULTS.gae_lambda}
+    return {k: v for k, v in settings.items() if k not in unmeasured or v != unmeasured[k]}
 
 
 def _read_last(folder: Path) -> State | None:
     """None for a run that was stopped before its first save was whole."""
-    others = [folder / BEST, *sorted(folder.glob("step-*.safetensors"), reverse=True)]
-    others = [file for file in others if file.is_file()]
-    was_saved = (others or (folder / CURVE).exists()) and not (folder / FIRST_SAVE).exists()
+    was_saved = kept_policies(folder) or (folder / CURVE).exists()
+    was_saved = was_saved and not (folder / FIRST_SAVE).exists()
     if not ((folder / LAST).exists() or was_saved):
         return None
     try:
         if not (folder / LAST).exists():
             raise InputError(f"{folder / LAST} is missing, though this run had been saved.")
-        saved = read_archive(folder / LAST, CHECKPOINT)
+        saved = read_checkpoint(folder / LAST)
     except InputError as error:
-        start = f"--init-from {others[0]}" if others else f"--config {folder / CONFIG}"
+        other, cause = intact_policy(folder), str(error).splitlines()[0]
+        start = f"--init-from {other}" if other else f"--config {folder / CONFIG}"
         raise InputError(
-            f"{error}\nNothing was changed. Put a copy of it back, or start a new run with {start}."
+            f"{cause}\nNothing was changed. Put a copy of it back, or start a new run with {start}."
         ) from None
     if "training" not in saved:
         raise InputError(f"{folder / LAST} holds a policy alone. Start from it with --init-from.")

@@ -3,14 +3,14 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
+from ppo.config.files import record, shown
 from ppo.config.settings import Config
-from ppo.errors import InputError
-from ppo.interfaces import Learner, Numbers, PathLike
-from ppo.report.advice import Facts, advise
-from ppo.report.metrics import Metrics
-from ppo.runs.history import History
+from ppo.errors import InputError, notice_once
+from ppo.interfaces import Learner, Numbers, PathLike, Settings, State
+from ppo.nn.provenance import provenance_of
+from ppo.report.metrics import Metrics, mean, mean_by_key
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
@@ -22,6 +22,80 @@ RESERVED = re.compile(
     "steps|seconds|episode_(return|length)|(policy|value)_loss|entropy|kl|clip_fraction|grad_norm"
     "|explained_variance|lr"
 )
+# The fewest episodes behind the recent mean return. A rollout in which more end counts them all.
+RECENT_EPISODES = 20
+MAX_INFO_KEYS = 64
+
+
+class Episode(NamedTuple):
+    earned: float
+    length: int
+    numbers: Numbers  # in its last info
+
+
+class RolloutStats(NamedTuple):
+    """What the metrics need of a rollout."""
+
+    episodes: list[Episode]
+    lowest_reward: float
+    highest_reward: float
+
+    @classmethod
+    def of(cls, rollout: "Rollout") -> "RolloutStats":
+        ended = rollout.episode_returns, rollout.episode_lengths, rollout.episode_infos
+        return cls(list(map(Episode, *ended)), *rollout.reward_range())
+
+
+class History:
+    def __init__(self) -> None:
+        self.recent: list[Episode] = []
+        self._keys: dict[str, None] = {}  # of the infos, in the order in which they first came
+        self.lowest_reward, self.highest_reward = math.inf, -math.inf
+
+    def add(self, each_rank: list[RolloutStats]) -> None:
+        ended = [episode for stats in each_rank for episode in stats.episodes]
+        ended = [e._replace(numbers=self._wanted(e.numbers)) if e.numbers else e for e in ended]
+        self.recent = (self.recent + ended)[-max(RECENT_EPISODES, len(ended)) :]
+        self.lowest_reward = min(self.lowest_reward, *(s.lowest_reward for s in each_rank))
+        self.highest_reward = max(self.highest_reward, *(s.highest_reward for s in each_rank))
+
+    def means(self) -> Numbers:
+        return {
+            "episode_return": mean([episode.earned for episode in self.recent]),
+            "episode_length": mean([episode.length for episode in self.recent]),
+        }
+
+    def info_means(self) -> Numbers:
+        # The prefix also keeps a spreadsheet from reading a key as a formula.
+        means = mean_by_key([episode.numbers for episode in self.recent])
+        return {f"info_{key}": value for key, value in means.items()}
+
+    def settled_return(self) -> float | None:
+        """The recent mean return, once it has enough episodes: the first to end are the short."""
+        return self.means()["episode_return"] if len(self.recent) >= RECENT_EPISODES else None
+
+    def state_dict(self) -> State:
+        rewards = [self.lowest_reward, self.highest_reward]
+        return {
+            "recent": list(map(tuple, self.recent)),
+            "reward_range": rewards,
+            "info_keys": list(self._keys),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._keys = dict.fromkeys(state["info_keys"])
+        self.recent = [Episode(a, b, self._wanted(numbers)) for a, b, numbers in state["recent"]]
+        self.lowest_reward, self.highest_reward = state["reward_range"]
+
+    def _wanted(self, numbers: Numbers) -> Numbers:
+        if self._keys.keys() >= numbers.keys():
+            return numbers
+        new = [key for key in numbers if key not in self._keys]
+        room = MAX_INFO_KEYS - len(self._keys)
+        self._keys |= dict.fromkeys(new[:room])
+        if len(new) > room:
+            notice_once(f"note: only the first {MAX_INFO_KEYS} keys of the infos get a column.")
+        return {key: numbers[key] for key in self._keys if key in numbers}
 
 
 class Run:
@@ -44,11 +118,12 @@ class Run:
         self.workers: int = envs.stepper.workers
         self.metrics = Metrics()
         self.steps, self.seconds = 0, 0.0
+        self.saved_steps = 0  # at which its folder would resume it
         self.status = "running"
-        self.stop_reason = "by the callback"
+        self.stop_reason = "by a callback"  # of another rank, unless `stop` says
         self.eval_return: float | None = None
         # What is logged before an update waits for its row. None once that row is there.
-        self.early_logs: Numbers | None = {}
+        self._early_logs: Numbers | None = {}
         self.history = History()
         self.ranks = ranks
         self.steps_per_update = config.rollout_length * envs.num_envs * ranks.size
@@ -63,10 +138,42 @@ class Run:
         size = self.steps_per_update
         return self.steps + size * max(0, math.ceil((self.config.steps - self.steps) / size))
 
-    def stop(self) -> None:
+    def is_due(self, every: int | None) -> bool:
+        """Whether the latest update has reached or passed a multiple of `every` steps."""
+        return bool(every and self.steps // every > (self.steps - self.steps_per_update) // every)
+
+    def begin_row(self) -> None:
+        self._early_logs = self._early_logs or {}
+
+    def add_row(self, each_rank: list[RolloutStats], metrics: Numbers, seconds: float) -> None:
+        self.steps, self.seconds = self.steps + self.steps_per_update, self.seconds + seconds
+        self.history.add(each_rank)
+        row = {"steps": self.steps, "seconds": round(self.seconds, 4)} | self.history.means()
+        self.metrics.append(row | metrics | (self._early_logs or {}) | self.history.info_means())
+        self._early_logs = None
+        provenance = provenance_of(self.policy)  # what evaluating it needs of the environments
+        provenance.wrappers = self.envs.tracker.wrappers
+        provenance.copies_per_process = self.envs.num_envs // max(self.workers, 1)
+
+    def end_rows(self) -> None:
+        """What is logged from now on goes into the last."""
+        self._early_logs = None if len(self.metrics) else {}
+
+    def shown_return(self) -> float:
+        """The recent return. In self-play, where that says nothing, the latest score."""
+        if not self.config.self_play:
+            return self.metrics[-1]["episode_return"]
+        scores = self.metrics["eval_return"] if "eval_return" in self.metrics.columns else []
+        return next((score for score in reversed(scores) if not math.isnan(score)), math.nan)
+
+    def shown_settings(self) -> Settings:
+        """What ran, as config.toml and a tracker have it."""
+        return shown(record(self.config), self.envs.stepper.env_info.actions)
+
+    def stop(self, reason: str = "by the callback") -> None:
         """From a callback: save, evaluate and return. The run can be resumed."""
         if self.status == "running":
-            self.status = "stopped"
+            self.status, self.stop_reason = "stopped", reason
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """From a callback: put a number in the column `name` of the present update's row."""
@@ -76,17 +183,19 @@ class Run:
             number = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"run.log({name!r}) takes one number, not {value!r:.60}.") from None
-        if self.early_logs is None:
+        if self._early_logs is None:
             self.metrics.set_last(name, number)
         else:
-            self.early_logs[name] = number
+            self._early_logs[name] = number
 
     @property
     def advice(self) -> list[str]:
         """What has plainly gone wrong so far, each with a flag to try."""
+        from ppo.report.advice import Facts, advise
+
         history, env_info = self.history, self.envs.stepper.env_info
         rewards = history.lowest_reward, history.highest_reward
-        needs_mask = self.policy.provenance.needs_mask
+        needs_mask = provenance_of(self.policy).needs_mask
         return advise(Facts(self.metrics, self.config, env_info, *rewards, needs_mask))
 
     def plot(self, *others: "Run | PathLike", **options: Any) -> "Chart":

@@ -2,7 +2,7 @@
 
 from ppo.config.settings import DEFAULTS
 from ppo.interfaces import EnvSource, Settings
-from ppo.vector.build.simulators import Maker, attribute, is_simulator
+from ppo.vector.making.simulators import Maker, attribute, is_simulator
 from ppo.vector.parallel import parallelEnv
 
 COPIES = 1024  # for a function that has no number of its own
@@ -28,9 +28,16 @@ def simulator_defaults(given: Settings) -> Settings:
         copies, device = given.get("num_envs") or _own_count(maker), maker.default("device")
     else:
         return {}
+    sizes = _sizes(copies, given.get("rollout_length"))
+    return {"num_envs": copies, "device": _place(device)} | sizes
+
+
+def _place(device: object) -> str:
+    """With none named, a function that takes one gets a GPU, and the policy goes where it is."""
+    if device in (None, "auto"):
+        return "auto"
     # Rank 0 decides for all, and plain "cuda" gives each rank its own GPU.
-    place = str(device).removesuffix(":0") if str(device).startswith("cuda") else "cpu"
-    return {"num_envs": copies, "device": place} | _sizes(copies, given.get("rollout_length"))
+    return str(device).removesuffix(":0") if str(device).startswith("cuda") else "cpu"
 
 
 def _own_count(maker: Maker) -> int:

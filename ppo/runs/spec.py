@@ -3,27 +3,31 @@
 import importlib.util
 import secrets
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from ppo.config.files import method_defaults, preset_for
+from ppo.config.presets import method_defaults, preset_for
+from ppo.config.resolve import Task, learned_for, resolve
 from ppo.config.settings import (
     ARCHITECTURE,
     DEFAULTS,
     NETWORK,
     PLANNER,
+    POOL_SETTINGS,
     SETTINGS,
     WORLD_SETTINGS,
     Config,
     flag,
+    over,
     parse_settings,
+    require_secrets,
 )
 from ppo.errors import InputError, missing_package, notice
-from ppo.interfaces import Settings, State
-from ppo.runs.auto_defaults import defaults_for, pending_settings
+from ppo.interfaces import PathLike, Settings, State
 from ppo.runs.devices import device_for
 from ppo.runs.simulators import simulator_defaults
-from ppo.storage.archive import read_checkpoint
+from ppo.storage.checkpoint_file import read_checkpoint
 from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import named_code
 from ppo.utils.files import expand_path
@@ -39,29 +43,62 @@ NEEDS = {
     "eval_every": ["eval_episodes"],
     "eval_env": ["eval_episodes"],
     "eval_env_kwargs": ["eval_episodes"],
+    **{name: ["self_play"] for name in POOL_SETTINGS},
 }
 # Those that may be Python objects, beside the environment and the encoder, which check their own.
 OBJECTS = (
     *("policy", "learner", "callback", "eval_env", "lr", "clip", "entropy_coef"),
     *("policy_kwargs", "learner_kwargs", "encoder_kwargs", "eval_env_kwargs"),
 )
+# A change in these makes the episodes in progress meaningless.
+RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
+ITS_ENVIRONMENT = "env", "env_kwargs", "max_episode_steps", "ignore_unsupported_keys"
+
+
+class Request(NamedTuple):
+    """What the caller of `train` asked for. Only `given` has settings of the run."""
+
+    given: Settings
+    out: PathLike | None = None
+    resume: PathLike | bool = False
+    use_preset: bool = True
+    pause_at: int | None = None
+    quiet: bool = False
 
 
 @dataclass
 class RunSpec:
-    config: Config
+    """What a run starts from."""
+
+    chosen: Settings
     # The checkpoint that the run resumes from, or that --init-from names.
     resumed: State | None = None
     initial: State | None = None
     changes: list[str] = field(default_factory=list)
-    keeps_episodes: bool = True
     changed: frozenset[str] = frozenset()  # the settings behind `changes`
-    pending: frozenset[str] = frozenset()  # the settings that are left to the spaces
+
+    def __post_init__(self) -> None:
+        self.config = Config(**self.chosen)  # enough to make the environments
 
     def settle(self, envs: parallelEnv, ranks: ProcessGroup) -> None:
         """Decide what had to wait for the environments."""
-        config = replace(self.config, **defaults_for(envs, self.pending))
+        info = envs.stepper.env_info
+        kind = bool(info.agents), envs.stepper.on_tensors
+        task = Task(info.observations, info.actions, *kind, info.privileged_keys)
+        config = resolve(self.chosen, task)
         self.config = replace(config, device=device_for(config, envs, ranks))
+
+    @property
+    def keeps_episodes(self) -> bool:
+        return self.changed.isdisjoint(RESHAPES_EPISODES)
+
+    def all_changes(self) -> list[str]:
+        return (self.resumed["training"]["changes"] if self.resumed else []) + self.changes
+
+    def choose(self, **settings: Any) -> Config:
+        self.chosen = self.chosen | settings
+        self.config = Config(**self.chosen)
+        return self.config
 
 
 def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
@@ -99,14 +136,15 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
         settings["device"] = "cpu"  # learned models are small
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbelow(2**31)
-    check_settings(config := Config(**settings))
-    return RunSpec(config, initial=initial, pending=pending_settings(settings))
+    check_settings(Config(**settings))
+    return RunSpec(settings, initial=initial)
 
 
 def check_settings(config: Config) -> None:
     """Refuse a setting that would do nothing, or that stands for an object which is gone."""
+    require_secrets(config)
     for name, needs in NEEDS.items():
-        if getattr(config, name) and not any(getattr(config, other) for other in needs):
+        if config[name] != DEFAULTS[name] and not any(config[other] for other in needs):
             raise InputError(f"{flag(name)} needs {' or '.join(map(flag, needs))}.")
     for name in OBJECTS:
         if PLACEHOLDER in repr(value := getattr(config, name)):
@@ -117,6 +155,15 @@ def check_settings(config: Config) -> None:
             )
     if config.track and importlib.util.find_spec(config.track) is None:
         raise missing_package(f"--track {config.track}", config.track)
+    if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise missing_package("--tensorboard", "tensorboard")
+    if config.self_play and config.method:
+        raise InputError("--self-play can't be combined with a learned model: choose one.")
+    if config.self_play and config.stop_at_return is not None:
+        raise InputError(
+            "--stop-at-return follows the mean return of both sides, which says nothing in "
+            "self-play. Use --patience."
+        )
     if callable(config.lr) and config.lr_schedule != "constant":
         raise InputError(
             f"lr is a function, and so can't also have the schedule {config.lr_schedule}."
@@ -143,7 +190,7 @@ def _refuse_unused(given: Settings, method: str | None) -> None:
 
 
 def _inherit(given: Settings, initial: State) -> Settings:
-    """--init-from brings the network's shape, and the environment's id if none is named."""
+    """--init-from brings the network's shape and horizon, and its environment if none is named."""
     if "architecture" not in initial:
         raise InputError("--init-from needs a trained network, and a planner has none.")
     trained, maker = initial["config"] or {}, initial.get("policy")
@@ -165,5 +212,9 @@ def _inherit(given: Settings, initial: State) -> Settings:
                 f"{flag(name)} is {given[name]}, but the policy of --init-from has {shape[name]}."
             )
     if given.get("env") is None and trained and not named_code(trained | {"policy": None}):
-        shape |= parse_settings({k: trained[k] for k in ("env", "env_kwargs", "max_episode_steps")})
-    return shape | {name: value for name, value in given.items() if value is not None}
+        shape |= parse_settings({k: trained[k] for k in ITS_ENVIRONMENT if k in trained})
+    given = {name: value for name, value in given.items() if value is not None or name not in shape}
+    if trained.get("auto_horizon") and not given.keys() & {"gamma", "auto_horizon"}:
+        notice("note: the file of --init-from has no measured gamma: give one with --gamma.")
+    kept = learned_for(trained | {"auto_horizon": True} if given.get("auto_horizon") else trained)
+    return over(shape | kept, given)

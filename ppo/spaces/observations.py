@@ -1,13 +1,14 @@
 """How observations are stored, checked and turned into a network's inputs."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from ppo.errors import InputError
+from ppo.errors import InputError, notice, suggest
 from ppo.interfaces import Observation
 from ppo.spaces import tree
 from ppo.utils import nested
@@ -93,7 +94,22 @@ class ObservationLayout:
         self.leaves = [Leaf(path, part) for path, part in nested.walk(self.space)]
         self.has_image = any(leaf.is_image for leaf in self.leaves)
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
-        self.num_features = sum(leaf.width for leaf in self.leaves if not leaf.is_image)
+        widths = [0 if leaf.is_image else leaf.width for leaf in self.leaves]
+        ends = [0, *itertools.accumulate(widths)]
+        self.columns = list(itertools.starmap(slice, itertools.pairwise(ends)))  # of each leaf
+        self.num_features = ends[-1]
+        # The usual case, in which an observation is its own row of features.
+        self.is_vector = isinstance(self.space, spaces.Box) and len(self.space.shape) == 1
+
+    def require_whole(self, may_leave_out: bool = False) -> None:
+        if self.left_out and may_leave_out:
+            notice(f"note: the policy is not given {', '.join(self.left_out)}.")
+        elif self.left_out:
+            raise InputError(
+                f"the policy can't be given {', '.join(self.left_out)}, which has no fixed size.\n"
+                "Convert it to a Box or Discrete space in a wrapper. To learn without it, pass "
+                "--ignore-unsupported-keys, which is also a keyword of parallelEnv."
+            )
 
     def split(self, observation: Observation) -> list[Observation]:
         return [nested.pick(observation, "observation", leaf.path) for leaf in self.leaves]
@@ -119,9 +135,62 @@ class ObservationLayout:
     def features(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """(rows, num_features) float32, from a batch of each leaf."""
         out = np.empty((len(arrays[0]), self.num_features), np.float32)
-        column = 0
-        for leaf, values in zip(self.leaves, arrays, strict=True):
+        for leaf, columns, values in zip(self.leaves, self.columns, arrays, strict=True):
             if not leaf.is_image:
-                leaf.write_features(values, out[:, column : column + leaf.width])
-                column += leaf.width
+                leaf.write_features(values, out[:, columns])
         return out
+
+    def features_of(self, paths: Collection[nested.KeyPath]) -> np.ndarray:
+        """A flag for each feature: whether it comes from one of these leaves."""
+        widths = [columns.stop - columns.start for columns in self.columns]
+        return np.repeat([leaf.path in paths for leaf in self.leaves], widths)
+
+    def named_paths(self, setting: str, keys: bool | Sequence[str]) -> frozenset[nested.KeyPath]:
+        """The leaves at or beneath these keys, such as `arm.angle`. True names them all."""
+        if isinstance(keys, bool):
+            return frozenset(leaf.path for leaf in self.leaves if keys)
+        beneath: dict[str, list[nested.KeyPath]] = {}
+        for leaf in self.leaves:
+            for depth in range(1, len(leaf.path) + 1):
+                beneath.setdefault(".".join(map(str, leaf.path[:depth])), []).append(leaf.path)
+        for key in keys:
+            if not beneath:
+                raise InputError(
+                    f"{setting} names the key {key!r}, but the observation is a {self.space}, "
+                    "which has no keys.\nLeave the key out, or make the observation a Dict."
+                )
+            if key not in beneath:
+                deeper = [name for name in beneath if name.endswith(f".{key}")]
+                hint = f" Did you mean {deeper[0]}?" if deeper else suggest(key, beneath)
+                raise InputError(
+                    f"{setting} names {key!r}, which is no key of the observation.{hint}\n"
+                    f"Its keys are {', '.join(beneath)}."
+                )
+        return frozenset(path for key in keys for path in beneath[key])
+
+    def for_actor(self, critic_only: Collection[nested.KeyPath]) -> "ObservationLayout":
+        """What is left without these leaves. Each of the others keeps its path."""
+        if not critic_only:
+            return self
+        if (space := _without(self.space, critic_only, ())) is None:
+            raise InputError("critic_only names every key of the observation: leave the actor one.")
+        return ObservationLayout(space)
+
+
+def _without(
+    space: spaces.Space, dropped: Collection[nested.KeyPath], path: nested.KeyPath
+) -> spaces.Space | None:
+    if isinstance(space, spaces.Dict):
+        entries = [(key, _without(part, dropped, (*path, key))) for key, part in space.items()]
+        kept = [(key, part) for key, part in entries if part is not None]
+        return spaces.Dict(kept) if kept else None
+    if isinstance(space, spaces.Tuple):
+        items = [_without(part, dropped, (*path, i)) for i, part in enumerate(space.spaces)]
+        left = [item for item in items if item is not None]
+        if 0 < len(left) < len(items):
+            raise InputError(
+                f"critic_only can't take an item out of {nested.label('observation', path)}, "
+                "which is a Tuple.\nMake it a Dict, in a wrapper if need be."
+            )
+        return spaces.Tuple(left) if left else None
+    return None if path in dropped else space

@@ -20,7 +20,8 @@ def plain_space(
 ) -> spaces.Space:
     """`space`, rebuilt from Gymnasium's own classes. Subclasses and old Gym's are known by name.
 
-    With `left_out`, a Dict's entries that can't be learned from are dropped, and listed there.
+    With `left_out`, a Dict's entries that can't be learned from are dropped. Those that can vary
+    are listed there.
     """
     kinds = {cls.__name__ for cls in type(space).__mro__}
     if "Box" in kinds:
@@ -67,11 +68,20 @@ def _plain_dict(
         except UnsupportedSpaceError as error:
             if left_out is None:
                 raise
-            left_out.append(f"{label(root, (*path, key))} ({type(part).__name__})")
+            if not _is_constant(part):
+                left_out.append(f"{label(root, (*path, key))} ({type(part).__name__})")
             refused.append(error)
     if not kept:
         raise refused[0]
     return spaces.Dict(kept)  # given as pairs, which keep their order
+
+
+def _is_constant(space: Any) -> bool:
+    """MiniGrid's mission, in the tasks that have only one."""
+    if type(space).__name__ != "MissionSpace":
+        return False
+    is_template = space.ordered_placeholders and any(len(p) > 1 for p in space.ordered_placeholders)
+    return not is_template
 
 
 def as_numbers(value: object, shape: tuple[int, ...], name: str) -> np.ndarray:

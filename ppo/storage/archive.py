@@ -13,13 +13,11 @@ import safetensors.numpy
 
 from ppo.errors import InputError
 from ppo.interfaces import State
-from ppo.storage.loaders import CONVERTERS
-from ppo.storage.locations import CHECKPOINT
 from ppo.utils.files import write_atomically
 from ppo.utils.plain import pack, unpack
 
 METADATA_KEY = "ppo"
-FORMAT_VERSION = 2  # the newest. A file has the oldest version that can hold it.
+FORMAT_VERSION = 3  # of checkpoints. Other kinds of file have theirs, which is no higher.
 MAX_HEADER_BYTES = 100_000_000  # of safetensors, for the metadata and the list of tensors together
 SPILLED, SPILLED_VERSION = "$spilled", 2
 
@@ -30,13 +28,6 @@ def write_archive(path: Path, kind: str, content: State, version: int = 1) -> No
     data = _serialized(header, arrays) or _spilled(header, arrays)
     # Not `save_file`, which is not atomic and makes the file private to its owner.
     write_atomically(path, data)
-
-
-def read_checkpoint(path: Path) -> State:
-    """A checkpoint, or the policy in another tool's file as if it were one."""
-    convert = CONVERTERS.get(path.suffix.lower())
-    # `save` writes a checkpoint under any name.
-    return convert(path) if convert and not _is_archive(path) else read_archive(path, CHECKPOINT)
 
 
 def read_archive(path: Path, kind: str) -> State:
@@ -61,7 +52,7 @@ def read_archive(path: Path, kind: str) -> State:
         raise InputError(f"{path} is corrupt: {error}.") from None
 
 
-def _is_archive(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
     with (
         contextlib.suppress(OSError, safetensors.SafetensorError),
         safetensors.safe_open(path, "np"),

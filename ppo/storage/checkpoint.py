@@ -1,36 +1,34 @@
 """Save and load policies. `docs/files.md` describes the format."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from gymnasium import Space
 from torch import nn
 
+from ppo.config.literals import for_files
 from ppo.config.settings import parse_argument
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import PathLike, Settings, State, UserCode
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.custom import make_policy
-from ppo.networks.fit import spaces_of
-from ppo.networks.provenance import provenance_of
-from ppo.networks.threads import seeded
+from ppo.nn.actor_critic import ActorCritic
+from ppo.nn.custom import make_policy
+from ppo.nn.predictor import Predictor
+from ppo.nn.provenance import defaults_within, provenance_of, spaces_of
+from ppo.nn.threads import seeded
+from ppo.redaction import missing_secrets, with_secrets
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.serial import decode_space, encode_space
-from ppo.storage.archive import read_checkpoint, write_archive
+from ppo.storage.checkpoint_file import read_checkpoint, write_checkpoint
 from ppo.storage.loaders import LOADERS, OWN_CODE
-from ppo.storage.locations import CHECKPOINT, find_checkpoint
-from ppo.storage.own_runs import is_own_run
+from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import require_trust
 from ppo.storage.weights import NOTES, check_shapes, describe_state, load_weights
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER, accepts, import_object, name_of
 
 SPACES = "observation_space", "action_space"
-ARCHITECTURE_OF_VERSION_1 = {"hidden", "separate_critic", "recurrent", "encoder"}
-NOTES_OF_VERSION_2 = "wrappers", "mask_is_optional", "agents"
 
 
 def save(policy: object, path: PathLike) -> None:
@@ -78,7 +76,7 @@ def load(
     """
     path = find_checkpoint(path, best)
     content = read_checkpoint(path)
-    is_own = is_own_run(path.parent, content)
+    is_own = content["is_own"]
     trust = trust or is_own
     given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs, "agent": agent}
     try:
@@ -90,21 +88,21 @@ def load(
             model = LOADERS[key](content, trust)
             provenance_of(model).from_file = not is_own
             return model
-        built = _build(
-            content, encoder, policy, parse_argument("policy_kwargs", policy_kwargs), trust
-        )
-        load_weights(built, content)
+        kwargs = parse_argument("policy_kwargs", policy_kwargs)
+        built = _build(content, encoder, policy, kwargs, trust)
+        load_weights(built, content, given=kwargs)
         built.provenance.run_settings, built.provenance.from_file = content["config"], not is_own
     except (InputError, RunError):
         raise
     except Exception as error:
         raise InputError(f"{path} is corrupt: it doesn't describe a policy ({error}).") from None
-    if isinstance(built, ActorCritic):
-        built.predictor.reseed(None)
+    if isinstance(predictor := getattr(built, "predictor", None), Predictor):
+        predictor.reseed(None)  # it was made under a fixed seed
     if agent is not None:
-        from ppo.networks.one_agent import for_agent
+        from ppo.nn.agents import OneAgent
 
-        return for_agent(built, agent)
+        one = OneAgent(built, agent)
+        return make_policy(one, one.spaces, {})
     return built
 
 
@@ -114,36 +112,27 @@ def describe_policy(policy: UserCode, tensors: State | None = None) -> State:
     A caller that comes often can keep the policy's `state_dict` and pass it as `tensors`.
     """
     if hasattr(policy, "checkpoint_content"):
-        return policy.checkpoint_content()
+        content = policy.checkpoint_content()
+        return content | {"config": for_files(content.get("config"))}
     provenance, maker = provenance_of(policy), None
     if type(policy) is not ActorCritic or provenance.maker:
         name = provenance.maker or name_of(type(policy))
-        maker = {"name": name, "kwargs": provenance.maker_kwargs}
+        maker = {"name": name, "kwargs": for_files(provenance.maker_kwargs)}
     spaces = spaces_of(policy) or (
         ObservationLayout(policy.observation_space).space,
         ActionLayout(policy.action_space).space,
     )
     return {
-        "config": provenance.run_settings,
+        "config": for_files(provenance.run_settings),
         **dict(zip(SPACES, map(encode_space, spaces), strict=True)),
-        "architecture": provenance.architecture,
+        "architecture": for_files(provenance.architecture),
+        "defaults": defaults_within(policy) if maker else {},
         "policy": maker,
         "trained_steps": getattr(policy, "trained_steps", 0),
         "needs_mask": provenance.needs_mask,
         "notes": {name: getattr(provenance, name) for name in NOTES},
         **describe_state(policy, tensors),
     }
-
-
-def write_checkpoint(path: Path, content: State) -> None:
-    """In version 1, unless a reader of that version would miss a part of it."""
-    is_new = (
-        any(content.get(key) for key in ("policy", "attached"))
-        or any(content.get("notes", {}).get(key) for key in NOTES_OF_VERSION_2)
-        or content.get("architecture", {}).keys() - ARCHITECTURE_OF_VERSION_1
-        or content.get("training", {}).get("envs", {}).get("own", {}).get("random")
-    )
-    write_archive(path, CHECKPOINT, content, 2 if is_new else 1)
 
 
 def saved_spaces(content: State) -> tuple[Space, Space]:
@@ -170,23 +159,38 @@ def _build(
     if maker is None:
         if not architecture["encoder"] or str(architecture["encoder"]) in OWN_CODE:
             _check_sizes(spaces, architecture, content["weights"])
-        return make_policy(ActorCritic, spaces, architecture | kwargs | {"seed": 0})
+        return make_policy(ActorCritic, spaces, _over(architecture, kwargs) | {"seed": 0})
     name, maker = name_of(maker), import_object(maker) if isinstance(maker, str) else maker
     if is_subclass:
-        kwargs = {key: value for key, value in architecture.items() if accepts(maker, key)} | kwargs
+        kwargs = _over({k: v for k, v in architecture.items() if accepts(maker, k)}, kwargs)
     else:
         kwargs = _saved_kwargs(named["kwargs"], encoder, kwargs, trust)
     with seeded(0):  # loading leaves the caller's random stream alone
-        return make_policy(maker, spaces, kwargs, name)
+        return make_policy(maker, spaces, kwargs, name, content)
 
 
 def _saved_kwargs(saved: object, encoder: UserCode, given: Settings, trust: bool) -> Settings:
     kwargs = parse_argument("policy_kwargs", saved)
     if encoder is None and ":" in str(kwargs.get("encoder")) and "encoder" not in given:
         require_trust("encoder", str(kwargs["encoder"]), trust)
-    kwargs |= given | ({} if encoder is None else {"encoder": encoder})
+    kwargs = _over(kwargs, given) | ({} if encoder is None else {"encoder": encoder})
     if lost := [key for key, value in kwargs.items() if PLACEHOLDER in repr(value)]:
         raise InputError(f"the policy's {lost[0]} was an object: pass it again in `policy_kwargs`.")
+    return kwargs
+
+
+def _over(saved: Settings, given: Settings) -> Settings:
+    """The policy's arguments, which must have their secrets back."""
+    if "encoder_kwargs" in saved:
+        saved = saved | {
+            "encoder_kwargs": parse_argument("encoder_kwargs", saved["encoder_kwargs"])
+        }
+    kwargs = saved | with_secrets(saved, given)
+    if missing := missing_secrets(kwargs, ""):
+        raise InputError(
+            f"the policy's {missing[0]} is a secret, and was not saved: give it again in "
+            "--policy-kwargs, and there under `encoder_kwargs` if it is an encoder's."
+        )
     return kwargs
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, PathLike
 from ppo.utils.files import expand_path
-from ppo.utils.importing import PLACEHOLDER, name_of, split_name
-from ppo.utils.names import game_name
+from ppo.utils.importing import PLACEHOLDER, game_name, name_of, split_name
 
 CHECKPOINT = "checkpoint"  # the kind of archive
 RUNS = Path("checkpoints")
@@ -39,8 +38,15 @@ def find_checkpoint(path: PathLike, best: bool = False) -> Path:
 
 def holds_no(folder: Path, name: str) -> InputError:
     inside = newest_run(folder)
-    hint = f" Did you mean {inside}?" if inside and inside != folder else ""
-    return InputError(f"{folder} holds no {name}.{hint}")
+    other = inside if inside != folder else None
+    other = other or next(iter(kept_policies(folder) if name == LAST else ()), None)
+    return InputError(f"{folder} holds no {name}.{f' Did you mean {other}?' if other else ''}")
+
+
+def kept_policies(folder: Path) -> list[Path]:
+    """The files of a run's policies beside its last: the best, and then the latest first."""
+    steps = sorted(folder.glob("step-*.safetensors"), key=lambda f: (len(f.name), f.name))
+    return [file for file in (folder / BEST, *reversed(steps)) if file.is_file()]
 
 
 def no_such_run(path: Path) -> InputError:

@@ -1,20 +1,20 @@
 """A policy's `state_dict` in a checkpoint."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from ppo.errors import InputError
 from ppo.interfaces import State, UserCode
-from ppo.networks.actor_critic import ActorCritic
-from ppo.networks.batches import to_numpy
-from ppo.networks.frozen import freeze, thaw
-from ppo.networks.provenance import provenance_of
+from ppo.nn.actor_critic import ActorCritic
+from ppo.nn.batches import to_numpy
+from ppo.nn.provenance import provenance_of
+from ppo.nn.state import freeze, set_attributes, thaw
 
-# The fields of `Provenance` that a checkpoint keeps as `notes`. The first release wrote none.
-NOTES = "mask_is_optional", "released_masks_only", "wrappers", "copies_per_process", "agents"
+# The fields of `Provenance` that a checkpoint keeps as `notes`.
+NOTES = "mask_is_observed", "ignores_masks", "wrappers", "copies_per_process", "agents"
 
 
 def describe_weights(tensors: Mapping[str, Tensor]) -> State:
@@ -22,7 +22,7 @@ def describe_weights(tensors: Mapping[str, Tensor]) -> State:
 
 
 def describe_state(policy: nn.Module, tensors: State | None) -> State:
-    """`weights`, and only where there are any, `policy_state` and `attached`."""
+    """`weights`, and only where there are any, `policy_state`, `attributes` and `attached`."""
     provenance = provenance_of(policy)
     state = provenance.attached | dict(tensors or policy.state_dict())
     weights = {
@@ -33,6 +33,8 @@ def describe_state(policy: nn.Module, tensors: State | None) -> State:
         content["policy_state"] = frozen(
             {k: v for k, v in state.items() if k not in weights}, policy
         )
+    if provenance.attributes and (changed := provenance.attributes.changed(policy)):
+        content["attributes"] = changed
     if provenance.own_parts and (attached := set(map(_part, state)) - provenance.own_parts):
         return content | {"attached": sorted(attached)}
     return content
@@ -47,8 +49,11 @@ def frozen(state: object, owner: object) -> State:
         ) from None
 
 
-def load_weights(policy: UserCode, content: State) -> None:
-    """Those of a module that was attached, and isn't there yet, wait in the policy's provenance."""
+def load_weights(policy: UserCode, content: State, given: Container[str] = ()) -> None:
+    """Those of a module that was attached, and isn't there yet, wait in the policy's provenance.
+
+    An attribute whose name is in `given` keeps its value.
+    """
     saved = {name: torch.tensor(array) for name, array in content["weights"].items()}
     saved |= thaw(content.get("policy_state", {}))
     ours, provenance = policy.state_dict(), policy.provenance
@@ -59,9 +64,11 @@ def load_weights(policy: UserCode, content: State) -> None:
         saved |= {key: value for key, value in ours.items() if _part(key) not in known}
     check_shapes(ours, saved)
     policy.load_state_dict(saved)
+    attributes = content.get("attributes", {})
+    set_attributes(policy, {k: v for k, v in attributes.items() if _part(k) not in given})
     policy.trained_steps = int(content["trained_steps"])
     provenance.needs_mask = bool(content["needs_mask"])
-    notes = content.get("notes", {"released_masks_only": True})
+    notes = content["notes"]
     vars(provenance).update({name: notes[name] for name in NOTES if name in notes})
 
 

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 
 from gymnasium.vector import VectorEnv
 
-from ppo.config.files import record, write_settings
+from ppo.config.files import record_chosen, shown
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
-from ppo.runs.auto_defaults import without
-from ppo.runs.folder import RunFolder
-from ppo.runs.opening import Request, writing_in
+from ppo.runs.folder import RunFolder, writing_in
 from ppo.runs.ranks import is_launched
 from ppo.runs.signals import SignalGuard
-from ppo.runs.spec import RunSpec
+from ppo.runs.spec import Request, RunSpec
 from ppo.storage.locations import CONFIG, LAST, seed_folders
-from ppo.vector.build.simulators import is_simulator
+from ppo.storage.settings_file import write_settings
+from ppo.vector.making.simulators import is_simulator
 from ppo.vector.parallel import parallelEnv
 
 
@@ -24,13 +23,13 @@ def create_folder(request: Request, spec: RunSpec, stack: contextlib.ExitStack) 
     folder = RunFolder.create(request.out, spec.config.subject)
     stack.callback(folder.close)
     stack.enter_context(_discarding_if_refused(folder))
-    write_config(folder, CONFIG, without(record(spec.config), spec.pending))
+    write_config(folder, CONFIG, spec.chosen)
     return folder
 
 
-def write_config(folder: RunFolder, name: str, settings: Settings) -> None:
+def write_config(folder: RunFolder, name: str, chosen: Settings) -> None:
     with writing_in(folder.name):
-        write_settings(folder.path / name, settings)
+        write_settings(folder.path / name, shown(record_chosen(chosen)))
 
 
 def refuse_live_envs(given: Settings) -> None:

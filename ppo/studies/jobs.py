@@ -11,16 +11,12 @@ from typing import NamedTuple
 
 from ppo.config.settings import Config, parse_settings
 from ppo.interfaces import Settings
-from ppo.methods import method_for
-from ppo.runs.auto_defaults import without
-from ppo.runs.callbacks import Callback
-from ppo.runs.opening import Options, Request
+from ppo.launch import train_one
+from ppo.runs.callbacks import StockCallback
 from ppo.runs.run import Run
-from ppo.runs.spec import RunSpec
-from ppo.runs.stock_callbacks import shown_return
+from ppo.runs.spec import Request, RunSpec
 from ppo.studies.job_pool import JobPool
-from ppo.training import train_run
-from ppo.vector.build.simulators import Maker
+from ppo.vector.making.simulators import Maker
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
@@ -48,19 +44,19 @@ class SeedResult:
     error: str | None = None
 
 
-class Reporter(Callback):
+class Reporter(StockCallback):
     """Reports how far a run has come, and stops it if the answer is True."""
 
     def __init__(self, report: Callable[[Report], object], by_stages: bool) -> None:
         self._report, self._by_stages, self._last = report, by_stages, -math.inf
         self.has_stopped = False
 
-    def on_update(self, run: Run) -> None:
+    def on_report(self, run: Run) -> None:
         stage = STAGES * run.steps // run.total_steps
         now = stage if self._by_stages else time.monotonic() // REPORT_SECONDS
         if now > self._last:
             self._last = now
-            if self._report(Report(run.steps, run.total_steps, shown_return(run))):
+            if self._report(Report(run.steps, run.total_steps, run.shown_return())):
                 self.has_stopped = run.status == "running"
                 run.stop()
 
@@ -73,8 +69,8 @@ class TrainingJob:
     def __call__(self, report: Callable[[Report], object]) -> SeedResult:
         given, reporter = dict(self.keywords), Reporter(report, self.by_stages)
         out, resume, pause_at = (given.pop(name, None) for name in ("out", "resume", "pause_at"))
-        request = Request(parse_settings(given), out, resume or False, use_preset=False)
-        run = train_run(request, Options(pause_at, True, reporter), method_for)
+        request = Request(parse_settings(given), out, resume or False, False, pause_at, quiet=True)
+        run = train_one(request, reporter)
         earned = None if reporter.has_stopped else run.eval_return
         return SeedResult(
             given["seed"], run.dir, run.status, run.steps, run.seconds, earned, tuple(run.advice)
@@ -94,7 +90,7 @@ def score_settings(
     A tracker names a run after its folder, so a tracked one trains in the study's, under `label`.
     """
     base = spec.config
-    keywords = without(vars(base), spec.pending) | share_of_workers(base, pool.cores) | changes
+    keywords = spec.chosen | share_of_workers(base, pool.cores) | changes
     home, prefix = (label.parent, f"{label.name}-") if base.track else (None, "ppo-trial-")
     with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
         out = home / Path(folder).name if home else folder

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo.report.progress import duration, in_notebook, score
-from ppo.report.statistics import bootstrap_interval, interquartile_mean
+from ppo.report.series import bootstrap_interval, interquartile_mean
 from ppo.runs.commands import command, resume_command
 from ppo.studies.jobs import SeedResult
 

@@ -10,12 +10,11 @@ CHOICES: dict[str, tuple[float, ...]] = {
     "minibatch_size": (64, 128, 256, 512),
     "epochs": (4, 10, 20),
     "entropy_coef": (0.0, 0.001, 0.01, 0.03),
-    "noise_correlation": (0.0, 0.3, 0.6, 0.9),
 }
 # Discounts matter by their distance from 1, so that distance is searched on a log scale.
 LOG_RANGES = {"lr": (5e-5, 3e-3), "1 - gamma": (1e-4, 0.05), "1 - gae_lambda": (0.01, 0.2)}
 SEARCHED = {label.removeprefix("1 - ") for label in (*CHOICES, *LOG_RANGES)}
-LEAST_UPDATES = 8  # or a trial would show nothing
+MIN_UPDATES = 8  # or a trial would show nothing
 
 
 def propose(trial: Trial, base: Config, fixed: set[str]) -> Numbers:
@@ -26,7 +25,7 @@ def propose(trial: Trial, base: Config, fixed: set[str]) -> Numbers:
         if name not in fixed
     }
     if "rollout_length" in values:
-        longest = max(1, base.steps // (LEAST_UPDATES * base.num_envs))
+        longest = max(1, base.steps // (MIN_UPDATES * base.num_envs))
         values["rollout_length"] = min(values["rollout_length"], longest)
     for label, (low, high) in LOG_RANGES.items():
         name = label.removeprefix("1 - ")

@@ -5,20 +5,18 @@ import json
 import math
 from pathlib import Path
 
-from ppo.config.files import read_settings, record
 from ppo.config.parsing import count
-from ppo.config.settings import Config, parse_value
+from ppo.config.settings import over, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
 from ppo.report.metrics import mean
 from ppo.report.progress import open_progress, say
-from ppo.runs.auto_defaults import pending_settings, without
 from ppo.runs.commands import resume_command
-from ppo.runs.folder import RunFolder
-from ppo.runs.opening import Request, writing_in
+from ppo.runs.folder import RunFolder, writing_in
 from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
-from ppo.runs.spec import RunSpec, new_run_spec
+from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
+from ppo.storage.settings_file import read_settings
 from ppo.studies.folders import create_folder, refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import Report, SeedResult, TrainingJob, share_of_workers
@@ -30,16 +28,17 @@ MAX_SEEDS = 1000
 FORMAT_VERSION = 1
 
 
-def train_seeds(request: Request, seeds: object, pause_at: int | None, quiet: bool) -> RunSet:
+def train_seeds(request: Request, seeds: object) -> RunSet:
     """Seeds count up from the setting `seed`, or from 0. A failed one is reported, not raised."""
     refuse_live_envs(request.given)
+    pause_at, quiet = request.pause_at, request.quiet
     wanted = None if seeds is None else parse_value("seeds", seeds, count(1, MAX_SEEDS))
     with contextlib.ExitStack() as stack:
         if request.resume:
             folder = RunFolder.reopen(request.resume, request.out)
             stack.callback(folder.close)
             spec, total = _resumed(folder, request.given, wanted)
-            write_config(folder, CONFIG, without(record(spec.config), spec.pending))
+            write_config(folder, CONFIG, spec.chosen)
         else:
             given = request.given | {"seed": request.given.get("seed") or 0}
             spec, total = new_run_spec(given, request.use_preset), wanted or 1
@@ -68,8 +67,8 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Run
     before, written = _read_count(folder.path / SEEDS), read_settings(folder.path / CONFIG)
     if total is not None and total < before:
         raise InputError(f"--seeds is the total, and this set already has {before}.")
-    config = Config(**written | given)
-    spec = RunSpec(config, pending=pending_settings(written).difference(given))
+    spec = RunSpec(over(written, given))
+    check_settings(config := spec.config)
     if config.seed != written.get("seed") or config.seed is None:
         raise InputError("--seed can't change when a set resumes.")
     for seed in range(config.seed, config.seed + before):  # refuse before anything is rewritten
@@ -84,8 +83,7 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Run
 
 def _settings(spec: RunSpec) -> Settings:
     # An offline run finds its environment's name in its file.
-    settings = without(vars(spec.config), spec.pending)
-    return {name: value for name, value in settings.items() if name != "env" or value}
+    return {name: value for name, value in spec.chosen.items() if name != "env" or value}
 
 
 def _read_count(path: Path) -> int:
@@ -111,8 +109,8 @@ def _run_all(
 
     def run_one(seed: int) -> SeedResult:
         try:
-            with writing_in(folder.name):  # which may have been moved since
-                jobs[seed].keywords["out"] = seed_folder(folder.path and folder.name, seed)
+            with writing_in(folder.name):
+                folder.check()
             return pool.run(jobs[seed], lambda report: reached.update({seed: report}))
         except (InputError, RunError) as error:
             has_progress = is_resumed or any(report.steps for report in reached.values())

@@ -11,15 +11,15 @@ from typing import TypeVar
 import optuna
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from ppo.config.files import read_settings, record
-from ppo.config.settings import Config, flag
+from ppo.config.files import record, record_chosen
+from ppo.config.literals import for_files
+from ppo.config.settings import flag, over
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Numbers, Settings
-from ppo.runs.auto_defaults import pending_settings
 from ppo.runs.folder import RunFolder
-from ppo.runs.opening import Request
-from ppo.runs.spec import RunSpec, new_run_spec
+from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, RUNS, STUDY
+from ppo.storage.settings_file import read_settings
 from ppo.studies.folders import create_folder
 from ppo.studies.jobs import STAGES, Report
 from ppo.studies.search import SEARCHED, propose
@@ -175,14 +175,13 @@ def _resumed_base(folder: RunFolder, given: Settings) -> RunSpec:
     if not (folder.path / STUDY).is_file():
         raise InputError(f"{folder.name} holds no study.")
     written = read_settings(folder.path / CONFIG)
-    base, pending = Config(**written | given), pending_settings(written)
-    before = record(Config(**written)) | dict.fromkeys(pending, "left to the spaces")
+    base = RunSpec(over(written, given))
+    before, after = for_files(record_chosen(written)), for_files(record(base.config))
     for name in given:
-        if before[name] != record(base)[name] and name not in FREE:
-            raise InputError(
-                f"{flag(name)} can't change when a study resumes: it is {before[name]}."
-            )
-    return RunSpec(base, pending=pending)
+        if (was := before.get(name, "left to the spaces")) != after[name] and name not in FREE:
+            raise InputError(f"{flag(name)} can't change when a study resumes: it is {was}.")
+    check_settings(base.config)
+    return base
 
 
 def _newest_study() -> Path:

@@ -8,17 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from ppo.config.files import read_settings, record
 from ppo.config.parsing import count
 from ppo.config.settings import flag, parse_settings, parse_value
 from ppo.errors import InputError, RunError, missing_package, notice
 from ppo.interfaces import EnvSource, Numbers, PathLike
 from ppo.report.metrics import mean
 from ppo.report.progress import say, score
-from ppo.runs.auto_defaults import without
 from ppo.runs.commands import command
-from ppo.runs.opening import Request
+from ppo.runs.spec import Request
 from ppo.storage.locations import TUNED
+from ppo.storage.settings_file import read_settings
 from ppo.studies.folders import refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import score_settings
@@ -59,10 +58,10 @@ def tune(
     on `check_seeds` fresh seeds, and the better of the two is written for `--config`.
     """
     given = parse_settings(settings if env is None else {"env": env, **settings})
-    in_file = read_settings(config, given) if config else {}
-    if in_file.pop("track", None) and "track" not in given:  # a file is mostly one run's
+    is_tracked = "track" in given
+    given = read_settings(config, given) if config else given
+    if not is_tracked and given.pop("track", None):  # a file is mostly one run's
         notice(f"note: trials are tracked only with --track, whatever {config} says.")
-    given = in_file | given
     refuse_live_envs(given)
     wanted = None if trials is None else parse_value("trials", trials, count(1, 10**6))
     checks = parse_value("check_seeds", check_seeds, count(1, 1000))
@@ -84,8 +83,7 @@ def tune(
         winner = study.winner()
         returns, baseline = _check(study, pool, winner, checks)
         kept = winner if mean(returns) >= mean(baseline) else {}
-        untuned = without(record(study.base), study.spec.pending)
-        write_config(folder, TUNED, untuned | kept | {"seed": None})
+        write_config(folder, TUNED, study.spec.chosen | kept | {"seed": None})
         result = Tuning(folder.name, folder.name / TUNED, winner, study.done(), returns, baseline)
     if not quiet:
         say(_summary(result))

@@ -2,21 +2,18 @@
 
 import atexit
 import builtins
-import contextlib
-import ctypes
-import gc
-import io
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from ppo.errors import InputError, RunError, blame, notice
-from ppo.utils.messages import Channel, dumps
-from ppo.utils.processes import POSIX
+from ppo.utils.processes import POSIX, Channel, dumps
 
-FILE = io.IOBase.__mro__[1]  # the concrete base of all files, which is far quicker to test for
+THREAD_SECONDS = 0.2  # that a user's threads get to end, once the child's work is done
 
 
 def connect_to_parent(way_to_terminal: str) -> Channel:
@@ -34,6 +31,8 @@ def connect_to_parent(way_to_terminal: str) -> Channel:
     builtins.input = refuse
     if not os.environ.get("PYTHONBREAKPOINT"):  # which turns it off, or names a remote debugger
         sys.breakpointhook = refuse
+    if POSIX:  # now, so that it runs after the user's own handlers
+        atexit.register(_end_descendants, os.getpid())
     return channel
 
 
@@ -47,33 +46,52 @@ def reply_of(work: Callable[[], bytes], who: str) -> bytes:
         return dumps(RunError(blame(error, f"{who} raised")))
 
 
-def wind_up() -> None:
-    """Do what a user's code counts on at exit: run `atexit`, and write out the files left open.
-
-    Python's own exit would also wait for threads that may never end, and take long to free numba.
-    """
-    atexit._run_exitfuncs()  # noqa: SLF001 (there is no public way)
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, FILE)}
-    for file in sorted((one for one in objects if type(one) in kinds), key=_layer):
-        with contextlib.suppress(Exception):
-            if file.writable():  # a thread may be stuck in a reader, holding its lock
-                file.close()
+def exit_child(status: int = 0) -> NoReturn:
+    """Python's own exit, which runs `atexit` and closes files, with no long wait for threads."""
+    hold_modules()
     if POSIX:
-        ctypes.CDLL(None).fflush(None)
+        _limit_wait_for_threads()
+    sys.exit(status)
 
 
-def _layer(file: object) -> int:
-    """Text is written into compression, that into a buffer, and that into the file."""
-    if isinstance(file, io.TextIOBase):
-        return 0
-    if isinstance(file, io.BufferedWriter | io.BufferedRandom):
-        return 2
-    return 3 if isinstance(file, io.RawIOBase) else 1
+def hold_modules() -> None:
+    """At exit, Python empties the modules that are still held, which closes the files in them.
+
+    It leaves the others to the garbage collector, which spares all that a stuck thread can reach.
+    """
+    vars(sys)["held_modules"] = list(sys.modules.values())
+
+
+def _limit_wait_for_threads() -> None:
+    """Python joins all threads before `atexit`. If a signal interrupts that, it goes on."""
+    waiting = [True]
+    atexit.register(waiting.clear)  # the last one registered is the first to run
+
+    def interrupt(*_: object) -> None:
+        if waiting:
+            raise SystemExit
+
+    def keep_signalling(main_thread: int) -> None:
+        while waiting:
+            time.sleep(THREAD_SECONDS)
+            signal.pthread_kill(main_thread, signal.SIGUSR2)
+
+    signal.signal(signal.SIGUSR2, interrupt)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: event.exc_type is SystemExit or report(event)
+    threading.Thread(target=keep_signalling, args=[threading.get_ident()], daemon=True).start()
+
+
+def _end_descendants(child: int) -> None:
+    """End any process that the child started. Its parent may no longer be there to do it."""
+    if os.getpid() == child:  # a fork inherits this handler
+        # No program catches this signal, and unlike SIGKILL it can spare the sender.
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        os.killpg(0, signal.SIGVTALRM)
 
 
 def end_group() -> NoReturn:
-    """End this process and any that it started. The parent may no longer be there to do it."""
+    """Kill this process and any that it started, when it is out of time."""
     if POSIX:
         os.killpg(0, signal.SIGKILL)
     os._exit(1)

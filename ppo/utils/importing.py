@@ -1,4 +1,4 @@
-"""Turn a name such as `package.module:Class` or `folder/file.py:Class` into the object."""
+"""From a name such as `package.module:Class` or `folder/file.py:Class` to the object, and back."""
 
 import hashlib
 import importlib
@@ -17,6 +17,12 @@ from ppo.utils.files import expand_path
 # Stands, in a saved config, for an object that only the user's program can supply again.
 PLACEHOLDER = "<python "
 RELATIVE_IMPORT = re.compile(rb"^\s*from\s*\.[\w.]*\s+import\b", re.MULTILINE)
+
+# One of PettingZoo's own environments, by its module or by its id.
+GAME = re.compile(
+    r"(?:(?:pettingzoo\.\w+|mpe2)\.|(?:atari|butterfly|classic|mpe2?|sisl)/)"
+    r"(\w+)[-_](v\d+)(?::(?:raw_|parallel_)?env)?"
+)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -42,6 +48,9 @@ def name_of(thing: object) -> str:
     name = getattr(thing, "__qualname__", type(thing).__name__)
     if not module or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
         return f"{PLACEHOLDER}{name}>"
+    for home in ("ppo", "ppo.nn") if module.__name__.startswith("ppo.") else ():
+        if getattr(sys.modules.get(home), name, None) is thing:
+            return f"{home}:{name}"  # its public name, which outlasts a move of its file
     if module.__package__ or not getattr(module, "__file__", None):
         return f"{module.__name__}:{name}"
     return absolute_name(f"{module.__file__}:{name}")
@@ -160,3 +169,25 @@ def _add_to_path(folder: Path) -> None:
     # At the end, so that a neighboring file can't hide a library that is imported later.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def game_name(code: object) -> str | None:
+    """`simple_spread_v4` for `mpe2.simple_spread_v4:parallel_env`, whose end they all share."""
+    found = GAME.fullmatch(code) if isinstance(code, str) else None
+    return found and "_".join(found.groups())
+
+
+def named_if_game(code: object) -> object:
+    """PettingZoo's functions are closures, which know their name only through their module."""
+    if str(getattr(code, "__module__", "")).partition(".")[0] in ("pettingzoo", "mpe2"):
+        for place in filter(GAME.fullmatch, list(sys.modules)):
+            for name in ("env", "raw_env", "parallel_env"):
+                if vars(sys.modules[place]).get(name) is code:
+                    return f"{place}:{name}"
+    return code
+
+
+def short_name(code: object) -> str:
+    """A class has the same one whether it is given by its file, its module, itself or an object."""
+    name = game_name(code) or split_name(name_of(code))[1]
+    return name.removeprefix(PLACEHOLDER).removesuffix(">").rpartition("<locals>.")[2]

@@ -1,19 +1,28 @@
-"""The parent's handle on a child process, for workers and jobs alike."""
+"""The parent's handle on a child process, and the channel to it, for workers and jobs alike."""
 
 import contextlib
+import copyreg
 import errno
+import io
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, TypeVar, cast
 
-from ppo.errors import InputError, notice
-from ppo.utils.messages import Channel
+import cloudpickle
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from ppo.errors import InputError, describe, notice
+
+HEADER_BYTES = 8
 
 # Left alone, every maths library would take every core in every process.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -28,6 +37,66 @@ LIMITS = {
 
 SomeChild = TypeVar("SomeChild", bound="Child")
 _awaited: set["Child"] = set()
+
+
+@dataclass
+class Channel:
+    """Pickled messages, both ways. An empty one says that no more will come."""
+
+    source: IO[bytes]
+    sink: IO[bytes]
+
+    def send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # the other end's death shows when its answer is read
+            self.sink.write(len(message).to_bytes(HEADER_BYTES) + message)
+            self.sink.flush()
+
+    def receive(self) -> bytes:
+        """The next message. Raises EOFError once the other end has finished or died."""
+        with contextlib.suppress(OSError):
+            size = int.from_bytes(self.source.read(HEADER_BYTES))
+            if size and len(message := self.source.read(size)) == size:
+                return message
+        raise EOFError
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self.source:
+            self.sink.close()
+
+
+class _QuickPickler(pickle.Pickler):
+    """Infos are full of numpy's scalars, whose own way to pickle is several times slower."""
+
+    dispatch_table = copyreg.dispatch_table | dict.fromkeys(
+        [np.float64, np.float32], lambda x: (type(x), (float(x),))
+    )
+
+
+def dumps(message: object) -> bytes:
+    try:
+        _QuickPickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(message)
+        return stream.getvalue()
+    except Exception:  # the slower pickler also takes lambdas, and classes from a notebook
+        return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
+class _WholePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, EzPickle):  # as MuJoCo's, Box2D's and PettingZoo's environments are
+            raise TypeError(f"a {type(value).__name__} would lose all changes since it was made")
+        return super().reducer_override(value)
+
+
+def dumps_by_value(message: object, refusal: str, advice: str, whole: bool = True) -> bytes:
+    """For messages with the user's objects, which another process may be unable to import.
+
+    `whole` refuses an object whose pickle holds only the arguments that it was made with.
+    """
+    try:
+        (_WholePickler if whole else cloudpickle.Pickler)(stream := io.BytesIO()).dump(message)
+    except Exception as error:
+        raise InputError(f"{refusal}: {describe(error)}.\n{advice}") from None
+    return stream.getvalue()
 
 
 class Child:
@@ -59,6 +128,10 @@ class Child:
         else:
             self.process = process = start(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self.channel = Channel(cast(IO[bytes], process.stdout), cast(IO[bytes], process.stdin))
+
+    def is_busy(self) -> bool:
+        """False if only Python's own exit is left, which needs no explaining."""
+        return True
 
     def kill(self) -> None:
         """End it, and any process that it started."""
@@ -113,9 +186,9 @@ def await_ends(
                 for child in late:
                     child.kill()
                 notice(f"warning: killed {name(late)}, which did not end in time.")
-            elif time.monotonic() > quiet_until:
+            elif time.monotonic() > quiet_until and (busy := [c for c in left if c.is_busy()]):
                 quiet_until = float("inf")
-                notice(f"waiting for {name(left)} to {allowance}. A second Ctrl-C kills them.")
+                notice(f"waiting for {name(busy)} to {allowance}. A second Ctrl-C kills them.")
             time.sleep(0.002)
     finally:
         for child in out_of_time:

@@ -1,5 +1,6 @@
 """What the environments share that give Gymnasium's interface to one that has another."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from ppo.interfaces import State, UserCode
 
 class Adapter(gym.Env):
     agents: State | None = None  # where there are many: their `Roster`, as plain data
+    left_out: Sequence[str] = ()  # of their observations
 
     def __init__(self, env: UserCode) -> None:
         self.env = env

@@ -7,10 +7,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from ppo.errors import InputError, describe, missing_package, suggest
 from ppo.utils.seeds import derive_seed
-from ppo.vector.build.atari import ATARI_STEP_LIMIT, is_atari
-from ppo.vector.build.factory import EnvFactory, is_list
-from ppo.vector.build.registry import find_env
 from ppo.vector.foreign import ForeignStepper
+from ppo.vector.making.atari import ATARI_STEP_LIMIT, is_atari
+from ppo.vector.making.factory import EnvFactory, is_list
+from ppo.vector.making.registry import find_env
 
 
 def make_backend(

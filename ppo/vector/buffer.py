@@ -1,4 +1,4 @@
-"""The buffers that stepping writes into."""
+"""The buffer that stepping writes into. Its arrays live where the environment's do."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ppo.interfaces import Info, Numbers, State
+from ppo.interfaces import Array, Info, Numbers, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 
@@ -86,23 +86,48 @@ class Events:
 class StepBuffer:
     """T steps of n environments. Step t reads `obs` and `masks` at t, and writes them at t + 1."""
 
-    def __init__(self, arrays: list[np.ndarray]) -> None:
+    def __init__(self, arrays: list[Array]) -> None:
         self.arrays = arrays
         *self.states, self.actions, self.log_probs, self.values = arrays[: -len(OUTCOMES)]
         *self.obs, self.masks = self.states  # these have T + 1 rows
         self.outcomes = arrays[-len(OUTCOMES) :]  # what the environments write, beside the states
         self.rewards, self.terminated, self.truncated, self.invalid = self.outcomes
         self.length, self.num_envs = self.rewards.shape
+        self.holds_tensors = not isinstance(self.rewards, np.ndarray)
         self.events = Events()
         # If set, only these environments are run, and each stops when its episode ends.
         self.playing: Flags = None
+        # A recurrent policy's, (T + 1, n, size). Row t + 1 is what came out of step t.
+        self.memory: Array | None = None
+        self.extras: dict[str, Array] = {}  # a policy's further outputs, (T, n, ...) each
 
     def columns(self, envs: slice) -> "StepBuffer":
         return StepBuffer([array[:, envs] for array in self.arrays])
 
+    def as_numpy(self) -> "StepBuffer":
+        """Tensors on the CPU share their memory with the result."""
+        return StepBuffer(list(map(on_host, self.arrays))) if self.holds_tensors else self
+
+    def place(self, values: Array) -> Array:
+        """An array or a tensor, as this buffer's are."""
+        if not self.holds_tensors:
+            return on_host(values)
+        import torch
+
+        return torch.as_tensor(values, device=self.rewards.device)
+
     @property
-    def dones(self) -> np.ndarray:
+    def dones(self) -> Array:
         return self.terminated | self.truncated
+
+    def memory_into(self, t: int) -> Array | None:
+        """The memory for step t: none of it survives the end of an episode."""
+        if self.memory is None:
+            return None
+        if t == 0:
+            return self.memory[0]
+        ended = self.terminated[t - 1] | self.truncated[t - 1] | self.invalid[t - 1]
+        return self.memory[t] * ~ended[:, None]
 
     def void_columns(self) -> list[int]:
         """The environments whose first step never happened."""
@@ -113,6 +138,17 @@ class StepBuffer:
         self.rewards[steps, envs] = 0
         self.terminated[steps, envs] = False
         self.truncated[steps, envs] = self.invalid[steps, envs] = True
+
+
+def on_host(values: Array) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values
+    is_half = values.dtype.itemsize == 2 and values.is_floating_point()  # NumPy has no bfloat16
+    return (values.float() if is_half else values).numpy(force=True)
+
+
+def copy_of(values: Array) -> Array:
+    return values.copy() if isinstance(values, np.ndarray) else values.clone()
 
 
 def array_specs(

@@ -4,151 +4,146 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, notice_once
-from ppo.interfaces import Info, Observation, State
+from ppo.interfaces import Info, Observation, State, UserCode
 from ppo.spaces.tree import as_numbers
-from ppo.utils.nested import Nested
+from ppo.utils.nested import Nested, rows
+from ppo.vector.batched import ALL, BatchedStepper, autoreset_mode
 from ppo.vector.buffer import Ending, Flags, StepBuffer
-from ppo.vector.build.simulators import has_tensors
-from ppo.vector.foreign_layers import InnerCopies, VectorMasks, item_of, vector_layers
+from ppo.vector.env_info import info_of
 from ppo.vector.infos import numbers_in, row_of
-from ppo.vector.masks import IN_NEWER_PLACE, IN_RELEASED_PLACE, as_masks, mask_leaf
-from ppo.vector.stepper import BaseStepper, Seeds, info_of, watching
+from ppo.vector.making.atari import gives_raw_frames
+from ppo.vector.making.factory import attribute_names, layers
+from ppo.vector.making.simulators import has_tensors
+from ppo.vector.masks import MASK_METHOD, MaskFinder, mask_in, mask_key
+from ppo.vector.process_env import ProcessVectorEnv
+from ppo.vector.stepper import Seeds, Stepper
 from ppo.vector.wrapper_state import LearningWrappers
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step", "players/env_id"})
-ALL = slice(None)
 OUTCOMES = "rewards", "terminated flags", "truncated flags"
+GYMNASIUMS = SyncVectorEnv, AsyncVectorEnv
+# By which the statistics in an AsyncVectorEnv's processes are at least known to be there.
+SIGNS_OF_LEARNING = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
-WHO = "the vector environment"
 
-
-class ForeignStepper(BaseStepper):
-    can_pause = False
+class ForeignStepper(BatchedStepper):
+    who = "the vector environment"
 
     def __init__(self, envs: Any, time_limit: int | None = None) -> None:
-        self.envs = envs
+        self.envs, inner = envs, envs.unwrapped
         self.num_envs = self.total_envs = envs.num_envs
         steps_all = getattr(envs, "batch_size", 0) in (0, envs.num_envs)
         if getattr(envs, "is_async", False) or not steps_all:
             raise InputError("the vector environment must step all its copies: unset batch_size.")
-        self.mode = autoreset_mode(envs)
-        spaces = envs.single_observation_space, envs.single_action_space
-        self._copies, self._wrappers = InnerCopies(envs), LearningWrappers(vector_layers(envs))
-        self.env_info = info_of(envs, *spaces, time_limit)._replace(
-            wrappers_learn=bool(self._wrappers) or self._copies.learn,
-            raw_atari_frames=self._copies.give_raw_frames
-            and spaces[0].shape == envs.unwrapped.single_observation_space.shape,
+        declared = getattr(inner, "autoreset_mode", None)
+        self.mode = autoreset_mode(declared, envs.metadata, AutoresetMode.NEXT_STEP)
+        self._wrappers = LearningWrappers(_vector_layers(envs))
+        self._copies: Stepper | InnerCopies
+        if isinstance(inner, ProcessVectorEnv):
+            self._copies, within = inner.stepper, inner.stepper.env_info
+            learn, are_raw = within.wrappers_learn, within.raw_atari_frames
+        else:
+            self._copies = copies = InnerCopies(inner)
+            learn, are_raw = copies.learn, any(map(gives_raw_frames, copies.envs))
+        seen = envs.single_observation_space
+        self.env_info = info = info_of(envs, seen, envs.single_action_space, time_limit)._replace(
+            wrappers_learn=learn or bool(self._wrappers),
+            raw_atari_frames=are_raw and seen.shape == inner.single_observation_space.shape,
         )
-        self._resetting: list[int] = []  # those whose next step only resets them
-        self.use_released_masks_only(False)
+        self.masks = MaskFinder(info.observations, info.actions, self._masks_in)
+        self._mask_layer = next((x for x in _vector_layers(envs) if hasattr(x, MASK_METHOD)), None)
+        # Asking for a missing attribute would shut an AsyncVectorEnv down.
+        can_ask = isinstance(inner, (*GYMNASIUMS, ProcessVectorEnv))
+        self._copies_give_masks = can_ask and all(inner.call("has_wrapper_attr", MASK_METHOD))
 
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
-        with watching(WHO, "in reset()"):
+        with self.watching("in reset()"):
             self._wrappers.rewind()
-            self._copies.rewind_wrappers()
+            if isinstance(self._copies, InnerCopies):  # our own copies do so by themselves
+                self._copies.rewind_wrappers()
             # EnvPool takes its seed when it is made, and warns of one given here.
             seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
-            self._resetting = []
+            self.resetting = None
             if has_tensors(obs):
                 notice_once(
                     "note: this vector environment returns tensors, but is stepped through NumPy, "
                     f"in the autoreset mode {self.mode.value}. To step it as a simulator on "
                     "tensors, pass a function of num_envs that makes it."
                 )
-            self._write_state(obs, info, buffer, 0)
+            self._observe(obs, info, buffer, 0)
         buffer.events.infos = {i: row_of(info, i, self.num_envs) for i in range(self.num_envs)}
 
     def step(
         self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
-        self.ticks += 1
-        try:  # not `_watching`, which costs a tenth of a quick step
+        self.step_count += 1
+        try:  # not inside `watching`, which costs a tenth of a quick step
             self._step(actions, buffer, t, infos)
         except Exception:
-            with watching(WHO, f"at {self.moment(self.ticks)}"):
+            with self.watching(f"at {self.describe_step(self.step_count)}"):
                 raise
 
     def _step(self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool) -> None:
         n = self.num_envs
         obs, *outcome, info = self.envs.step(self.env_info.actions.to_batch(actions))
-        for array, values, name in zip(buffer.outcomes, outcome, OUTCOMES, strict=False):
-            array[t] = as_numbers(values, (n,), name)
-        for i in self._resetting:
-            buffer.rewards[t, i] = buffer.terminated[t, i] = buffer.truncated[t, i] = 0
-            buffer.invalid[t, i] = True
-        done = buffer.terminated[t] | buffer.truncated[t]
-        ended = done.nonzero()[0].tolist()
-        self._write_state(obs, info, buffer, t + 1)
+        outcome = [as_numbers(x, (n,), name) for x, name in zip(outcome, OUTCOMES, strict=False)]
+        self._observe(obs, info, buffer, t + 1)
+        ended = self.write_outcome(buffer, t, outcome)
         for i in range(n if infos else 0):
             buffer.events.keep_info(i, row_of(info, i, n))
-        for i in ended:
+        for i in ended.nonzero()[0].tolist():
             self._end_episode(i, info, buffer, t)
-        if self.mode == AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-            if self._masked:  # the action that answers a last state is ignored
-                buffer.masks[t + 1, done] = True
-        elif self.mode == AutoresetMode.DISABLED and ended:
-            obs, first_info = self.envs.reset(options={"reset_mask": done.copy()})
-            self._write_state(obs, first_info, buffer, t + 1, done)
+        if self.mode is AutoresetMode.DISABLED and ended.any():
+            obs, first_info = self.envs.reset(options={"reset_mask": ended.copy()})
+            self._observe(obs, first_info, buffer, t + 1, ended)
 
-    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-        with watching(WHO, f"in {name}"):
-            if name == "render":
-                return list(self.envs.render())
-            return list(self._method("call")(name, *args, **kwargs))
+    def _observe(
+        self, obs: Observation, info: Info, buffer: StepBuffer, row: int, envs: Nested = ALL
+    ) -> None:
+        batch = (self.num_envs,)
+        leaves = self.env_info.observations.convert(obs, batch)
+        method = self._ask_copies_for_masks if self._copies_give_masks else None
+        masks = self.masks.find(getattr(self._mask_layer, MASK_METHOD, method), info, leaves)
+        if masks is not None:
+            masks = self.env_info.actions.convert_mask(masks, batch)
+        self.write_state(buffer, row, leaves, masks, envs)
 
-    def set_attr(self, name: str, values: Sequence[object]) -> None:
-        if self._copies.stepper:  # past ProcessVectorEnv's own method, which may warn
-            self._copies.stepper.set_attr(name, values)
-        else:
-            self._method("set_attr")(name, list(values))
+    def _ask_copies_for_masks(self) -> np.ndarray:
+        return self._stacked_masks(dict(enumerate(self.envs.unwrapped.call(MASK_METHOD))))
 
-    def names_in_place_of(self, name: str) -> set[str] | None:
-        return self._copies.names_in_place_of(name)
+    def _masks_in(self, info: Nested) -> np.ndarray | None:
+        """From a dict of batches, or from a list such as `DictInfoToList` gives."""
+        found = {}
+        if key := mask_key(info):
+            present = np.flatnonzero(info.get(f"_{key}", np.ones(self.num_envs))).tolist()
+            found = {i: _item_of(info[key], i) for i in present}
+        elif isinstance(info, (list, tuple)):
+            found = {i: mask_in(one) for i, one in enumerate(info) if mask_key(one)}
+        return self._stacked_masks(found) if found else None
 
-    def use_released_masks_only(self, only: bool) -> None:
-        self._masks, self._masked = VectorMasks(self.envs, self.env_info.actions, only), 0
-        self._mask_leaf = (
-            None if only else mask_leaf(self.env_info.observations, self.env_info.actions)
-        )
-
-    def wrapper_state(self) -> State:
-        with watching(WHO, "in a wrapper's state_dict()"):
-            return {"copies": self._copies.wrapper_state(), "vector": self._wrappers.state()}
-
-    def load_wrapper_state(self, state: State) -> None:
-        with watching(WHO, "in a wrapper's load_state_dict()"):
-            self._copies.load_wrapper_state(state["copies"])
-            self._wrappers.load(state["vector"])
-
-    def freeze_wrappers(self, frozen: bool) -> None:
-        self._copies.freeze_wrappers(frozen)
-        self._wrappers.freeze(frozen)
-
-    def close(self) -> None:
-        self.envs.close()
-
-    def _method(self, name: str) -> Callable[..., Sequence[object]]:
-        if not hasattr(self.envs.unwrapped, name):
-            raise RunError(f"{type(self.envs.unwrapped).__name__} has no {name}().")
-        return getattr(self.envs.unwrapped, name)
+    def _stacked_masks(self, found: Mapping[int, Nested]) -> np.ndarray:
+        actions = self.env_info.actions
+        masks = np.ones((self.num_envs, actions.mask_size), bool)
+        for i, mask in found.items():
+            masks[i] = True if mask is None else actions.convert_mask(mask)
+        return masks
 
     def _end_episode(self, i: int, info: Info, buffer: StepBuffer, t: int) -> None:
-        if self.mode == AutoresetMode.SAME_STEP:
-            is_batched = isinstance(info, dict)  # and not a list, as from DictInfoToList
+        if self.mode is AutoresetMode.SAME_STEP:
+            is_batched = isinstance(info, dict)
             ended: Nested = info if is_batched else info[i]
             if "final_obs" not in ended:
                 raise InputError("no info['final_obs'], which same-step autoreset needs,")
             leaves = self.env_info.observations.leaves
-            final = item_of(ended["final_obs"], i) if is_batched else ended["final_obs"]
+            final = _item_of(ended["final_obs"], i) if is_batched else ended["final_obs"]
             values = self.env_info.observations.convert(final)
             last = [v.astype(leaf.dtype) for leaf, v in zip(leaves, values, strict=True)]
             last_info: Info = ended.get("final_info", ended)
@@ -161,33 +156,85 @@ class ForeignStepper(BaseStepper):
         numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
         buffer.events.endings.append(Ending(t, i, last, numbers))
 
-    def _write_state(
-        self,
-        obs: Observation,
-        info: Info,
-        buffer: StepBuffer,
-        row: int,
-        envs: NDArray | slice = ALL,
-    ) -> None:
-        batch = (self.num_envs,)
-        leaves = self.env_info.observations.convert(obs, batch)
-        for array, values in zip(buffer.obs, leaves, strict=True):
-            array[row, envs] = values[envs]
-        masks = self._masks.read(info) if self.env_info.actions.mask_size else None
-        if masks is None and self._mask_leaf is not None:
-            masks = as_masks(leaves[self._mask_leaf])
-        if masks is not None:
-            if not self._masked:
-                is_newer = VectorMasks(self.envs, self.env_info.actions, True).read(info) is None
-                self._masked = IN_NEWER_PLACE if is_newer else IN_RELEASED_PLACE
-            buffer.masks[row, envs] = masks[envs]
-        buffer.events.masked = self._masked
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        with self.watching(f"in {name}"):
+            if name == "render":
+                return list(self.envs.render())
+            return list(_method(self.envs.unwrapped, "call")(name, *args, **kwargs))
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        self._copies.set_attr(name, values)
+
+    def names_in_place_of(self, name: str) -> set[str] | None:
+        return self._copies.names_in_place_of(name)
+
+    def wrapper_state(self) -> State:
+        with self.watching("in a wrapper's state_dict()"):
+            return self._copies.wrapper_state() | {"vector": self._wrappers.state()}
+
+    def load_wrapper_state(self, state: State) -> None:
+        with self.watching("in a wrapper's load_state_dict()"):
+            self._copies.load_wrapper_state(state)
+            self._wrappers.load(state["vector"])
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        self._copies.freeze_wrappers(frozen)
+        self._wrappers.freeze(frozen)
+
+    def close(self) -> None:
+        self.envs.close()
 
 
-def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
-    # The attribute comes first: ALE writes its mode into a dict shared by all vector classes.
-    if mode := getattr(envs.unwrapped, "autoreset_mode", None):
-        return AutoresetMode(mode)
-    if envs.metadata is VectorEnv.metadata:
-        return AutoresetMode.NEXT_STEP
-    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+class InnerCopies:
+    """The copies inside a vector environment that isn't ours, as far as they can be reached."""
+
+    def __init__(self, inner: UserCode) -> None:
+        self._inner, self.envs = inner, inner.envs if isinstance(inner, SyncVectorEnv) else []
+        self._wrappers = [LearningWrappers(layers(env)) for env in self.envs]
+        signs = SIGNS_OF_LEARNING.items() if isinstance(inner, AsyncVectorEnv) else ()
+        self._out_of_reach = {name: None for sign, name in signs if self._any_has(sign)}
+        self.learn = any(self._wrappers) or bool(self._out_of_reach)
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        _method(self._inner, "set_attr")(name, list(values))
+
+    def names_in_place_of(self, name: str) -> set[str] | None:
+        # Any other's own `set_attr` knows what a name means.
+        if not isinstance(self._inner, GYMNASIUMS) or self._any_has(name):
+            return None
+        return attribute_names(self.envs[0]) if self.envs else set(self._inner.call("__dir__")[0])
+
+    def wrapper_state(self) -> State:
+        states = [wrappers.state() for wrappers in self._wrappers]
+        return {"copies": states or [self._out_of_reach] * self._inner.num_envs}
+
+    def load_wrapper_state(self, state: State) -> None:
+        for wrappers, own in zip(self._wrappers, state["copies"], strict=False):
+            wrappers.load(own)
+
+    def freeze_wrappers(self, frozen: bool) -> None:
+        for wrappers in self._wrappers:
+            wrappers.freeze(frozen)
+
+    def rewind_wrappers(self) -> None:
+        for wrappers in self._wrappers:
+            wrappers.rewind()
+
+    def _any_has(self, name: str) -> bool:
+        return any(self._inner.call("has_wrapper_attr", name))
+
+
+def _vector_layers(envs: VectorEnv) -> list[VectorEnv]:
+    """The wrappers from the outside in, and then the vector environment itself."""
+    return [envs, *_vector_layers(envs.env)] if isinstance(envs, VectorWrapper) else [envs]
+
+
+def _method(envs: VectorEnv, name: str) -> Callable[..., Sequence[object]]:
+    if not hasattr(envs, name):
+        raise RunError(f"{type(envs).__name__} has no {name}().")
+    return getattr(envs, name)
+
+
+def _item_of(batch: Nested, i: int) -> Nested:
+    """One environment's part of a batch. In an info, a tuple is itself a batch."""
+    return batch[i] if isinstance(batch, tuple) else rows(batch, i)

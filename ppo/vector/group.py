@@ -4,8 +4,9 @@ import atexit
 import contextlib
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,23 +18,15 @@ from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
 from ppo.vector.adapter import Adapter
 from ppo.vector.buffer import NUMBER, Ending, Flags, History, StepBuffer, own_info
-from ppo.vector.build.atari import gives_raw_frames
-from ppo.vector.build.factory import EnvFactory, layers, time_limit
-from ppo.vector.build.old_gym import five_values
+from ppo.vector.env_info import EnvInfo, agreed, check_rollout_size, info_of
 from ppo.vector.infos import numbers_in
-from ppo.vector.limits import check_rollout_size
-from ppo.vector.masks import (
-    IN_NEWER_PLACE,
-    IN_RELEASED_PLACE,
-    MASK_KEYS,
-    as_masks,
-    mask_in,
-    mask_key,
-    mask_leaf,
-)
-from ppo.vector.replay.env_copy import MASK_SWITCH, EnvCopy
+from ppo.vector.making.atari import gives_raw_frames
+from ppo.vector.making.factory import EnvFactory, layers, time_limit
+from ppo.vector.making.old_gym import five_values
+from ppo.vector.masks import MASK_KEYS, MaskFinder, mask_key
+from ppo.vector.replay.env_copy import EnvCopy
 from ppo.vector.status import BUILD, CALL, CLOSING, RESET, STEP, Status
-from ppo.vector.stepper import BaseStepper, EnvInfo, Seeds, agreed, info_of
+from ppo.vector.stepper import Seeds, Stepper
 
 REPLAY_SECONDS = 60
 FLAG = (bool, np.bool_)
@@ -55,16 +48,15 @@ class EnvShard:
     seed: int | None
     rollout_length: int | None = None  # that memory must have room for
 
-    def restart_seed(self, env: int, tick: int) -> int:
-        return derive_seed(self.seed, "restart", env, tick)
+    def restart_seed(self, env: int, step: int) -> int:
+        return derive_seed(self.seed, "restart", env, step)
 
 
-class EnvGroup(BaseStepper):
+class EnvGroup(Stepper):
     def __init__(self, shard: EnvShard, status: Status) -> None:
         self.shard, self.status, self.total_envs = shard, status, shard.total
         self.first, self.num_envs = shard.envs.start, shard.envs.stop - shard.envs.start
         self._attributes: dict[str, Sequence[object]] = {}
-        self._masked = 0
         self._everyone = list(range(self.num_envs))
         self.copies: list[EnvCopy] = []
         _groups.add(self)
@@ -81,7 +73,7 @@ class EnvGroup(BaseStepper):
             self.close()
             raise
         observations = self.env_info.observations
-        self._mask_leaf = mask_leaf(self.env_info.observations, self.env_info.actions)
+        self._masks = MaskFinder(observations, self.env_info.actions)
         leaf = observations.leaves[0]
         # The shape and dtype of an observation that needs no converting.
         self._usual: tuple[object, object] = (None, None)
@@ -91,11 +83,11 @@ class EnvGroup(BaseStepper):
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
     ) -> None:
-        if not self._masked:  # a worker's buffer may hold some from before a MASK_SWITCH
+        if not self._masks.found:  # a worker's shared buffer begins as zeros
             buffer.masks[:] = True
         for i in self._chosen(only):
             buffer.events.infos[i] = own_info(self._begin_episode(i, buffer, 0, seeds[i], options))
-        buffer.events.masked = self._masked
+        buffer.events.masked = self._masks.found
 
     def step(
         self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
@@ -103,17 +95,19 @@ class EnvGroup(BaseStepper):
         status, copies = self.status, self.copies
         if status.stop:
             raise RunError("stopped by the parent")
-        status.tick = self.ticks = self.ticks + 1
+        status.step = self.step_count = self.step_count + 1
         each = self.env_info.actions.to_list(actions)
         rewards, observations = buffer.rewards[t], buffer.obs[0][t + 1]
-        shape, dtype = (None, None) if self._masked else self._usual
+        shape, dtype = (None, None) if self._masks.found else self._usual
         status.phase = STEP
         for i in self._everyone if only is None else self._chosen(only):
             status.env = i
             try:
                 result = copies[i].step(each[i])
             except (Exception, SystemExit) as error:
-                crash = self._crash(i, error, f"at {self.moment(self.ticks, actions[i])}")
+                crash = self._crash(
+                    i, error, f"at {self.describe_step(self.step_count, actions[i])}"
+                )
                 crash.__cause__ = error
                 self._restart(i, crash, buffer, t)
                 status.phase = STEP
@@ -139,11 +133,11 @@ class EnvGroup(BaseStepper):
             try:
                 self._record(i, result, buffer, t, infos, only is None)
             except InputError as error:
-                raise self.bad_data(i, error, self.ticks, actions[i]) from None
+                raise self.bad_data(i, error, self.step_count, actions[i]) from None
             except CrashError as crash:
                 self._restart(i, crash, buffer, t)
             status.phase = STEP
-        buffer.events.masked = self._masked
+        buffer.events.masked = self._masks.found
 
     def _record(
         self, i: int, result: object, buffer: StepBuffer, t: int, infos: bool, restart: bool
@@ -168,7 +162,7 @@ class EnvGroup(BaseStepper):
                 if infos:
                     buffer.events.infos[i] = own_info(first_info)
             buffer.events.endings.append(ending)
-        elif self._masked or mask_key(info, self.copies[i].mask_keys):
+        elif self._masks.found or mask_key(info):
             self._write_mask(i, info, buffer, t + 1)
 
     def _write_observation(self, obs: Observation, buffer: StepBuffer, row: int, i: int) -> None:
@@ -179,23 +173,16 @@ class EnvGroup(BaseStepper):
             array[row, i] = value
 
     def _write_mask(self, i: int, info: object, buffer: StepBuffer, row: int) -> None:
-        actions, method = self.env_info.actions, self.copies[i].action_masks
-        if not actions.mask_size:
-            return
-        if method:
-            with self._watching(i, CALL, "in action_masks()"):
-                mask = method()
-        else:
-            mask = mask_in(info, self.copies[i].mask_keys)
-        if method or (mask is not None and SINGULAR in cast(Info, info)):
-            self._masked |= IN_RELEASED_PLACE
-        elif mask is not None:
-            self._masked |= IN_NEWER_PLACE
-        elif self._mask_leaf is not None and PLURAL in self.copies[i].mask_keys:
-            self._masked |= IN_NEWER_PLACE
-            mask = as_masks(buffer.obs[self._mask_leaf][row, i : i + 1])[0]
-        if self._masked:
-            buffer.masks[row, i] = True if mask is None else actions.convert_mask(mask)
+        method = self.copies[i].action_masks and partial(self._ask_for_mask, i)
+        leaves = [leaf[row, i : i + 1] for leaf in buffer.obs]
+        if (mask := self._masks.find(method, info, leaves)) is not None:
+            buffer.masks[row, i] = self.env_info.actions.convert_mask(mask)
+        elif self._masks.found:
+            buffer.masks[row, i] = True
+
+    def _ask_for_mask(self, i: int) -> object:
+        with self._watching(i, CALL, "in action_masks()"):
+            return cast(Callable[[], object], self.copies[i].action_masks)()
 
     def _begin_episode(
         self,
@@ -218,7 +205,7 @@ class EnvGroup(BaseStepper):
             self._write_observation(obs, buffer, row, i)
             self._write_mask(i, info, buffer, row)
         except InputError as error:
-            raise self.bad_data(i, error, self.ticks) from None
+            raise self.bad_data(i, error, self.step_count) from None
         return info
 
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
@@ -228,7 +215,7 @@ class EnvGroup(BaseStepper):
             # Whatever goes wrong here, the caller starts a fresh episode and says so.
             with contextlib.suppress(Exception):
                 scores[i] = self._replay(i, episode, buffer, deadline) if episode else None
-        buffer.events.masked = self._masked
+        buffer.events.masked = self._masks.found
         return scores
 
     def _replay(
@@ -238,7 +225,7 @@ class EnvGroup(BaseStepper):
         layout, score = self.env_info.actions, 0.0
         obs, info = self.copies[i].replay(episode.start)
         for action in layout.to_list(layout.bound(episode.actions)):
-            self.status.tick += 1
+            self.status.step += 1
             obs, reward, terminated, truncated, info = five_values(self.copies[i].step(action))
             score += float(as_numbers(reward, (), "a reward"))
             if terminated or truncated or time.monotonic() > deadline:
@@ -259,7 +246,6 @@ class EnvGroup(BaseStepper):
             with self._watching(i, CALL, f"when {name} was set"):
                 one.set_attr(name, values[i])
         self._attributes[name] = values
-        self._masked *= name != MASK_SWITCH
 
     def close(self) -> None:
         while self.copies:
@@ -279,10 +265,7 @@ class EnvGroup(BaseStepper):
 
     def _refuse_shared_instances(self) -> None:
         distinct = {id(layers(one.env)[-1]) for one in self.copies}
-        alone = self.num_envs == 1 < self.total_envs
-        if len(distinct) < self.num_envs or (
-            alone and self.shard.factory.holds(self.copies[0].env)
-        ):
+        if len(distinct) < self.num_envs:
             raise InputError(
                 "the factory returns the same object each time, but each copy needs its own.\n"
                 "Make it inside the function: lambda: MyEnv(), and not lambda: env."
@@ -302,7 +285,7 @@ class EnvGroup(BaseStepper):
             for name, values in self._attributes.items():
                 self.copies[i].set_attr(name, values[i])
             self._begin_episode(
-                i, buffer, t + 1, self.shard.restart_seed(self.first + i, self.ticks)
+                i, buffer, t + 1, self.shard.restart_seed(self.first + i, self.step_count)
             )
         except CrashError as again:
             self._restart(i, again, buffer, t)
@@ -320,7 +303,7 @@ class EnvGroup(BaseStepper):
             raise self._crash(i, error, doing + self._since()) from error
 
     def _since(self) -> str:
-        return f" after {self.moment(self.ticks)}" if self.ticks else ""
+        return f" after {self.describe_step(self.step_count)}" if self.step_count else ""
 
     def _crash(self, i: int, error: BaseException, when: str) -> CrashError:
         return CrashError(blame(error, f"environment {self.first + i} failed {when}:"))
@@ -329,8 +312,9 @@ class EnvGroup(BaseStepper):
 def _info_of(one: EnvCopy) -> EnvInfo:
     env = one.env
     info = info_of(env, env.observation_space, env.action_space, time_limit(env))
-    adapters = (layer for layer in layers(env) if isinstance(layer, Adapter))
-    info = info._replace(agents=next((adapter.agents for adapter in adapters), None))
+    if adapter := next((layer for layer in layers(env) if isinstance(layer, Adapter)), None):
+        info = info._replace(agents=adapter.agents)
+        info.observations.left_out += adapter.left_out
     return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))
 
 

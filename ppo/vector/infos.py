@@ -1,13 +1,14 @@
-"""The numbers in an info, and one environment's part of a vector environment's."""
+"""The numbers in infos: an episode's for the metrics, and each step's for `info_keys`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ppo.errors import RunError, notice_once, suggest
 from ppo.interfaces import Info, Numbers
 from ppo.utils.nested import Nested
-from ppo.vector.buffer import NUMBER, PLAIN
+from ppo.vector.buffer import NUMBER, PLAIN, StepBuffer, on_host
 
 MAX_DEPTH = 4  # which also ends the search of an info that holds itself
 
@@ -57,6 +58,39 @@ def row_of(infos: Info | Sequence[Info], i: int, count: int) -> Info:
         elif _is_array(values) and values.shape == (count,):
             row[key] = values[i].item()
     return row
+
+
+def info_column(buffer: StepBuffer, key: str) -> np.ndarray:
+    """(T, n, ...) float32, from the infos that a buffer kept. A step that lacks the key gets 0."""
+    each = buffer.events.step_infos
+    found = {
+        t * buffer.num_envs + i: info[key]
+        for i, infos in each.items()
+        for t, info in enumerate(infos)
+        if key in info
+    }
+    if not found:
+        warn_of_missing_info(key, {k for infos in each.values() for info in infos for k in info})
+    try:
+        values = np.array([on_host(v) if hasattr(v, "numpy") else v for v in found.values()], "f4")
+    except (ValueError, TypeError):
+        raise bad_info(key) from None
+    if not np.isfinite(values).all():
+        raise bad_info(key)
+    column = np.zeros((buffer.rewards.size, *values.shape[1:]), np.float32)
+    column[list(found)] = values
+    return column.reshape(*buffer.rewards.shape, *values.shape[1:])
+
+
+def warn_of_missing_info(key: str, known: Iterable[object]) -> None:
+    hint = suggest(key, set(map(str, known)))
+    notice_once(f"warning: no info in a rollout had {key!r}, so it is 0.{hint}")
+
+
+def bad_info(key: str) -> RunError:
+    return RunError(
+        f"info[{key!r}] must hold finite numbers, of one shape at every step and in each copy."
+    )
 
 
 def _is_array(value: object) -> bool:

@@ -1,31 +1,29 @@
 """Where action masks are found: from a method, or else in the info, or else in the observation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from ppo.interfaces import Array
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested
 
 MASK_METHOD = "action_masks"
 MASK_KEYS = "action_mask", "action_masks"
-# A policy from the first release may have learned without the masks that are found elsewhere.
-RELEASED_MASK_KEYS = MASK_KEYS[:1]
-# Flags for where masks were found: where that release looked too, and elsewhere.
-IN_RELEASED_PLACE, IN_NEWER_PLACE = 1, 2
+GIVEN, OBSERVED = 1, 2  # flags for where masks were found: apart from the observation, or in it
 
 
-def mask_key(info: object, keys: Sequence[str]) -> str | None:
+def mask_key(info: object) -> str | None:
     """The key under which an info, or a dict of batched ones, has a mask."""
     if isinstance(info, dict):
-        for key in keys:
+        for key in MASK_KEYS:
             if key in info:
                 return key
     return None
 
 
-def mask_in(info: Nested, keys: Sequence[str]) -> Nested:
+def mask_in(info: Nested) -> Nested:
     """One environment's mask, or None."""
-    return info[key] if (key := mask_key(info, keys)) else None
+    return info[key] if (key := mask_key(info)) else None
 
 
 def mask_leaf(observations: ObservationLayout, actions: ActionLayout) -> int | None:
@@ -40,3 +38,32 @@ def as_masks(values: Nested) -> Nested:
     """From a batch of that leaf, as an array or a tensor. A row of zeros rules nothing out."""
     allowed = values.reshape(values.shape[0], -1) != 0
     return allowed | ~allowed.any(1)[:, None]
+
+
+class MaskFinder:
+    """Looks in the three places, in order, for one environment or for a batch of them."""
+
+    def __init__(
+        self,
+        observations: ObservationLayout,
+        actions: ActionLayout,
+        in_info: Callable[[Nested], Nested] = mask_in,
+    ) -> None:
+        self._has_choices, self._in_info = bool(actions.mask_size), in_info
+        self._leaf = mask_leaf(observations, actions)
+        self.found = 0  # the places that have had a mask, as flags
+
+    def find(self, method: object, info: object, leaves: Sequence[Array]) -> Nested:
+        """The mask as it was given, or None. `method` is the attribute `action_masks`, if any."""
+        if not self._has_choices:
+            return None
+        if method is not None:
+            self.found |= GIVEN
+            return method() if callable(method) else method
+        if (mask := self._in_info(info)) is not None:
+            self.found |= GIVEN
+            return mask
+        if self._leaf is not None:
+            self.found |= OBSERVED
+            return as_masks(leaves[self._leaf])
+        return None

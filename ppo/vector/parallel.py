@@ -1,7 +1,7 @@
 """`parallelEnv`: many copies of an environment, and the episodes running in them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -10,13 +10,13 @@ from ppo.config.settings import parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Action, EnvSource, Info, Observation, Settings, UserCode
 from ppo.vector.backends import make_backend
-from ppo.vector.buffer import StepBuffer
-from ppo.vector.build.factory import EnvFactory
-from ppo.vector.build.simulators import Maker, is_simulator
+from ppo.vector.buffer import StepBuffer, on_host
+from ppo.vector.env_info import check_rollout_size
 from ppo.vector.foreign import ForeignStepper
-from ppo.vector.limits import check_rollout_fits
-from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each
-from ppo.vector.stepper import BaseStepper
+from ppo.vector.making.factory import EnvFactory
+from ppo.vector.making.simulators import Maker, is_simulator
+from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each, require_whole
+from ppo.vector.stepper import Stepper
 from ppo.vector.tracker import EpisodeTracker
 
 
@@ -46,6 +46,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         max_restarts: int = 0,
         rollout_length: int | None = None,
         with_state: bool = False,
+        ignore_unsupported_keys: bool = False,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
         making: Settings = {
@@ -58,8 +59,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             "step_timeout": step_timeout,
             "max_restarts": max_restarts,
         }
-        self.stepper: BaseStepper
-        self.tracker: EpisodeTracker
+        self.stepper: Stepper
         unused = making | running | {"backend": backend != "subprocess"}
         if (simulator := _simulator(env_name, n, seed, unused)) is not None:
             from ppo.vector.simulators.stepper import SimulatorStepper
@@ -71,7 +71,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
             self.stepper = ours or ForeignStepper(env_name)
         elif backend == "subprocess":
-            making["with_state"] = with_state
+            making |= {"with_state": with_state, "ignore_unsupported_keys": ignore_unsupported_keys}
             self.vector_env = ProcessVectorEnv(
                 env_name, n, seed=seed, rollout_length=rollout_length, **making, **running
             )
@@ -81,27 +81,25 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             factory = EnvFactory(env_name, env_kwargs or {}, wrappers, max_episode_steps)
             self.stepper = make_backend(backend, factory, parse_argument("num_envs", n), seed)
             self.vector_env = self.stepper.envs
+        if not isinstance(self.vector_env, ProcessVectorEnv):
+            require_whole(self.stepper, ignore_unsupported_keys, self.vector_env is not env_name)
         if rollout_length is not None:
-            check_rollout_fits(self.stepper, parse_argument("rollout_length", rollout_length))
+            length = parse_argument("rollout_length", rollout_length)
+            check_rollout_size(self.stepper.env_info, self.stepper.num_envs, length)
         self.num_envs = self.stepper.num_envs
         self.ps = tuple(range(self.num_envs))
         self.observation_space = self.stepper.env_info.observations.space
         self.action_space = self.stepper.env_info.actions.space
+        if self.stepper.env_info.agents:
+            from ppo.vector.games.stepper import GameStepper
+
+            self.stepper = cast(Stepper, GameStepper(self.stepper))
         self.tracker = EpisodeTracker(self.stepper, seed)
-        if self.stepper.on_tensors:
-            from ppo.vector.simulators.tracker import SimulatorTracker
-
-            self.tracker = SimulatorTracker(self.stepper, seed)
-        elif self.stepper.env_info.agents:
-            from ppo.vector.games.stepper import GameStepper, GameTracker
-
-            self.stepper = GameStepper(self.stepper)
-            self.tracker = GameTracker(self.stepper, seed)
 
     def reset(self, *, seed: int | None = None) -> Observation:
         """Start new episodes and return their observations. Only the first call seeds itself."""
-        *leaves, _ = self.tracker.reset(seed).states
-        return self.stepper.env_info.observations.nest([leaf.copy() for leaf in leaves])
+        buffer = self.stepper.next_buffer(self.tracker.reset(seed).states, 0)
+        return self.stepper.env_info.observations.nest([array[0] for array in buffer.obs])
 
     def step(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
         """Returns (observations, rewards, dones, infos). Box actions are clipped to the space.
@@ -129,7 +127,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     def action_masks(self) -> np.ndarray | None:
         """The (n, choices) masks for the latest observations, or None if there are none."""
         self.tracker.put_back(state := self.tracker.take())
-        return state.states[-1].copy() if state.masked else None
+        return on_host(state.states[-1]).copy() if state.masked else None
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         """Call a method of each environment."""

@@ -10,16 +10,15 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from ppo.config.settings import parse_argument
-from ppo.errors import InputError, notice
+from ppo.errors import InputError
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.utils.machine import available_cores
 from ppo.utils.processes import POSIX
 from ppo.vector.buffer import StepBuffer
-from ppo.vector.build.arguments import collectors
-from ppo.vector.build.factory import EnvFactory, is_list
 from ppo.vector.group import EnvGroup, EnvShard
+from ppo.vector.making.factory import EnvFactory, collectors, is_list
 from ppo.vector.status import Status
-from ppo.vector.stepper import BaseStepper, FinishStep, Seeds
+from ppo.vector.stepper import FinishStep, Seeds, Stepper
 from ppo.vector.workers.pool import WorkerPool
 
 MAX_WORKERS = 256
@@ -64,6 +63,7 @@ class ProcessVectorEnv(VectorEnv):
         seed: int | None = None,
         rollout_length: int | None = None,
         with_state: bool = False,
+        ignore_unsupported_keys: bool = False,
     ) -> None:
         if is_list(env) and not env:
             raise InputError("the list of environments is empty: give one for each copy.")
@@ -94,8 +94,7 @@ class ProcessVectorEnv(VectorEnv):
         self.action_space = batch_space(actions.space, self.num_envs)
         self._buffer = self.stepper.new_buffer(1)
         self._pending = PendingStep()
-        if observations.left_out:
-            notice(f"note: leaving out {', '.join(observations.left_out)}, which has no numbers.")
+        require_whole(self.stepper, ignore_unsupported_keys)
 
     def reset(
         self, *, seed: int | Seeds | None = None, options: Info | None = None
@@ -159,7 +158,7 @@ class ProcessVectorEnv(VectorEnv):
         return infos
 
 
-def final_observations(stepper: BaseStepper, buffer: StepBuffer) -> dict[int, Observation]:
+def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Observation]:
     """The true last observation of each episode that ended in a buffer of one step."""
     nest = stepper.env_info.observations.nest
     last = {ending.env: nest(ending.obs) for ending in buffer.events.endings}
@@ -177,6 +176,16 @@ def seed_list(seed: Any, count: int) -> list[int | None]:
     return [parse_argument("seed", one) for one in one_each(list(seed), count)]
 
 
+def require_whole(stepper: Stepper, ignore_unsupported_keys: bool, owned: bool = True) -> None:
+    try:
+        allowed = parse_argument("ignore_unsupported_keys", ignore_unsupported_keys)
+        stepper.env_info.observations.require_whole(allowed)
+    except InputError:
+        if owned:
+            stepper.close()
+        raise
+
+
 def one_each(values: object, count: int) -> list[object]:
     """As in Gymnasium, a list or tuple has one value an environment; anything else is for all."""
     if not isinstance(values, list | tuple):
@@ -188,7 +197,7 @@ def one_each(values: object, count: int) -> list[object]:
 
 def _make_stepper(
     whole: EnvShard, workers: int | None, step_timeout: float | None, max_restarts: int
-) -> BaseStepper:
+) -> Stepper:
     if not POSIX:  # workers inherit their socket and memory as descriptors
         if workers:
             raise InputError("worker processes need Linux, macOS or WSL: use --workers 0.")

@@ -3,8 +3,8 @@
 import ctypes
 
 IDLE, BUILD, RESET, STEP, CALL, CLOSING = range(6)
-# Before a step, the parent sets `tick` and `max_restarts`. It alone writes `stop`.
-FIELDS = "env", "phase", "tick", "restarts", "max_restarts", "stop"
+# Before a step, the parent sets `step` and `max_restarts`. It alone writes `stop`.
+FIELDS = "env", "phase", "step", "restarts", "max_restarts", "stop"
 
 
 class Status(ctypes.Structure):

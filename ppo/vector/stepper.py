@@ -1,97 +1,237 @@
-"""What every source of steps offers, and the one loop that runs a policy on it."""
+"""What every source of steps offers, and the one loop that runs a policy on it.
 
-import contextlib
+An adapter is a `Stepper`. It writes its source's steps into a buffer in same-step autoreset form:
+the state after an episode's last step is the next episode's first.
+"""
+
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
 
-from ppo.errors import InputError, RunError, blame, notice, suggest
-from ppo.interfaces import Action, Actor, Info, State, Stepper
-from ppo.spaces.actions import ActionLayout
-from ppo.spaces.observations import ObservationLayout
-from ppo.spaces.serial import outline
-from ppo.vector.buffer import Flags, History, StepBuffer, array_specs, padded_bytes
+from ppo.errors import RunError, notice, suggest
+from ppo.interfaces import Accelerator, Action, Actor, Array, Info, Numbers, State
+from ppo.vector.buffer import Ending, Flags, History, StepBuffer, array_specs, on_host, padded_bytes
+from ppo.vector.env_info import EnvInfo
 from ppo.vector.flaws import first_flaw
-from ppo.vector.replay.env_copy import MASK_SWITCH, OURS
+from ppo.vector.infos import info_column
+from ppo.vector.replay.env_copy import OURS
+from ppo.vector.replay.episode_state import EpisodeState, Finished
 
 Seeds: TypeAlias = Sequence[int | None]
 FinishStep: TypeAlias = Callable[[StepBuffer, int], None]  # waits for a step, and writes it at t
 
 
-class EnvInfo(NamedTuple):
-    """What is known of an environment once it is built."""
-
-    observations: ObservationLayout
-    actions: ActionLayout
-    metadata: Info
-    render_mode: str | None
-    time_limit: int | None
-    wrappers_learn: bool = False  # whether `wrapper_state` has anything to give
-    raw_atari_frames: bool = False  # single screens, neither shrunk nor stacked
-    agents: State | None = None  # of a PettingZoo environment: its `Roster`, as plain data
-
-
-def info_of(
-    env: gym.Env | VectorEnv, observations: gym.Space, actions: gym.Space, limit: int | None
-) -> EnvInfo:
-    layouts = ObservationLayout(observations), ActionLayout(actions)
-    return EnvInfo(*layouts, dict(env.metadata), getattr(env, "render_mode", None), limit)
-
-
-def agreed(infos: Sequence[EnvInfo]) -> EnvInfo:
-    """What holds for all the copies, once it is clear that they have the same spaces."""
-    first = infos[0]
-    for other in infos[1:]:
-        for ours, theirs, bounds in (
-            (first.observations.space, other.observations.space, False),
-            (first.actions.space, other.actions.space, True),
-        ):
-            if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
-                raise InputError(
-                    f"the copies of the environment differ: one has {ours} and another {theirs}.\n"
-                    "Give them all the same spaces."
-                )
-    limits = [info.time_limit for info in infos if info.time_limit is not None]
-    return first._replace(
-        time_limit=max(limits) if len(limits) == len(infos) else None,
-        wrappers_learn=any(info.wrappers_learn for info in infos),
-        raw_atari_frames=any(info.raw_atari_frames for info in infos),
-    )
-
-
-@contextlib.contextmanager
-def watching(who: str, when: str) -> Iterator[None]:
-    """Around a call to an object that steps all its copies: its faults end the run, by name."""
-    try:
-        yield
-    except RunError:
-        raise
-    except InputError as error:
-        raise RunError(f"{who} returned {error} {when}.") from None
-    except Exception as error:
-        raise RunError(blame(error, f"{who} failed {when}:")) from error
-
-
-class BaseStepper(Stepper[StepBuffer]):
-    """All that steppers have in common. A subclass adds the methods of the protocol."""
+class Collected(NamedTuple):
+    """A rollout's steps, in the form that every source gives them. A row is `t * n + i`."""
 
     env_info: EnvInfo
+    buffer: StepBuffer
+    outcomes: Sequence[np.ndarray]  # the buffer's, on the host
+    # The rows that no row follows, and a batch of each leaf of what they led to, where known.
+    # Those that end an episode come first, in order.
+    last_rows: np.ndarray
+    last_obs: list[Array]
+    finished: Finished
+    episode_infos: list[Numbers]
+    infos: dict[str, Array]  # (T, n, ...) for each of the `info_keys`
+    before: EpisodeState
+    after: EpisodeState
+    next_rows: np.ndarray | None = None  # see `Rollout`
+    late_rows: Sequence[int] = ()  # those whose actions were chosen in an earlier rollout
+
+    @property
+    def masked(self) -> int:
+        return self.buffer.events.masked
+
+
+class Stepper(ABC):
+    """Some environments that step together. Actions are flat and bounded: see `ActionLayout`.
+
+    `only`, where given, flags the environments that take part. They then don't restart by
+    themselves.
+    """
+
+    env_info: EnvInfo
+    num_envs: int
     total_envs: int  # more than `num_envs` for a worker's shard
     first = 0  # the index of its first environment among them all
     workers = 0
     can_pause = True  # whether a step heeds `only`
-    on_tensors = False  # whether it is a simulator's, whose rollouts stay on its device
-    ticks = 0  # the steps that each environment has taken
+    on_tensors = False  # whether its rollouts stay on its device
+    device = "cpu"
+    step_count = 0  # the steps that each environment has taken
     _names_checked: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def reset(
+        self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
+    ) -> None:
+        """Start episodes, and write their first states into row 0."""
+
+    @abstractmethod
+    def step(
+        self, actions: Array, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
+    ) -> None:
+        """Write the outcome into row t, and the states that follow into row t + 1."""
+
+    @abstractmethod
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        """Each environment's attribute, or its result if the attribute is a method."""
+
+    @abstractmethod
+    def set_attr(self, name: str, values: Sequence[object]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    # Collecting
+
+    def start(self, seeds: Seeds) -> EpisodeState:
+        buffer = self.new_buffer(1)
+        self.reset(buffer, seeds)
+        return EpisodeState.at_start(buffer, self.step_count)
+
+    def draw_noise(self, rng: np.random.Generator, steps: int, correlation: float) -> np.ndarray:
+        return self.env_info.actions.draw_noise(rng, (steps, self.num_envs), correlation)
+
+    def collect(
+        self,
+        before: EpisodeState,
+        actor: Actor[StepBuffer],
+        noise: np.ndarray,
+        info_keys: Sequence[str],
+        accelerator: Accelerator | None,
+    ) -> Collected:
+        """Go on with these episodes, for one step for each row of `noise`."""
+        buffer = self.next_buffer(before.states, len(noise), before.masked)
+        self.run(buffer, actor, noise, bool(info_keys))
+        return self.collected(buffer, info_keys, before, *before.after_rollout(buffer))
+
+    def run(
+        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
+    ) -> None:
+        """Fill a buffer whose row 0 holds the present states, and check what it got."""
+        self.check(buffer, self.act_and_step(buffer, actor, noise, infos))
+
+    def act_and_step(
+        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
+    ) -> int:
+        """The loop. Returns the number of steps taken."""
+        act = actor.bind(buffer.as_numpy() if actor.portable else buffer, noise)
+        bound, playing = self.env_info.actions.bound, buffer.playing
+        for t in range(buffer.length):
+            if playing is not None and not np.count_nonzero(playing):
+                return t
+            try:
+                if not act(t):
+                    raise self.diverged(self.step_count + 1)
+            except Exception:
+                self.check(buffer, t)  # a bad observation may be the cause
+                raise
+            # Tensors are bounded on their device, by whoever steps on them.
+            actions = buffer.actions[t] if buffer.holds_tensors else bound(buffer.actions[t])
+            if playing is None:
+                self.step(actions, buffer, t, infos)
+                continue
+            for array in buffer.states:  # those that sit out keep a state that is fit to act on
+                array[t + 1] = array[t]
+            self.step(actions, buffer, t, infos, playing)
+            playing &= ~(buffer.terminated[t] | buffer.truncated[t])
+        return buffer.length
+
+    def collected(
+        self,
+        buffer: StepBuffer,
+        info_keys: Sequence[str],
+        before: EpisodeState,
+        after: EpisodeState,
+        finished: Finished,
+        cuts: Sequence[Ending] = (),
+    ) -> Collected:
+        """From a buffer on the host. `cuts` are steps whose episode goes on outside it."""
+        # Workers report in the order of their environments, which must not show in the result.
+        buffer.events.endings.sort(key=lambda ending: (ending.t, ending.env))
+        lasts = [*buffer.events.endings, *cuts]
+        rows = np.array([last.t * buffer.num_envs + last.env for last in lasts], np.int64)
+        obs = [
+            np.array([last.obs[k] for last in lasts], leaf.dtype).reshape(-1, *leaf.shape)
+            for k, leaf in enumerate(self.env_info.observations.leaves)
+        ]
+        numbers = [ending.numbers for ending in buffer.events.endings]
+        infos = {key: info_column(buffer, key) for key in info_keys}
+        steps = self.env_info, buffer, buffer.outcomes, rows, obs
+        return Collected(*steps, finished, numbers, infos, before, after)
 
     def begin_step(self, actions: np.ndarray, infos: bool, only: Flags) -> FinishStep:
         """Start a step, and return the function that waits for it."""
         return partial(self.step, actions, infos=infos, only=only)
+
+    # Buffers on the host
+
+    def new_buffer(self, length: int) -> StepBuffer:
+        info = self.env_info
+        specs = array_specs(info.observations, info.actions, length, self.num_envs)
+        buffer = StepBuffer([np.zeros(*spec) for spec in specs])
+        buffer.masks[:] = True
+        return buffer
+
+    def next_buffer(self, states: Sequence[Array], length: int, masked: int = 0) -> StepBuffer:
+        """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""
+        buffer = self.new_buffer(length)
+        for array, state in zip(buffer.states, states, strict=True):
+            array[0] = on_host(state)
+        buffer.events.masked = masked
+        return buffer
+
+    def shared_buffer(self, file: int) -> StepBuffer:
+        """One step of all the environments, in a file that has `buffer_bytes` bytes."""
+        info, memory, offset, arrays = self.env_info, mmap.mmap(file, 0), 0, []
+        for spec in array_specs(info.observations, info.actions, 1, self.total_envs, np.float64):
+            arrays.append(np.ndarray(*spec, memory, offset))
+            offset += padded_bytes(*spec)
+        return StepBuffer(arrays)
+
+    # Naming faults
+
+    def check(self, buffer: StepBuffer, steps: int) -> None:
+        """Raise for the earliest unusable value in the `steps` that a buffer has had so far."""
+        self.check_from(self.step_count - steps, buffer, steps)
+
+    def check_from(self, step_count: int, buffer: StepBuffer, steps: int) -> None:
+        if flaw := first_flaw(buffer, steps, self.env_info.observations, self.env_info.actions):
+            action = None if flaw.from_reset else buffer.actions[flaw.t, flaw.env]
+            raise self.bad_data(flaw.env, flaw.what, step_count + flaw.t + 1, action) from None
+
+    def bad_data(self, i: int, what: object, step: int, action: Action = None) -> RunError:
+        when = "from reset()" if action is None else f"at {self.describe_step(step, action)}"
+        return RunError(f"environment {self.first + i} returned {what} {when}.")
+
+    def diverged(self, step: int) -> RunError:
+        return RunError(
+            f"the policy gave a NaN or infinite action or value at {self.describe_step(step)}.\n"
+            "Its weights have diverged: lower --lr."
+        )
+
+    def describe_step(self, step: int, action: np.ndarray | None = None) -> str:
+        """A step as the run counts it, and as one environment does."""
+        details = [f"its own step {step:,}"] if self.total_envs > 1 else []
+        if action is not None:
+            layout = self.env_info.actions
+            details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
+        return f"step {step * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
+
+    # What only some sources have
+
+    def warm_up(self, module: str) -> None:  # noqa: B027
+        """Have workers call a module's `warm_up()` while this process does something else."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait until no earlier command is under way."""
 
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
         """Repeat each environment's episode, and write the states reached into row 0.
@@ -100,14 +240,19 @@ class BaseStepper(Stepper[StepBuffer]):
         """
         return [None] * self.num_envs
 
-    def warm_up(self, module: str) -> None:
-        """Have workers call a module's `warm_up()` while this process does something else."""
+    def begin_run(self) -> None:  # noqa: B027
+        """Forget what `state_dict` holds of an earlier run."""
 
-    def settle(self) -> None:
-        """Wait until no earlier command is under way."""
+    def state_dict(self) -> State:
+        """What a checkpoint keeps beside the episodes."""
+        return {}
 
-    def use_released_masks_only(self, only: bool) -> None:
-        self.set_attr(MASK_SWITCH, [only] * self.num_envs)
+    def load_state_dict(self, state: State) -> None:  # noqa: B027
+        """Called only where the task is the one that was saved."""
+
+    def scoring(self) -> AbstractContextManager[None]:
+        """Around an evaluation on the very environments that a run trains in."""
+        return nullcontext()
 
     def wrapper_state(self) -> State:
         """What wrappers have learned: those of each of the `copies`, and the `vector` ones."""
@@ -134,70 +279,6 @@ class BaseStepper(Stepper[StepBuffer]):
                 f"warning: the environments have no attribute {name!r}, so set_attr() creates it."
                 + suggest(name, sorted(others))
             )
-
-    def new_buffer(self, length: int) -> StepBuffer:
-        info = self.env_info
-        specs = array_specs(info.observations, info.actions, length, self.num_envs)
-        buffer = StepBuffer([np.zeros(*spec) for spec in specs])
-        buffer.masks[:] = True
-        return buffer
-
-    def shared_buffer(self, file: int) -> StepBuffer:
-        """One step of all the environments, in a file that has `buffer_bytes` bytes."""
-        info, memory, offset, arrays = self.env_info, mmap.mmap(file, 0), 0, []
-        for spec in array_specs(info.observations, info.actions, 1, self.total_envs, np.float64):
-            arrays.append(np.ndarray(*spec, memory, offset))
-            offset += padded_bytes(*spec)
-        return StepBuffer(arrays)
-
-    def next_buffer(self, states: Sequence[np.ndarray], length: int) -> StepBuffer:
-        """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""
-        buffer = self.new_buffer(length)
-        for array, state in zip(buffer.states, states, strict=True):
-            array[0] = state
-        return buffer
-
-    def run(
-        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
-    ) -> None:
-        """Fill a buffer whose row 0 holds the present states."""
-        act, bound, step = actor.bind(buffer, noise), self.env_info.actions.bound, self.step
-        playing = buffer.playing
-        for t in range(buffer.length):
-            if playing is not None and not np.count_nonzero(playing):
-                return self.check(buffer, t)
-            if not act(t):
-                self.check(buffer, t)
-                raise RunError(
-                    f"the policy gave a NaN or infinite action at {self.moment(self.ticks + 1)}.\n"
-                    "Its weights have diverged: lower --lr."
-                )
-            if playing is None:
-                step(bound(buffer.actions[t]), buffer, t, infos)
-                continue
-            for array in buffer.states:  # those that sit out keep a state that is fit to act on
-                array[t + 1] = array[t]
-            step(bound(buffer.actions[t]), buffer, t, infos, playing)
-            playing &= ~(buffer.terminated[t] | buffer.truncated[t])
-        self.check(buffer, buffer.length)
-
-    def moment(self, tick: int, action: np.ndarray | None = None) -> str:
-        """A step as the run counts it, and as one environment does."""
-        details = [f"its own step {tick:,}"] if self.total_envs > 1 else []
-        if action is not None:
-            layout = self.env_info.actions
-            details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
-        return f"step {tick * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
-
-    def bad_data(self, i: int, what: object, tick: int, action: Action = None) -> RunError:
-        when = "from reset()" if action is None else f"at {self.moment(tick, action)}"
-        return RunError(f"environment {self.first + i} returned {what} {when}.")
-
-    def check(self, buffer: StepBuffer, steps: int) -> None:
-        """Raise for the earliest unusable value in the first `steps` steps of a buffer."""
-        if flaw := first_flaw(buffer, steps, self.env_info.observations, self.env_info.actions):
-            action = None if flaw.from_reset else buffer.actions[flaw.t, flaw.env]
-            raise self.bad_data(flaw.env, flaw.what, self.ticks - steps + flaw.t + 1, action)
 
 
 def _brief(action: object) -> str:

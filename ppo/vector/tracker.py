@@ -5,24 +5,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppo.errors import InputError, RunError, notice
+from ppo.errors import InputError, RunError, notice, notice_once
 from ppo.interfaces import State
-from ppo.utils.plain import can_pack
 from ppo.utils.seeds import derive_seed
+from ppo.vector.attributes import STORABLE, restored_values, storable, stored_values
 from ppo.vector.buffer import StepBuffer
-from ppo.vector.masks import IN_NEWER_PLACE
 from ppo.vector.process_env import PendingStep, seed_list
-from ppo.vector.replay.episode_state import EpisodeState
-from ppo.vector.stepper import BaseStepper
+from ppo.vector.replay.episode_state import STORED_COUNT, EpisodeState
+from ppo.vector.stepper import Stepper
 
 
 class EpisodeTracker:
-    def __init__(self, stepper: BaseStepper, seed: int | None) -> None:
+    def __init__(self, stepper: Stepper, seed: int | None) -> None:
         self._stepper = stepper
         # None before the first reset, and whenever an error has left the episodes unknown.
         self._state: EpisodeState | None = None
         self.wrappers: State | None = None  # as they were when `state` was last set
-        self._has_warned = self._released_masks_only = self.is_training = False
+        self._has_warned = self.is_training = False
         self.pending = PendingStep()
         self.attributes: dict[str, list[object]] = {}  # those that were set, for each copy
         self.reseed(seed)
@@ -44,8 +43,10 @@ class EpisodeTracker:
 
     def reseed(self, seed: int | None) -> None:
         """Seed the next reset, and the noise from which actions are sampled."""
-        self.first_seed, self.state = seed, None
+        self._seed = self.first_seed = seed
+        self.state = None
         self.noise = np.random.default_rng(derive_seed(seed, "action noise"))
+        self._stepper.begin_run()
 
     def abandon(self) -> None:
         self.state = self.pending.finish = None
@@ -53,9 +54,7 @@ class EpisodeTracker:
     def reset(self, seed: int | None = None) -> EpisodeState:
         seeds = seed_list(self.first_seed if seed is None else seed, self._stepper.num_envs)
         self.abandon()
-        buffer = self._stepper.new_buffer(1)
-        self._stepper.reset(buffer, seeds)
-        state = EpisodeState.at_start(buffer, self._stepper.ticks)
+        state = self._stepper.start(seeds)
         self.first_seed, self.state = None, state
         return state
 
@@ -73,27 +72,36 @@ class EpisodeTracker:
     def set_attr(self, name: str, values: list[object]) -> None:
         self.refuse_while_stepping()
         self._stepper.warn_if_missing(name)
+        try:
+            kept = stored_values(values, self._stepper.device)
+        except TypeError as error:
+            if self.is_training:  # what is set before then is set again when the run resumes
+                raise InputError(
+                    f"set_attr({name!r}) would be lost when the run resumes: {error}.\n"
+                    f"A checkpoint holds {STORABLE}. Set anything else in a Callback's on_start."
+                ) from None
+            kept = None
         self._set_attr(name, values)
-
-    def use_released_masks_only(self, only: bool = True) -> None:
-        """Find masks only where the first release did, for a policy that takes no others.
-
-        Where that changes their masks, the episodes in progress are given up.
-        """
-        has_no_others = self.state is not None and not self.state.masked & IN_NEWER_PLACE
-        if only != self._released_masks_only and not (only and has_no_others):
-            self.refuse_while_stepping()
-            self.abandon()
-            self._stepper.use_released_masks_only(only)
-            self._released_masks_only = only
+        if kept and self._stepper.workers:  # whose copies don't follow later edits of the values
+            self.attributes[name] = restored_values(name, kept, self._stepper.device)
 
     @contextlib.contextmanager
     def keeping_episodes(self) -> Iterator[None]:
         """While a run trains here, its episodes come back after whatever is played inside."""
         snapshot = self.snapshot() if self.is_training and self.state else None
         yield
-        if snapshot:
-            self.restore(snapshot, 0, replay=True)
+        if snapshot and snapshot["carry"]:
+            self.restore(snapshot | {"attributes": {}}, 0, replay=True)
+        elif snapshot:
+            notice_once("note: each evaluation on the simulator starts the run's episodes afresh.")
+            self._start_afresh(self._seed, snapshot[STORED_COUNT])
+
+    def scoring(self) -> contextlib.AbstractContextManager[None]:
+        return self._stepper.scoring()
+
+    def restart(self) -> None:
+        """Begin new episodes now, and not with the next rollout."""
+        self.reset()
 
     def load_wrapper_state(self, state: State | None) -> None:
         """Give the wrappers a snapshot's "wrappers", and freeze them. None changes nothing."""
@@ -117,44 +125,73 @@ class EpisodeTracker:
             raise
         self.freeze_wrappers(False)
 
-    def storable_attributes(self) -> State:
-        return {name: values for name, values in self.attributes.items() if can_pack(values)}
-
     def snapshot(self) -> State:
         """Plain data that later steps leave alone. It asks nothing of the environments."""
         self._warn_of_unsaved_wrappers()
-        return {
-            "carry": self.state and self.state.as_plain(),  # the key is in stored checkpoints
+        stepper = self._stepper
+        attributes = storable(self.attributes, stepper.device)
+        # Episodes on a device can't be replayed, so they are not read back.
+        episodes = self.state.as_plain() if self.state and not stepper.on_tensors else None
+        return stepper.state_dict() | {
+            "carry": episodes,
             "noise": self.noise.bit_generator.state,
-            "attributes": self.storable_attributes(),
+            "attributes": attributes,
+            "unsaved_attributes": sorted(self.attributes.keys() - attributes.keys()),
             "wrappers": self.wrappers,
         }
 
     def restore(self, snapshot: State, seed: int, replay: bool) -> None:
         """Replay the episodes where possible. Others start afresh from `seed`, with a notice."""
-        stepper, n = self._stepper, self._stepper.num_envs
         self.noise.bit_generator.state = snapshot["noise"]
-        for name, values in snapshot["attributes"].items():
-            self._set_attr(name, list(values) if len(values) == n else [values[0]] * n)
-        if snapshot["carry"] is None:
-            return self._load_wrappers(snapshot.get("wrappers"))
+        self._restore_attributes(snapshot)
+        if replay:
+            self._stepper.load_state_dict(snapshot)
+        if snapshot["carry"] and not self._stepper.on_tensors:
+            return self._restore_episodes(snapshot, seed, replay)
+        self._load_wrappers(snapshot.get("wrappers"))
+        if step_count := snapshot.get(STORED_COUNT):
+            notice(
+                "note: a simulator's episodes in progress are not saved and start afresh, so this "
+                "run will differ from an unbroken one."
+            )
+            self._start_afresh(seed, step_count)
+
+    def _start_afresh(self, seed: int | None, step_count: int) -> None:
+        """From a new seed, or the run would meet the same episodes each time."""
+        self.abandon()
+        self.first_seed = derive_seed(seed, "afresh", step_count)
+        self._stepper.step_count = step_count
+
+    def _restore_episodes(self, snapshot: State, seed: int, replay: bool) -> None:
+        stepper, n = self._stepper, self._stepper.num_envs
         state, buffer = EpisodeState.from_plain(snapshot["carry"]), stepper.new_buffer(1)
         lost = np.ones(n, bool)
         if replay and len(state.histories) == n:
             scores = stepper.replay(buffer, state.histories)
             lost = ~np.array([_reached(state, buffer, i, score) for i, score in enumerate(scores)])
         self._load_wrappers(snapshot.get("wrappers"))  # after a replay, from which they also learn
-        stepper.ticks = state.ticks
+        stepper.step_count = state.step_count
         if lost.any():
             notice(
                 f"note: {lost.sum()} of {n} episodes in progress could not be replayed and "
                 "start afresh, so this run will differ from an unbroken one."
             )
-            first = derive_seed(seed, "resume", state.ticks)
+            first = derive_seed(seed, "resume", state.step_count)
             stepper.reset(buffer, range(first, first + n), only=lost)
-            fresh = EpisodeState.at_start(buffer, state.ticks)
+            fresh = EpisodeState.at_start(buffer, state.step_count)
             state = fresh if lost.all() else state.restarted(lost, fresh)
         self.first_seed, self.state = None, state
+
+    def _restore_attributes(self, snapshot: State) -> None:
+        for name in snapshot.get("unsaved_attributes", []):
+            if name not in self.attributes:
+                raise InputError(
+                    f"this run's set_attr({name!r}) had an object or a secret that is not saved.\n"
+                    "Set it again, on the parallelEnv or in a Callback's on_start."
+                )
+        for name, kept in snapshot["attributes"].items():
+            values = restored_values(name, kept, self._stepper.device)
+            self._set_attr(name, [values[i % len(values)] for i in range(self._stepper.num_envs)])
 
     def _set_attr(self, name: str, values: list[object]) -> None:
         self._stepper.set_attr(name, values)

@@ -4,10 +4,9 @@ from ppo.world.agent import MBAgent
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble
 from ppo.world.fitting import train_predict_model
-from ppo.world.imagining import rollout_model
+from ppo.world.imagining import calculate_sum_of_rewards, rollout_model
 from ppo.world.model_env import ModelEnv
 from ppo.world.planner import MPCPolicy
-from ppo.world.scoring import calculate_sum_of_rewards
 
 __all__ = [
     "Ensemble",

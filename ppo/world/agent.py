@@ -19,7 +19,7 @@ from ppo.world.fitting import train_predict_model
 from ppo.world.planner import MPCPolicy
 
 # For each new row, and within the limits below: later fits start close to where they end.
-STEPS_PER_ROW, LEAST_STEPS, MOST_STEPS = 2, 200, 20_000
+STEPS_PER_ROW, MIN_STEPS, MAX_STEPS = 2, 200, 20_000
 
 
 class ModelTrainer:
@@ -35,7 +35,7 @@ class ModelTrainer:
         self._seed = derive_seed(seed, "knowledge")  # the word is part of every seeded result
 
     def fit(self, new_rows: int) -> Numbers:
-        steps = min(max(STEPS_PER_ROW * new_rows, LEAST_STEPS), MOST_STEPS)
+        steps = min(max(STEPS_PER_ROW * new_rows, MIN_STEPS), MAX_STEPS)
         seed = self.seed("fit")
         return train_predict_model(
             self.buffer, self.model, max_steps=steps, for_planning=self._plans, seed=seed

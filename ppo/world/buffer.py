@@ -13,7 +13,7 @@ from ppo.episodes.accumulator import source_of
 from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, State
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.world.spaces import NO_MASKS, finite
 
 

@@ -15,8 +15,9 @@ from ppo.config.parsing import count
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.errors import InputError
 from ppo.interfaces import PathLike, State
-from ppo.networks.batches import to_numpy
-from ppo.networks.normalizers import Normalizer
+from ppo.nn.batches import to_numpy
+from ppo.nn.normalizers import RunningStatistics
+from ppo.nn.threads import seeded
 from ppo.spaces.serial import decode_space, encode_space
 from ppo.storage.archive import read_archive
 from ppo.storage.checkpoint import save
@@ -24,12 +25,18 @@ from ppo.storage.locations import CHECKPOINT, find_checkpoint
 from ppo.storage.weights import describe_weights
 from ppo.utils.nested import map_leaves
 from ppo.utils.seeds import derive_seed
+from ppo.world.buffer import Transitions
 from ppo.world.spaces import WorldSpaces
-from ppo.world.terminal_value import TerminalValue
 
 # Of the noise in a standardized target.
-LEAST_LOG_STD, MOST_LOG_STD = -8.0, 1.0
+MIN_LOG_STD, MAX_LOG_STD = -8.0, 1.0
 Layers = Sequence[tuple[Tensor, Tensor]]
+
+# Of the terminal value.
+GAMMA, LAMBDA = 0.99, 0.95
+WIDTH, ROUNDS, STEPS_IN_ROUND, BATCH, LR = 32, 6, 60, 256, 3e-3
+MIN_TERMINATIONS = 5  # a fit to fewer is noise, and large enough to drown the rewards
+DOUBLINGS = 8  # after 2**8 steps, the weight of a lambda-return is spent
 
 
 class Prediction(NamedTuple):
@@ -69,8 +76,8 @@ class Ensemble(nn.Module):
         elites = parse_value("elites", elites, count(1, self.members))
         self.hidden = parse_argument("model_hidden", hidden)
         # A target is the change in state and then the reward.
-        self.inputs = Normalizer(world.obs_size + world.action_size)
-        self.targets = Normalizer(world.obs_size + 1)
+        self.inputs = RunningStatistics(world.obs_size + world.action_size)
+        self.targets = RunningStatistics(world.obs_size + 1)
         rng = torch.Generator().manual_seed(derive_seed(parse_argument("seed", seed), "ensemble"))
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in _layer_shapes(world, self.hidden):
@@ -95,7 +102,7 @@ class Ensemble(nn.Module):
     def predict(self, obs: ArrayLike, actions: ArrayLike) -> Prediction:
         """Each elite's mean prediction for a batch."""
         elites = Elites(self)
-        states, outputs = elites.ask(obs, actions)
+        states, outputs = elites.outputs_for(obs, actions)
         targets = elites.targets(outputs)
         next_obs = to_numpy(elites.advance(states, targets))
         next_obs = next_obs.reshape(*next_obs.shape[:2], *self.observation_space.shape)
@@ -105,7 +112,7 @@ class Ensemble(nn.Module):
     def uncertainty(self, obs: ArrayLike, actions: ArrayLike) -> np.ndarray:
         """How far the elites disagree on each row, in standard deviations of the reward."""
         elites = Elites(self)
-        return elites.disagreement(elites.ask(obs, actions)[1])
+        return elites.disagreement(elites.outputs_for(obs, actions)[1])
 
     def save(self, path: PathLike) -> None:
         save(self, path)
@@ -138,7 +145,7 @@ class Elites:
         pairs = zip(model.weights, model.biases, strict=True)
         self._model, self._layers = model, [(w[model.elites], b[model.elites]) for w, b in pairs]
 
-    def ask(self, obs: ArrayLike, actions: ArrayLike) -> tuple[Tensor, Tensor]:
+    def outputs_for(self, obs: ArrayLike, actions: ArrayLike) -> tuple[Tensor, Tensor]:
         """A batch's flat states, and the outputs for it."""
         model, world = self._model, self._model.spaces
         states = tensor_for(model, world.read_obs(obs))
@@ -159,16 +166,16 @@ class Elites:
         return (states + targets[..., :-1]).clamp(self._model.lowest, self._model.highest)
 
     def disagreement(self, outputs: Tensor) -> np.ndarray:
-        """From (elites, ..., outputs): the root mean square over targets of the elites' spread."""
+        """From (elites, ..., outputs): the root mean square over targets of the elites' std."""
         means, _, _ = split_outputs(outputs)
-        spread = (means - means.mean(0)).square().mean((0, -1)).sqrt()
-        return to_numpy(spread * self._model.targets.scale[-1])
+        std = (means - means.mean(0)).square().mean((0, -1)).sqrt()
+        return to_numpy(std * self._model.targets.scale[-1])
 
 
 def split_outputs(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Standardized means and log stds, and the logits."""
     means, raw = outputs[..., :-1].chunk(2, dim=-1)
-    return means, raw.clamp(LEAST_LOG_STD, MOST_LOG_STD), outputs[..., -1]
+    return means, raw.clamp(MIN_LOG_STD, MAX_LOG_STD), outputs[..., -1]
 
 
 def standardized(model: Ensemble, states: Tensor) -> Tensor:
@@ -194,3 +201,60 @@ def build_ensemble(description: State) -> Ensemble:
     model = Ensemble(*pair, members=members, elites=len(weights["elites"]), hidden=hidden, seed=0)
     model.load_state_dict(map_leaves(torch.tensor, weights))
     return model
+
+
+class TerminalValue(nn.Module):
+    """From a standardized state to the mean of GAMMA ** (steps until a termination).
+
+    A cart that drifts towards its rail's end is lost long before a short plan shows it.
+    """
+
+    reward: Tensor  # of an ordinary step, or 0 until it is fitted
+
+    def __init__(self, size: int, seed: int) -> None:
+        super().__init__()
+        with seeded(seed):
+            hidden = nn.Linear(size, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh()
+            self.layers = nn.Sequential(*hidden, nn.Linear(WIDTH, 1))
+        self.register_buffer("reward", torch.zeros(()))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.layers(states)[..., 0]
+
+    def value(self, states: Tensor) -> np.ndarray:
+        """The discounted return of ordinary steps until the termination."""
+        lasting = 1 - self(states).cpu().double().sigmoid().numpy()
+        return self.reward.item() * lasting / (1 - GAMMA)
+
+    def fit(self, data: Transitions, states: Tensor, following: Tensor, seed: int) -> None:
+        """By TD(lambda). `states` and `following` are the data's observations, standardized."""
+        if data.terminals.all() or data.terminals.sum() < MIN_TERMINATIONS:
+            return
+        rng, later = np.random.default_rng(seed), successors(data)
+        optimizer = torch.optim.AdamW(self.parameters(), LR, fused=True)
+        for _ in range(ROUNDS):
+            values = self(following).detach().sigmoid().cpu().numpy()
+            targets = states.new_tensor(lambda_targets(data.terminals, later, values))
+            for rows in torch.from_numpy(rng.integers(len(states), size=(STEPS_IN_ROUND, BATCH))):
+                with torch.enable_grad():
+                    logits = self(states[rows])
+                    nn.functional.binary_cross_entropy_with_logits(logits, targets[rows]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        self.reward.fill_(float(data.rewards[~data.terminals].mean()))
+
+
+def successors(data: Transitions) -> np.ndarray:
+    """For each row, a row that starts where it ends, or -1. Rows may be in any order."""
+    starts = {obs.tobytes(): row for row, obs in enumerate(data.obs)}
+    return np.array([starts.get(obs.tobytes(), -1) for obs in data.next_obs])
+
+
+def lambda_targets(terminals: np.ndarray, later: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """1 for a terminal row, else GAMMA times a mix of its value and its successor's target."""
+    carried = np.where((later >= 0) & ~terminals, GAMMA * LAMBDA, 0)
+    targets = np.where(terminals, 1, (GAMMA - carried) * values)
+    for _ in range(DOUBLINGS):
+        targets, carried = targets + carried * targets[later], carried * carried[later]
+        later = later[later]
+    return targets

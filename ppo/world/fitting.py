@@ -10,15 +10,15 @@ from ppo.config.parsing import count, real
 from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError
 from ppo.interfaces import Numbers
-from ppo.networks.normalizers import Moments
+from ppo.nn.normalizers import Moments
 from ppo.utils.seeds import derive_seed
 from ppo.world.buffer import ReplayBuffer, Transitions
 from ppo.world.ensemble import Ensemble, split_outputs, standardized, tensor_for
 from ppo.world.spaces import WorldSpaces
 
 STEPS_BETWEEN_CHECKS = 50
-LEAST_GAIN = 0.01  # by which a held-out loss must fall to count as progress
-MOST_HELD_OUT = 5000
+MIN_IMPROVEMENT = 0.01  # by which a held-out loss must fall to count as progress
+MAX_HELD_OUT = 5000
 NOISE_WEIGHT = 0.01  # fitting the noise must not pull the layers away from fitting the means
 GOLDEN_RATIO = 0.6180339887
 
@@ -46,8 +46,8 @@ def train_predict_model(
 ) -> Numbers:
     """Go on fitting `model` to all of `env_pool`, and choose its elites.
 
-    The held-out loss is checked every 50 steps. A check with no gain halves the learning rate,
-    and `patience` of them in a row end the fit. Each member keeps its best weights.
+    The held-out loss is checked every 50 steps. A check with no improvement halves the learning
+    rate, and `patience` of them in a row end the fit. Each member keeps its best weights.
     `for_planning` also fits how soon a termination follows each state, which only a planner uses.
     Returns the elites' held-out `model_loss`, and the `model_steps` taken.
     """
@@ -84,13 +84,13 @@ def train_predict_model(
 
 
 def _hold_out(rows: int, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """Evenly spread, and by a row's place, so that a later fit holds the same rows out."""
+    """Evenly spaced, and by a row's place, so that a later fit holds the same rows out."""
     everything = np.arange(rows)
     is_held = (everything + 1) * GOLDEN_RATIO % 1 < share
     if is_held.all() or not is_held.any():  # too few rows to spare any
-        return everything, everything[-MOST_HELD_OUT:]
+        return everything, everything[-MAX_HELD_OUT:]
     held = everything[is_held]
-    return everything[~is_held], held[:: 1 + len(held) // MOST_HELD_OUT]
+    return everything[~is_held], held[:: 1 + len(held) // MAX_HELD_OUT]
 
 
 def _flattened(data: Transitions, world: WorldSpaces) -> Transitions:
@@ -109,7 +109,7 @@ def _standardize(data: Transitions, model: Ensemble) -> Rows:
     targets = tensor_for(model, np.column_stack([data.next_obs - data.obs, data.rewards]))
     for normalizer, values in [(model.inputs, features), (model.targets, targets)]:
         normalizer.count.zero_()
-        normalizer.update(Moments.of(values.cpu().numpy()))
+        normalizer.take_in(Moments.of(values.cpu().numpy()))
     # Not clipped as the features are: a rare large reward must keep its size.
     targets = (targets - model.targets.shift) / model.targets.scale
     return Rows(model.inputs(features), targets, tensor_for(model, data.terminals))
@@ -157,11 +157,11 @@ class _Best:
 
     def update(self, losses: Tensor) -> bool:
         """Whether any member has clearly improved."""
-        better, gained = losses < self.losses, losses < (1 - LEAST_GAIN) * self.losses
+        better, improved = losses < self.losses, losses < (1 - MIN_IMPROVEMENT) * self.losses
         for kept, parameter in self._pairs:
             kept[better] = parameter.detach()[better]
         self.losses = torch.where(better, losses, self.losses)
-        return bool(gained.any())
+        return bool(improved.any())
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.interfaces import Action, Info, Observation, UserCode
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.vector.parallel import parallelEnv
 from ppo.world.buffer import ReplayBuffer
 from ppo.world.ensemble import Ensemble

@@ -11,18 +11,22 @@ from torch import nn
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, State, UserCode
-from ppo.networks.batches import actions_tensor, to_numpy
-from ppo.networks.fit import check_spaces
-from ppo.networks.provenance import Provenance
+from ppo.nn.batches import actions_tensor, to_numpy
+from ppo.nn.provenance import Provenance, check_spaces
+from ppo.spaces.actions import ActionLayout
+from ppo.storage.trust import named_code, require_trust
 from ppo.utils.importing import name_of
 from ppo.utils.seeds import derive_seed
-from ppo.vector.limits import check_memory
+from ppo.vector.env_info import check_memory
 from ppo.vector.parallel import parallelEnv
-from ppo.world.ensemble import Ensemble
-from ppo.world.imagining import checked_penalty
-from ppo.world.proposals import Categoricals, Gaussians
-from ppo.world.rewards import FROM_ENV, reward_function
-from ppo.world.scoring import KnownDynamics, calculate_sum_of_rewards
+from ppo.world.ensemble import Ensemble, build_ensemble
+from ppo.world.imagining import (
+    FROM_ENV,
+    KnownDynamics,
+    calculate_sum_of_rewards,
+    checked_penalty,
+    reward_function,
+)
 from ppo.world.spaces import WorldSpaces
 
 OPTIONS = (
@@ -30,11 +34,15 @@ OPTIONS = (
     *("elites", "smoothing", "warm_start", "penalty"),
 )
 
+INITIAL_STD = 1.0  # in half-ranges: the best actions are often at a bound
+# Neighboring steps are alike in a good plan, and independent draws would cancel out.
+CORRELATION = 0.7
+
 
 class MPCPolicy(nn.Module):
     """Model-predictive control: try sequences of actions, and take the best one's first.
 
-    `planner` is "random" for one round of even draws, or "cem" for the cross-entropy method. The
+    `planner` is "random" for one round of uniform draws, or "cem" for the cross-entropy method. The
     other keywords mean what the flags of `ppo plan` do. `model` is an `Ensemble`, or known dynamics
     (see `calculate_sum_of_rewards`) with its spaces. With an unfitted ensemble it acts at random.
     """
@@ -124,9 +132,10 @@ class MPCPolicy(nn.Module):
         search = proposal(self._spaces.layout, last_plan.reshape(self.horizon, -1))
         no_plan = np.zeros(self.memory_size)
         if not getattr(self.model, "fits", True):
-            return search.draw_evenly(self.rng, 1)[0, 0], no_plan
+            return search.draw_uniformly(self.rng, 1)[0, 0], no_plan
         if self.planner == "random":
-            return self._ranked(obs, search.draw_evenly(self.rng, self.candidates))[0, 0], no_plan
+            sequences = search.draw_uniformly(self.rng, self.candidates)
+            return self._ranked(obs, sequences)[0, 0], no_plan
         ranked = None
         for _ in range(self.iterations):
             sequences = search.draw(self.rng, self.candidates)
@@ -164,3 +173,65 @@ class MPCPolicy(nn.Module):
         options = {name: getattr(self, name) for name in OPTIONS} | {"reward": reward}
         config = self.provenance.run_settings
         return {"config": config, "planner": options, **self.model.checkpoint_content()}
+
+
+class Gaussians:
+    """Over Box actions. A plan is (H, size) means, with -1 and 1 for the bounds."""
+
+    def __init__(self, layout: ActionLayout, plan: np.ndarray) -> None:
+        self.layout, self.plan, self.std = layout, plan, np.full(plan.shape, INITIAL_STD)
+        # An integer box is planned as numbers, and rounded.
+        self.center = np.where(layout.choices, (layout.low + layout.high) / 2, layout.offset)
+        self.scale = np.where(layout.choices, layout.choices / 2, layout.scale)
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """(count, H, width) actions in the space. The first is the plan itself."""
+        noise = rng.standard_normal((len(self.plan), count, self.plan.shape[1]))
+        for t in range(1, len(noise)):
+            noise[t] = CORRELATION * noise[t - 1] + (1 - CORRELATION**2) ** 0.5 * noise[t]
+        noise[:, : int(count > 1)] = 0
+        return self._actions(self.plan + self.std * noise.swapaxes(0, 1))
+
+    def draw_uniformly(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self._actions(rng.uniform(-1, 1, (count, *self.plan.shape)))
+
+    def refit(self, elites: np.ndarray, smoothing: float) -> None:
+        scaled = (elites - self.center) / self.scale
+        self.plan = smoothing * self.plan + (1 - smoothing) * scaled.mean(axis=0)
+        self.std = smoothing * self.std + (1 - smoothing) * scaled.std(axis=0)
+
+    def _actions(self, scaled: np.ndarray) -> np.ndarray:
+        actions = np.clip(self.center + self.scale * scaled, self.layout.low, self.layout.high)
+        return np.where(self.layout.whole, np.rint(actions), actions)
+
+
+class Categoricals:
+    """Over Discrete actions. A plan is (H, choices): probabilities less the uniform ones."""
+
+    def __init__(self, layout: ActionLayout, plan: np.ndarray) -> None:
+        # Halved, so that a plan that was sure a step ago can still change.
+        self.plan, self.start, self.uniform = plan / 2, int(layout.low[0]), 1 / plan.shape[1]
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        thresholds = (self.plan + self.uniform).cumsum(axis=1)[:, :-1]
+        chosen = (rng.random((count, len(self.plan), 1)) >= thresholds).sum(axis=2)
+        chosen[: int(count > 1 and self.plan.any())] = self.plan.argmax(axis=1)
+        return self.start + chosen[..., None]
+
+    def draw_uniformly(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return self.start + rng.integers(self.plan.shape[1], size=(count, len(self.plan), 1))
+
+    def refit(self, elites: np.ndarray, smoothing: float) -> None:
+        shares = (elites - self.start == np.arange(self.plan.shape[1])).mean(axis=0)
+        self.plan = smoothing * self.plan + (1 - smoothing) * (shares - self.uniform)
+
+
+def build_saved(content: State, trust: bool) -> Ensemble | MPCPolicy:
+    model = build_ensemble(content["ensemble"])
+    if "planner" not in content:
+        return model
+    for name, code in named_code({"reward": content["planner"]["reward"]}).items():
+        require_trust(name, code, trust)
+    policy = MPCPolicy(model, **content["planner"], seed=0)
+    policy.provenance.run_settings = content["config"]
+    return policy

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from ppo.errors import InputError
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.spaces import tree
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import is_image

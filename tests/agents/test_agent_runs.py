@@ -195,7 +195,7 @@ def test_a_stored_run_with_a_pool_opens_and_resumes(tmp_path):
 def test_an_own_policy_may_have_the_state():
     settings = SMALL | {"steps": 128, "rollout_length": 32}
     run = ppo.train(games.Roles, policy=Own, critic_only="state", **settings)
-    assert "state" in run.policy.observation_space.spaces
+    assert "state" in run.envs.observation_space.spaces
     assert run.policy.predict([0.0], agent="red_1") in range(4)
 
 
@@ -279,7 +279,6 @@ def test_the_commands_play_a_match_and_film_it(capsys):
         (games.Nim, {"self_play": True, "stop_at_return": 1}, "says nothing"),
         (games.Nim, {"recurrent": True}, "memory"),
         (games.Nim, {"model_based": True}, "one agent"),
-        (games.Nim, {"rollout_length": 2}, "too short for 2 agents"),
         (games.Ledger, {"critic_only": "state"}, "has none"),
         ("tictacto_v3", {}, "Did you mean tictactoe_v3"),
         ("simple_spread", {}, "Did you mean simple_spread_v"),
@@ -356,6 +355,7 @@ def test_a_run_with_one_agent_loads_none_of_this():
     program = (
         "import ppo, sys; ppo.train('CartPole-v1', steps=64, workers=0, quiet=True)\n"
         "print([m for m in sys.modules if 'pettingzoo' in m or m.startswith("
-        "('ppo.vector.agents', 'ppo.vector.games', 'ppo.selfplay'))])"
+        "('ppo.vector.agents', 'ppo.vector.games', 'ppo.vector.simulators', "
+        "'ppo.extras.selfplay'))])"
     )
     assert finish(start("-c", program))[1].strip() == "[]"

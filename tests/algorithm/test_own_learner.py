@@ -12,8 +12,7 @@ from owncode import Plain
 
 import ppo
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
-from ppo.algorithm.known_loss import edited_loss
-from ppo.algorithm.statistics import ValueCorrection
+from ppo.algorithm.values import ValueFit
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 
@@ -224,7 +223,7 @@ def test_further_outputs_of_act_are_extras():
         ("clipped_objective", lambda log_ratio, gains, clip: (log_ratio.exp() * gains).mean()),
         (
             "value_error",
-            lambda values, returns, spread=1: ((values - returns) / spread).abs().mean(),
+            lambda values, returns, std=1: ((values - returns) / std).abs().mean(),
         ),
     ],
 )
@@ -258,17 +257,19 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_edits_that_seldom_show_in_the_losss_value_are_noticed(edit):
-    assert edited_loss(lambda *args: PPO.loss(*args)) is None
-    assert edited_loss(EDITS[edit](PPO.loss))
+def test_edits_that_seldom_show_in_the_losss_value_are_noticed(pair, monkeypatch, edit):
+    stock = PPO.loss
+    for loss, engine in [(lambda *args: stock(*args), "compiled"), (EDITS[edit](stock), "torch")]:
+        loss.__module__ = stock.__module__  # as after an edit to the source
+        monkeypatch.setattr(PPO, "loss", loss)
+        assert PPO(pair[0]).engine == engine
 
 
 def test_an_edit_to_the_value_correction_is_noticed(pair, monkeypatch):
-    stock = ValueCorrection.loss
+    stock = ValueFit.loss
 
     def clipped(self, policy, batch, out):
-        is_stock = isinstance(policy, ActorCritic)
-        return stock(self, policy, batch, clipped_values(batch, out, 0.2) if is_stock else out)
+        return stock(self, policy, batch, clipped_values(batch, out, 0.2))
 
-    monkeypatch.setattr(ValueCorrection, "loss", clipped)
+    monkeypatch.setattr(ValueFit, "loss", clipped)
     assert PPO(pair[0]).engine == "torch"

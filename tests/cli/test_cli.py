@@ -18,7 +18,7 @@ from conftest import ROOT, finish, start
 
 import ppo
 from ppo.cli.main import main
-from ppo.inference.evaluation import Evaluation
+from ppo.evaluation.scores import Evaluation
 from ppo.runs.commands import resume_command
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -32,7 +32,7 @@ def ppo_command(monkeypatch, capsys):
     monkeypatch.setattr("ppo.cli.main._prepare_to_exit", lambda: None)
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("ppo.inference.screen.has_display", lambda: False)
+    monkeypatch.setattr("ppo.evaluation.screen.has_display", lambda: False)
 
     def run(line):
         monkeypatch.setattr(sys, "argv", ["ppo", *line.split()])
@@ -187,7 +187,7 @@ def test_a_printed_command_works_for_any_folder(ppo_command, no_curve, name):
 
 def test_any_info_key_gets_one_line_of_the_report(ppo_command, monkeypatch):
     result = Evaluation("Toy", [1], [1], infos={"a\nb\udc80": 2})
-    monkeypatch.setattr("ppo.inference.evaluation.evaluate", lambda *_, **__: result)
+    monkeypatch.setattr("ppo.evaluation.scores.evaluate", lambda *_, **__: result)
     assert ppo_command(f"evaluate {SAMPLE}")[1].splitlines()[-1] == r"a\nb\udc80: 2"
 
 

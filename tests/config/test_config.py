@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from ppo import InputError
-from ppo.config.files import PRESETS, decode, preset_for, read_settings, record, write_settings
+from ppo.config.files import record, shown
+from ppo.config.presets import PRESETS, preset_for
 from ppo.config.settings import Config, parse_settings
 from ppo.runs.spec import new_run_spec
+from ppo.storage.settings_file import decode, read_settings, write_settings
 
 
 @pytest.mark.parametrize(
@@ -80,14 +82,13 @@ def test_short_files_decode_to_what_was_typed(mark, encoding):
         assert decode(data) == text, data
 
 
-def test_a_file_pasted_from_a_page():
-    Path("f.toml").write_text("```toml\nenv\xa0= \u201cTaxi\u201d\n```\n", encoding="utf-8")
-    assert read_settings("f.toml") == {"env": "Taxi"}
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("lr = 1\nsteps = 100k", "steps = 100k"), ("num-envs = 1\nnum_envs = 2", "twice")],
+    [
+        ("lr = 1\nsteps = 100k", "line 2"),
+        ("env = \u201cTaxi\u201d", "line 1.*\n.*straight quotes"),
+        ("num-envs = 1\nnum_envs = 2", "twice"),
+    ],
 )
 def test_a_bad_file_is_named_with_its_line(text, message):
     Path("f.toml").write_text(text)
@@ -100,7 +101,7 @@ def test_a_bad_file_is_named_with_its_line(text, message):
 )
 def test_a_recorded_config_reads_back_equal(arguments):
     config = Config(env="Taxi", seed=2**62, hidden=(), env_kwargs=arguments, wrapper=("W('\"')",))
-    write_settings(Path("f.toml"), record(config), ["a change\nlr = 9"])
+    write_settings(Path("f.toml"), shown(record(config)), ["a change\nlr = 9"])
     assert Config(**read_settings("f.toml")) == config
 
 
@@ -132,7 +133,7 @@ def test_a_doubtful_comma_is_pointed_out(capsys):
     [(1, [2, (3,)]), Path("maps/a b.xml"), {1: None, (0, 1): -np.inf}, "Path('x')", {"a": 1}],
 )
 def test_arguments_come_back_as_they_were_given(name, value):
-    write_settings(Path("f.toml"), record(Config(**{name: {"x": value}})))
+    write_settings(Path("f.toml"), shown(record(Config(**{name: {"x": value}}))))
     assert repr(read_settings("f.toml")[name]) == repr({"x": value})
 
 

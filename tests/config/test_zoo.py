@@ -1,12 +1,13 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
-from conftest import same_weights
+from conftest import SMALL, same_weights
 
 import ppo
-from ppo.config.files import read_settings
 from ppo.config.settings import Config
+from ppo.storage.settings_file import read_settings
 
 pytest.importorskip("yaml")
 
@@ -42,7 +43,7 @@ atari:
 
 def read(text, env=None, **given):
     Path("ppo.yml").write_text(text, encoding="utf-8")
-    return Config(**read_settings("ppo.yml", {"env": env, **given}))
+    return Config(**read_settings("ppo.yml", {"env": env, **given} if env else given))
 
 
 def test_an_entry_becomes_settings_and_the_rest_is_listed(capsys):
@@ -67,6 +68,43 @@ def test_atari_has_its_entry_and_its_preprocessing_already(capsys):
     assert "rewards aren't clipped" in note
 
 
+@pytest.mark.parametrize(("env", "frames"), [("PongNoFrameskip-v4", {4}), ("Pong-v4", {2, 3, 4})])
+def test_older_atari_ids_are_preprocessed_and_skip_frames_once(env, frames, capsys):
+    pytest.importorskip("ale_py")
+    config = read(f"{FILE.replace('atari:', 'atari: &atari')}\nPong-v4: *atari", env)
+    assert "not honored" not in capsys.readouterr().err
+    with ppo.parallelEnv(env, 1, 0, workers=0, wrappers=config.wrapper) as envs:
+        numbers = [envs.step([0])[3][0]["frame_number"] for _ in range(30)]
+    assert envs.observation_space.shape == (4, 84, 84) and set(np.diff(numbers)) == frames
+
+
+RECURRENT = """
+atari:
+  policy: CnnLstmPolicy
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper:
+        {terminal_on_life_loss: False, screen_size: 64, action_repeat_probability: 0.25}
+CartPole-v1:
+  policy: MlpLstmPolicy
+  policy_kwargs: "dict(lstm_hidden_size=32, enable_critic_lstm=True, net_arch=[32])"
+Acrobot-v1:
+  policy: MlpLstmPolicy
+  policy_kwargs: "dict(lstm_hidden_size=48, n_lstm_layers=2, net_arch=[dict(pi=[], vf=[])])"
+"""
+
+
+def test_a_recurrent_entry_gives_a_policy_with_memory(capsys, no_curve):
+    config = read(RECURRENT, "CartPole-v1")
+    assert (config.rollout_length, config.minibatch_size) == (128, 128)
+    run = ppo.train("CartPole-v1", config="ppo.yml", steps=64, **SMALL)
+    assert run.policy.memory_size == 2 * 2 * 32 and not capsys.readouterr().err
+    assert read(RECURRENT, "Acrobot-v1").hidden == (48,)
+    assert capsys.readouterr().err.endswith("honored: policy_kwargs.n_lstm_layers.\n")
+    config = read(RECURRENT, "PongNoFrameskip-v4")
+    assert config.recurrent and config.hidden == () and "screen_size=64" in config.wrapper[0]
+    assert capsys.readouterr().err.endswith("honored: env_wrapper.action_repeat_probability.\n")
+
+
 def test_a_network_given_otherwise_goes_before_the_files(capsys):
     assert read(FILE, "Hopper-v3", init_from="run").hidden == Config().hidden
     assert "normalize, env_wrapper, policy_kwargs." in capsys.readouterr().err.replace(
@@ -89,12 +127,6 @@ def test_linear_schedules_run_and_resume_without_the_file(no_curve):
 def test_a_schedule_as_runs_record_it_is_read():
     Path("config.toml").write_text('clip = "<python linear from 0.3>"')
     assert read_settings("config.toml")["clip"](0.5) == 0.15
-
-
-def test_a_file_pasted_from_a_page_is_read():
-    pasted = FILE.replace(": ", ":\xa0").replace("'MlpPolicy'", "\u2018MlpPolicy\u2019")
-    assert read(f"```yaml{pasted}```\n", "Hopper-v3") == read(FILE, "Hopper-v3")
-    assert read("env_kwargs: {text: a\xa0b}").env_kwargs == {"text": "a\xa0b"}
 
 
 def test_a_lone_entry_a_saved_config_and_our_own_words_are_read():

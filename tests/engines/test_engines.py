@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 import toys
-from conftest import ACTION_SPACES, OBSERVATION_SPACES, box, same_weights
+from conftest import ACTION_SPACES, OBSERVATION_SPACES, PLAIN_SHAPE, box, same_weights
 from gymnasium import spaces
 
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
-from ppo.engines.compiled.kernels import table
-from ppo.engines.compiled.kernels.activations import activate, activate_backward, tanh
-from ppo.networks.batches import flat_actions
+from ppo.accel.numba.kernels import table
+from ppo.accel.numba.kernels.network import activate, activate_backward, tanh
+from ppo.nn.batches import flat_actions
 
 ENGINES = ["compiled", "torch"]
 NETWORKS = [
@@ -32,7 +32,7 @@ class SomeMasked(toys.Spaced):
 def setting(observations="vector", actions="box", masked=False, **network):
     """A factory of equal environments, and a policy far from its initial state."""
     pair = OBSERVATION_SPACES[observations], ACTION_SPACES[actions]
-    policy = ActorCritic(*pair, seed=0, **network)
+    policy = ActorCritic(*pair, seed=0, **PLAIN_SHAPE | network)
 
     def make_env():
         env = (SomeMasked if masked else toys.Spaced)(*copy.deepcopy(pair))

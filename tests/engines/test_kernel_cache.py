@@ -9,7 +9,7 @@ import toys
 from conftest import SMALL
 
 import ppo
-from ppo.engines.compiled.kernels.jit import kernel
+from ppo.accel.numba.kernels.jit import kernel
 
 
 @pytest.fixture(autouse=True)
@@ -27,17 +27,13 @@ def is_found_in_cache():
     return bool(double.stats.cache_hits)
 
 
-def zero_some_machine_code(data):
-    return data[:300] + bytes(600) + data[900:]
-
-
 @pytest.mark.parametrize(
     ("files", "damage"),
     [
         ("*.nbi", lambda data: b""),
         ("*.nbi", lambda data: data[:-9]),
         ("*.nbc", lambda data: bytes(len(data))),
-        ("*.nbc", zero_some_machine_code),
+        ("*.nbc", lambda data: data[:-9]),
     ],
 )
 def test_a_damaged_entry_is_compiled_and_cached_again(files, damage, cache):

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from ppo.engines.compiled.kernels.products import multiply
+from ppo.accel.numba.kernels.products import multiply
 
 GUARD = 20
 

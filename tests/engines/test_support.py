@@ -11,9 +11,9 @@ from torch import nn
 
 import ppo
 from ppo import PPO, ActorCritic, InputError, collect_trajectories, parallelEnv
-from ppo.networks.distributions import ActionHead
-from ppo.networks.normalizers import Normalizer
-from ppo.networks.trunk import Trunk
+from ppo.nn.distributions import ActionDistribution
+from ppo.nn.normalizers import RunningStatistics
+from ppo.nn.trunk import Trunk
 
 SPACES = toys.Slide.observation_space, toys.Slide.action_space
 
@@ -34,22 +34,23 @@ def norms(**options):
 
 CHANGES = {
     "policy.trunks.0 is a Mine": lambda p: recast(p.trunks[0], Trunk),
-    "policy.head is a Mine": lambda p: recast(p.head, ActionHead),
-    "policy.inputs.vector is a Mine": lambda p: recast(p.inputs.vector, Normalizer),
+    "policy.head is a Mine": lambda p: recast(p.head, ActionDistribution),
+    "policy.inputs.vector is a Mine": lambda p: recast(p.inputs.vector, RunningStatistics),
     "policy.critic is a Sequential": lambda p: setattr(p, "critic", nn.Sequential(p.critic)),
     "layers.2 is a ReLU": lambda p: p.trunks[0].layers.append(nn.ReLU()),
     "lstm is a LSTM": lambda p: setattr(p.trunks[0], "lstm", nn.LSTM(64, 64)),
     "trunks.0.forward is overridden": lambda p: setattr(p.trunks[0], "forward", print),
-    "head.score is overridden": lambda p: setattr(p.head, "score", print),
+    "head._score is overridden": lambda p: setattr(p.head, "_score", print),
     "policy.actor has hooks": lambda p: p.actor.register_full_backward_hook(print),
     "frozen or hooked": lambda p: p.actor.weight.register_hook(print),
     "other weights": lambda p: setattr(p, "actor", nn.Linear(64, 1, bias=False)),
     "weights than usual": lambda p: setattr(p.critic, "weight", p.actor.weight),
-    "its layers have": lambda p: setattr(p, "actor", nn.Linear(32, 1)),
-    "activation was changed": lambda p: setattr(p.trunks[0], "activation", "relu"),
-    "LayerNorms are not the usual": lambda p: setattr(p.trunks[0], "norms", norms(eps=0.1)),
-    "other weights than": lambda p: setattr(p.trunks[0], "norms", norms(bias=False)),
-    "head.add_scores is overridden": lambda p: setattr(p.head, "add_scores", print),
+    "actor.in_features was changed": lambda p: setattr(p, "actor", nn.Linear(32, 1)),
+    "activation was changed": lambda p: setattr(p.trunks[0], "activation", "elu"),
+    "norms.0.eps was changed": lambda p: setattr(p.trunks[0], "norms", norms(eps=0.1)),
+    "its layers have": lambda p: setattr(p.trunks[0], "norms", norms(bias=False)),
+    "head._add_scores is overridden": lambda p: setattr(p.head, "_add_scores", print),
+    "layers.1 is gone": lambda p: p.trunks[0].layers.pop(1),
     "float32": lambda p: p.double(),
 }
 

@@ -13,6 +13,7 @@ import torch
 import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, ROOT, SMALL, finish, same_weights, start
 from gymnasium.vector import SyncVectorEnv
+from owncode import Normalizing
 
 import ppo
 from ppo import ActorCritic, InputError, RunError, collect_trajectories, parallelEnv
@@ -337,3 +338,15 @@ def test_an_error_while_recording_loses_no_finished_episode():
     with pytest.raises(RunError, match="cable came loose"):
         record(policy, toys.Breaks, 40, env_kwargs={"at": 7}, workers=0, into=kept)
     assert len(kept) == 16
+
+
+def test_a_policy_of_the_users_is_cloned_too(no_curve, monkeypatch):
+    class Left:
+        def predict(self, obs):
+            return int(obs[2] < 0)
+
+    monkeypatch.setattr("ppo.episodes.cloning.LEAST_STEPS", 200)
+    save_episodes(demos := record(Left(), "CartPole-v1", episodes=20, seed=0, workers=0), "demos")
+    run = ppo.train("CartPole-v1", policy=Normalizing, pretrain="demos", steps=0, **SMALL)
+    agrees = [run.policy.predict(one.obs[:-1]) == one.acts for one in demos]
+    assert np.concatenate(agrees).mean() > 0.85

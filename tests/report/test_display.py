@@ -3,10 +3,10 @@
 import io
 import math
 import sys
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import matplotlib
 import pytest
 from conftest import SMALL
 from fontTools.fontBuilder import FontBuilder
@@ -141,17 +141,15 @@ def font_with_a_solid_letter(path):
     return str(path)
 
 
-def test_a_label_takes_any_installed_font_that_has_its_letters(monkeypatch, tmp_path, capsys):
+def test_a_label_takes_a_font_that_matplotlibs_settings_name(monkeypatch, tmp_path):
     def black_pixels():
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            picture = ppo.plot("run", labels=[f"a {LETTER}"])._repr_png_()
+        picture = ppo.plot("run", labels=[f"a {LETTER}"])._repr_png_()
         return Image.open(io.BytesIO(picture)).convert("L").histogram()[0]
 
     write_run("run", 1)
-    installed = []
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: installed)
+    with pytest.warns(UserWarning, match="missing from font"):
+        without = black_pixels()
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
-    without = black_pixels()
-    assert f"no installed font has {LETTER}" in capsys.readouterr().err
-    installed.append(font_with_a_solid_letter(tmp_path / "solid.ttf"))
-    assert black_pixels() > without + 400
+    font_manager.fontManager.addfont(font_with_a_solid_letter(tmp_path / "solid.ttf"))
+    with matplotlib.rc_context({"font.family": ["DejaVu Sans", "Solid"]}):
+        assert black_pixels() > without + 400

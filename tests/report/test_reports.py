@@ -29,7 +29,7 @@ def write_run(folder, returns, delimiter=","):
 
 
 def test_a_run_is_drawn_as_it_is_and_several_as_their_middle_with_a_band():
-    write_run("one", ["", 1, 3, "2,5"], delimiter=";")
+    write_run("one", ["", 1, 3, "2.5"], delimiter=";")
     for k, slope in enumerate([-50, 1, 3, 100]):
         write_run(f"many/{k}", slope * np.arange(1, 4 + k))
     (axes,) = ppo.plot("one", "many").axes

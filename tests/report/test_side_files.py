@@ -126,10 +126,14 @@ def test_any_name_keeps_its_column_across_a_resume():
         assert metrics[name] == read_columns(Path(), "steps", name)[1].tolist() == [value, value]
 
 
-def test_thousands_marks_show_in_columns_that_are_not_plotted():
-    PATH.write_text('steps,seconds,episode_return\n64,0.5,"1,500"\n')
-    with pytest.raises(ppo.InputError, match="1,500 is ambiguous"):
-        ppo.plot(".")
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_no_part_of_a_name_is_a_formula_whichever_sign_splits_the_line(separator):
+    names = ["a;=1+1;", 'b;"=1"', "c; @SUM(1)", "d\t=1+1\t", "e,=1", "-f", "g;h"]
+    MetricsFile(PATH, metrics := table(dict.fromkeys(names, 1.0))).write()
+    header = PATH.read_text().splitlines()[0]
+    (cells,) = csv.reader([header], delimiter=separator)
+    assert not [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@"))]
+    assert header.endswith(',"g;h"') and all(metrics[name] == [1] for name in names)
 
 
 def test_means_of_keys_that_few_infos_have_cost_one_look_each():

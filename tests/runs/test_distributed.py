@@ -64,14 +64,13 @@ def test_a_killed_rank_ends_the_job_promptly_and_torchrun_resumes_it():
 
 SLOW_START = """
 import datetime, time, torch.distributed as dist, ppo
-from ppo.runs.method import Method
 dist.init_process_group("gloo")
-import ppo.runs.checkpointer, ppo.runs.session
+import ppo.episodes.cloning, ppo.features
 ppo.runs.checkpointer.draw_curve = lambda *_: None
 ppo.train("toys:Match", steps=8, rollout_length=1, workers=0, eval_episodes=0, out="warm")
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
-Method.prepare = lambda *_: time.sleep(5)
-ppo.train("toys:Match", steps=8, rollout_length=1, workers=0, eval_episodes=0, out="run")
+ppo.episodes.cloning.pretrain = lambda *_: time.sleep(5)
+ppo.train("toys:Match", steps=8, rollout_length=1, workers=0, eval_episodes=0, pretrain="demos")
 dist.destroy_process_group()
 """
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import toys
-from conftest import SMALL, same_weights
+from conftest import SMALL
 
 import ppo
 from ppo import InputError, RunError, train
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_curve")
 def saves_often(monkeypatch, tmp_path):
     monkeypatch.setattr("ppo.runs.checkpointer.SAVE_SECONDS", 0)
     monkeypatch.setattr("ppo.runs.checkpointer.SAVE_SHARE", 1e9)
-    monkeypatch.setattr("ppo.runs.stock_callbacks.WRITE_SECONDS", 0)
+    monkeypatch.setattr("ppo.runs.checkpointer.ROW_SECONDS", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
@@ -43,15 +43,11 @@ def train_while_replaced(remove):
         assert contents("run") == theirs
 
 
-def test_a_run_follows_its_folder_when_that_is_moved():
-    run = train_while_replaced(lambda: Path("run").rename("moved"))
-    assert run.dir.name == "moved" and same_weights(ppo.load("moved"), run.policy)
-    assert len(Path("moved/metrics.csv").read_text().splitlines()) == 5
-
-
-def test_a_run_whose_folder_is_deleted_is_rescued(tmp_path):
-    with pytest.raises(RunError, match="deleted") as raised:
-        train_while_replaced(lambda: shutil.rmtree("run"))
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda run: Path(run).rename("moved")])
+def test_a_run_whose_folder_is_gone_is_saved_elsewhere(tmp_path, remove, capsys):
+    with pytest.raises(RunError, match="deleted or moved") as raised:
+        train_while_replaced(lambda: remove("run"))
+    assert "up to step 128 is saved in" in capsys.readouterr().err
     (rescued,) = tmp_path.glob("ppo-rescued-*")
     assert ppo.load(rescued).trained_steps == 256 and "unharmed" not in str(raised.value)
 

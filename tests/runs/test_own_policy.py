@@ -14,7 +14,6 @@ from torch import nn
 
 import ppo
 from ppo import ActorCritic, InputError, RunError, train
-from ppo.networks.acting import WithoutSampling
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 OWN = {"policy": named("Plain"), "learner": named("Cautious"), "callback": named("Bonus")}
@@ -45,27 +44,6 @@ def test_predict_gives_the_mean_within_bounds_or_else_samples():
     assert policy.predict([0.5]).tolist() == [pytest.approx(mean)]
     drawn = policy.predict(np.full((500, 1), 0.5), deterministic=False)
     assert 0.3 < drawn.std() < 0.55 and np.abs(drawn).max() == 1
-
-
-def test_without_sampling_every_usual_distribution_gives_its_center():
-    d, p, x = torch.distributions, torch.tensor([[0.2, 0.45, 0.35]]), torch.tensor([1.0, 3.0])
-    draws = [
-        (d.Categorical(p).sample, [1]),
-        (d.OneHotCategorical(p).sample, [[0, 1, 0]]),
-        (d.Bernoulli(2 * p).sample, [[0, 1, 1]]),
-        (d.Normal(x, x).sample, x),
-        (d.Normal(x, x).rsample, x),
-        (d.MultivariateNormal(x, torch.eye(2)).sample, x),
-        (d.Beta(x, x.flip(0)).sample, [0.25, 0.75]),
-        (d.TransformedDistribution(d.Normal(x, x), d.TanhTransform()).sample, x.tanh()),
-        (lambda: x + torch.randn_like(x) + torch.randn(2) + torch.normal(0, 1, (2,)), x),
-        (lambda: (p.log() - (-torch.rand(1, 3).log()).log()).argmax(1), [1]),
-        (lambda: nn.functional.gumbel_softmax(p.log().repeat(9, 1)).argmax(1), [1] * 9),
-    ]
-    for draw, center in draws:
-        with WithoutSampling():
-            found = draw()
-        assert np.allclose(found, center), draw
 
 
 @pytest.mark.parametrize("workers", [0, 2])

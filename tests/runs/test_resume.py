@@ -160,7 +160,7 @@ def test_an_interrupt_in_a_notebook_returns_the_run(monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         train(toys.Match, out="script", callback=interrupt, **SMALL)
-    monkeypatch.setattr("ppo.runs.entry.in_notebook", lambda: True)
+    monkeypatch.setattr("ppo.launch.in_notebook", lambda: True)
     run = train(toys.Match, callback=interrupt, **SMALL)
     assert run.status == "interrupted" and same_weights(run.policy, ppo.load("script"))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

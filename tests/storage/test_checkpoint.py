@@ -111,7 +111,7 @@ def test_no_cut_or_flipped_bit_goes_unnoticed(file):
 def test_foreign_newer_and_missing_files_get_a_plain_message(file):
     torch.save({"weight": torch.zeros(1)}, "model.pt")
     safetensors.numpy.save_file({"weight": np.zeros(1)}, "other.safetensors")
-    file.write_bytes(file.read_bytes().replace(b'format_version\\": 1', b'format_version\\": 9'))
+    file.write_bytes(file.read_bytes().replace(b'format_version\\": 3', b'format_version\\": 9'))
     for path, message in [
         ("model.pt", "another format"),
         ("other.safetensors", "not a checkpoint of this trainer"),
@@ -168,3 +168,11 @@ def test_a_saved_copy_keeps_its_environment_and_count():
     copy = ppo.load("new folder/policy.safetensors")
     assert same_weights(copy, run.policy) and copy.trained_steps == 64
     assert ppo.evaluate(copy, episodes=1, trust=True).mean == 20
+
+
+def test_a_version_3_run_opens_and_resumes_with_its_secret(no_curve):
+    shutil.copytree(FIXTURE.parent / "run-v3", "run")
+    policy = ppo.load("run", trust=True)
+    assert policy.level == 3 and policy.inner.actor.weight.sum().item() == pytest.approx(0.00139269)
+    run = ppo.train(resume="run", env_kwargs={"api_key": "again"}, quiet=True)
+    assert run.metrics["steps"] == [32, 64, 96, 128] and run.config.env_kwargs["level"] == 2

@@ -17,8 +17,10 @@ from toys import Match
 
 import ppo
 from ppo import InputError
-from ppo.report.statistics import bootstrap_interval, interquartile_mean
-from ppo.runs.opening import Request
+from ppo.config.settings import Config
+from ppo.report.series import bootstrap_interval, interquartile_mean
+from ppo.runs.spec import Request
+from ppo.storage.settings_file import read_settings
 from ppo.studies.jobs import Report
 from ppo.studies.study import open_study
 
@@ -146,10 +148,10 @@ def test_tuning_beats_poor_settings_resumes_and_writes_a_config(monkeypatch, no_
 
 def test_the_stored_study_resumes_with_its_trials_and_checks():
     shutil.copytree(ROOT / "tests/fixtures/study-v1", "study")
-    written = tomllib.loads(Path("study/tuned.toml").read_text())
+    written = Config(**read_settings("study/tuned.toml"))
     result = ppo.tune(resume="study", check_seeds=1, quiet=True)
     assert (result.trials, result.settings, result.returns) == (3, {}, [93.6])
-    assert tomllib.loads(result.config.read_text()).items() >= written.items()
+    assert Config(**read_settings(result.config)) == written
 
 
 def test_an_unsent_environment_is_refused():

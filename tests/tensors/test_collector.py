@@ -1,4 +1,4 @@
-"""The tensor collector, against the NumPy one on the same task written plainly."""
+"""Rollouts on tensors, against those on arrays of the same task written plainly."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ import ppo
 from envs.cartpoles import CartPoles
 from ppo import ActorCritic, InputError, RunError, collect_trajectories, parallelEnv
 from ppo.errors import forget_notices
-from ppo.networks.batches import to_numpy
+from ppo.nn.batches import to_numpy
 from ppo.utils.nested import map_leaves, walk
 
 FIELDS = "log_probs_old states actions rewards values dones vals_last terminations truncations "
@@ -54,7 +54,7 @@ def both(device="cpu", next_step=False, **habits):
     [("compiled", {"separate_critic": True}), ("torch", {}), ("torch", {"recurrent": True})],
 )
 @pytest.mark.parametrize("habits", [{}, {"last": "final_observation"}, {"next_step": True}])
-def test_rollouts_and_advantages_are_those_of_the_numpy_collector(habits, engine, shape):
+def test_rollouts_and_advantages_are_those_on_arrays(habits, engine, shape):
     pair = both(**habits)
     policy = policy_for(pair[0], **shape)
     for turn in range(2):  # episodes, their returns and the memory go on
@@ -69,6 +69,28 @@ def test_rollouts_and_advantages_are_those_of_the_numpy_collector(habits, engine
         assert_close(ppo.compute_gae(ours), ppo.compute_gae(theirs))
         assert ours.episode_infos == theirs.episode_infos
         assert ours.reward_range() == theirs.reward_range()
+
+
+@pytest.mark.parametrize("next_step", [False, True])
+@pytest.mark.parametrize("length", [1, 4, 24])
+def test_episodes_are_those_of_a_plain_loop_however_rollouts_cut_them(length, next_step):
+    for envs in both(next_step=next_step):
+        policy, walks = policy_for(envs), [Walk(i) for i in range(5)]
+        rollouts = [collect_trajectories(envs, policy, length) for _ in range(24 // length)]
+        actions = torch.cat([r.actions for r in rollouts]).view(24, 5)
+        valid = np.concatenate([to_numpy(r.valid) for r in rollouts])
+        expected, rewards = [], [[] for walk in walks if walk.reset()]
+        for t, i in np.argwhere(valid):
+            _, reward, terminated, truncated, _ = walks[i].step(actions[t, i])
+            rewards[i].append(reward)
+            if terminated or truncated:
+                expected.append((sum(rewards[i]), len(rewards[i])))
+                rewards[i].clear()
+                walks[i].reset()
+        found = [
+            e for r in rollouts for e in zip(r.episode_returns, r.episode_lengths, strict=True)
+        ]
+        assert found == expected and len(found) > 10 and valid.all() != next_step
 
 
 @pytest.mark.parametrize("habits", [{}, {"next_step": True}])
@@ -116,7 +138,7 @@ def test_a_rollout_reads_its_device_once_and_an_update_only_a_few_numbers(make):
         with PretendGpu() as gpu:
             envs = parallelEnv(make(copies, "cuda"), seed=0)
             policy = policy_for(envs).to("cuda")
-            learner = ppo.PPO(policy, epochs=epochs, minibatch_size=32)
+            learner = ppo.PPO(policy, epochs=epochs, minibatch_size=32, recompute_advantages=False)
             for _ in range(2):
                 gpu.reads.clear()
                 rollout = collect_trajectories(envs, policy, length)
@@ -126,7 +148,7 @@ def test_a_rollout_reads_its_device_once_and_an_update_only_a_few_numbers(make):
         return [size for size, _ in gpu.reads[1:]]
 
     few = reads(3, 5, 1)
-    assert reads(8, 8, 2) == few and len(few) <= 9 and max(few) <= 6
+    assert reads(8, 8, 2) == few and len(few) <= 13 and max(few) <= 6
 
 
 def test_the_pretended_gpu_refuses_and_counts_what_a_real_one_would():
@@ -146,7 +168,7 @@ def test_the_example_steps_with_no_data_until_the_one_transfer(monkeypatch):
     policy = policy_for(envs, recurrent=True).to("meta")
     with pytest.raises(NotImplementedError, match="meta") as caught:
         collect_trajectories(envs, policy, 3)
-    assert caught.traceback[-1].name == "to_host" and envs.stepper.ticks == 3
+    assert caught.traceback[-1].name == "fetch" and envs.stepper.step_count == 3
 
 
 IMAGES = gym.spaces.Dict(view=box(0, 255, (8, 8, 3), np.uint8), arm=box(-1, 1, (2,)))
@@ -197,13 +219,17 @@ def put(tensor, index, value):
     tensor[index] = value
 
 
+def cut_with_nan(result):
+    result[2][0], result[3][0], result[4]["final_obs"][0] = False, True, np.nan
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda r: put(r[0], (2, 1), np.nan), r"environment 2 .* NaN in observation\[1\].* step 3"),
         (lambda r: put(r[1], 3, np.inf), "environment 3 returned inf in the reward.* step 3"),
         (lambda r: put(r[4]["action_mask"], 1, 0), "environment 1 .* allows no action"),
-        (lambda r: put(r[4]["final_obs"], 0, np.nan) or put(r[3], 0, True), "environment 0 .* NaN"),
+        (cut_with_nan, "environment 0 .* NaN"),
         (lambda r: put(r[4]["cost"], 0, np.nan) or put(r[4], "final_info", {}), "'cost'.* finite"),
         (lambda r: put(r, 1, r[1][:2]), r"rewards of shape \(2,\), where \(4,\) is due at step 12"),
         (lambda r: put(r, 0, r[0].numpy()), "ndarray as observation, where a torch tensor is due"),

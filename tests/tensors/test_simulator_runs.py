@@ -2,16 +2,18 @@
 
 import json
 import socket
+import tomllib
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, finish, same_weights, start
+from conftest import ROOT, box, finish, same_weights, start
 from devices import PretendGpu
 from gymnasium.vector import AutoresetMode, VectorEnv
-from sims import Robots, Walk, Walks
+from sims import Robots, Samples, Walk, Walks
 
 import ppo
 import ppo.episodes
@@ -27,14 +29,36 @@ EXAMPLE = f"{ROOT}/envs/cartpoles.py:CartPoles"
 
 def test_a_robot_learns_with_a_privileged_critic_and_logs_its_means(capsys):
     settings = QUICK | {"steps": 8192, "lr": 5e-3, "gamma": 0.5, "eval_episodes": 40}
-    run = ppo.train(gym.wrappers.OrderEnforcing(Robots(64)), critic_only=["critic"], **settings)
+    run = ppo.train(gym.wrappers.OrderEnforcing(Robots(64)), **settings)
     assert run.metrics[0]["episode_return"] < -2 and run.eval_return > -0.1
     assert ppo.load(run.dir).predict({"policy": [0.5]}) == pytest.approx(0.5, abs=0.15)
     assert run.metrics[-1]["info_log/Curriculum/level"] == 3
     assert run.metrics[0]["info_log/Episode_Reward/near"] < -0.5
-    assert "--critic-only" not in capsys.readouterr().err
-    ppo.train(Robots(2), steps=16, **QUICK)
-    assert "--critic-only critic hides it" in capsys.readouterr().err
+    assert "only the critic" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "unseen"),
+    [
+        (["state", "privileged_state"], {}, ["privileged_state"]),
+        (["actor", "camera", "critic"], {"recurrent": True}, ["critic"]),
+        (["policy", "critic"], {"critic_only": "none"}, []),
+        (["policy", "critic", "goal"], {"critic_only": ["goal"]}, ["goal"]),
+        (["critic"], {}, []),
+    ],
+)
+def test_privileged_keys_move_no_action_and_a_run_resumes_as_it_began(keys, settings, unseen):
+    space = gym.spaces.Dict({key: box(-1, 1, (2,)) for key in keys})
+    make = partial(Samples, space, box(-1, 1, (1,)))
+    ppo.train(make(), steps=48, pause_at=24, out="run", engine="torch", **QUICK | settings)
+    policy = ppo.train(make(), resume="run", quiet=True).policy
+    assert tomllib.loads(Path("run/config.toml").read_text())["critic_only"] == unseen
+
+    def action(changed):
+        states = {key: torch.full((1, 2), float(key == changed)) for key in keys}
+        return policy.act(states, noise=torch.zeros(1, 1))["a"]
+
+    assert [key for key in keys if action(key) == action(None)] == unseen
 
 
 def test_a_seed_repeats_and_a_resumed_run_starts_new_episodes_with_a_notice(capsys):
@@ -160,7 +184,11 @@ def never_resetting():
         (Walks, {"env_kwargs": {"num_envs": 2}, "workers": 0}, "--num-envs alone"),
         (lambda num_envs: Walks(3), {}, "the simulator made 3"),
         (lambda num_envs: Walk(0), {}, "has no num_envs"),
-        (lambda num_envs: Walks(num_envs, "meta"), {}, "on meta, and the policy is on cpu"),
+        (
+            lambda num_envs: Walks(num_envs, "meta"),
+            {"device": "cpu"},
+            "on meta, and the policy is on cpu",
+        ),
         (never_resetting(), {}, "must reset its finished copies"),
     ],
 )

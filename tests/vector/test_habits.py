@@ -13,8 +13,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
-from ppo.vector.build.arguments import own_data
 from ppo.vector.infos import numbers_in, row_of
+from ppo.vector.making.factory import own_data
 
 
 class Takes(toys.Counter):

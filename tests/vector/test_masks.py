@@ -1,6 +1,5 @@
 """Action masks are found wherever an environment, or a vector environment, keeps them."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import toys
@@ -48,9 +47,8 @@ def ours(key):
     return ProcessVectorEnv(Alternates, 2, workers=0, env_kwargs={"key": key})
 
 
-def rollout_in(envs, from_the_release=False):
+def rollout_in(envs):
     policy = ActorCritic(envs.observation_space, envs.action_space, seed=0)
-    policy.provenance.released_masks_only = from_the_release
     return collect_trajectories(envs, policy, 12, engine="torch")
 
 
@@ -60,14 +58,12 @@ def is_obeyed(rollout):
     return rollout.masks is not None and bool((rollout.actions.ravel() == parity)[valid].all())
 
 
-SEEN_BY_THE_RELEASE = {
+PLACES = {
     "singular": lambda: ours("action_mask"),
     "method": lambda: ours(None),
     "vector, singular": lambda: sync("action_mask"),
     "vector's method": lambda: sync("other", WithMethod),
     "wrapped, copies' method": lambda: DictInfoToList(sync(None)),
-}
-SEEN_SINCE = {
     "plural": lambda: ours("action_masks"),
     "plural, in a worker": lambda: ProcessVectorEnv([lambda: Alternates("action_masks")] * 2),
     "vector, plural": lambda: sync("action_masks"),
@@ -81,13 +77,9 @@ SEEN_SINCE = {
 }
 
 
-@pytest.mark.parametrize("name", SEEN_BY_THE_RELEASE | SEEN_SINCE)
-def test_masks_are_obeyed_and_new_places_can_be_left_out(name):
-    with parallelEnv((SEEN_BY_THE_RELEASE | SEEN_SINCE)[name](), seed=0) as envs:
-        assert is_obeyed(rollout_in(envs))
-        rollout = rollout_in(envs, from_the_release=True)
-        assert is_obeyed(rollout) if name in SEEN_BY_THE_RELEASE else rollout.masks is None
-        assert not envs.tracker.snapshot()["attributes"]
+@pytest.mark.parametrize("name", PLACES)
+def test_masks_are_obeyed(name):
+    with parallelEnv(PLACES[name](), seed=0) as envs:
         assert is_obeyed(rollout_in(envs))
 
 
@@ -97,18 +89,3 @@ def test_a_mask_may_first_come_in_mid_episode(key):
     assert envs.action_masks() is None
     envs.step([0])
     assert envs.action_masks().tolist() == [[False, True]]
-
-
-def test_a_rebuilt_copy_still_leaves_masks_out():
-    class FailsOnce(gym.Wrapper):
-        left = 1
-
-        def step(self, action):
-            if FailsOnce.left:
-                FailsOnce.left = 0
-                raise OSError
-            return super().step(action)
-
-    envs = parallelEnv(lambda: FailsOnce(Alternates("action_masks")), 1, workers=0, max_restarts=1)
-    rollout = rollout_in(envs, from_the_release=True)
-    assert not rollout.valid.all() and rollout.masks is None

@@ -2,14 +2,16 @@
 
 import sys
 import threading
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import toys
-from conftest import finish, start
+from conftest import SMALL, finish, start
 from gymnasium import spaces
 
+import ppo
 from ppo import InputError, RunError, parallelEnv
 from ppo.utils.importing import split_name
 
@@ -108,11 +110,24 @@ def test_wrong_names_are_refused_with_the_way_out(env, keywords, message):
         first_reward(env, **keywords)
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_factory_that_returns_one_object_twice_is_refused(workers):
     env = toys.Counter()
     with pytest.raises(InputError, match="same object"):
         first_reward(lambda: env, workers=workers)
+
+
+def test_an_object_reaches_a_worker_with_its_changes_or_is_refused():
+    class Forgetful(toys.Counter, gym.utils.EzPickle):  # as MuJoCo's environments are
+        _ezpickle_args, _ezpickle_kwargs = (), {}
+
+    env, forgetful = toys.Counter(), Forgetful()
+    env.length = forgetful.length = 9
+    with parallelEnv(lambda: env, 2, workers=2) as envs:
+        assert envs.get_attr("length") == [9, 9]
+    for source in (lambda: forgetful, [lambda: forgetful]):
+        with pytest.raises(InputError, match="Forgetful would lose all changes"):
+            parallelEnv(source, 2, workers=2)
 
 
 def test_an_error_on_import_shows_the_users_traceback(tmp_path):
@@ -122,11 +137,29 @@ def test_an_error_on_import_shows_the_users_traceback(tmp_path):
     assert str(raised.value).count('File "') == 1
 
 
-def test_spaces_without_numbers_are_left_out_of_a_dict_and_refused_elsewhere(capsys):
+@pytest.mark.parametrize(
+    "part",
+    [spaces.Text(4), spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)],
+)
+def test_no_part_of_an_observation_is_dropped_unless_the_user_says_so(part):
+    number = spaces.Discrete(2)
+    env = partial(
+        toys.Spaced, space := spaces.Dict(a=spaces.Dict(part=part, m=number), n=number), number
+    )
+    for make in (
+        lambda: ppo.train(env, **SMALL),
+        lambda: parallelEnv(gym.vector.SyncVectorEnv([env])),
+        lambda: ppo.ActorCritic(space, number),
+        lambda: ppo.nn.Encoder(space),
+    ):
+        with pytest.raises(InputError, match=r"observation\['a'\]\['part'\]"):
+            make()
+    run = ppo.train(env, steps=64, ignore_unsupported_keys=True, **SMALL)
+    assert ppo.evaluate(run.dir, env, episodes=1).lengths
+
+
+def test_spaces_without_numbers_are_refused():
     text, number = spaces.Text(4), spaces.Discrete(2)
-    with parallelEnv(lambda: toys.Spaced(spaces.Dict(words=text, n=number), number), 1) as envs:
-        assert list(envs.reset()) == list(envs.observation_space) == ["n"]
-    assert "observation['words'] (Text)" in capsys.readouterr().err
     for observations, actions, message in [
         (
             spaces.Tuple([number, spaces.Sequence(number)]),

@@ -3,10 +3,12 @@
 import os
 import signal
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, finish, is_gone, start, wait_until
-from simulators import Simulator, count, pids, shut_down
+from simulators import Logging, Simulator, count, pids, shut_down
 
 from ppo import RunError, parallelEnv
 from ppo.studies.job_pool import JobPool
@@ -32,7 +34,15 @@ def simulators(n=4, step_timeout=None, **kwargs):
 
 def test_closing_does_not_wait_for_an_environments_threads_and_daemons(capfd):
     simulators(helpers=True).close()
-    assert shut_down() == 4 and "killed" not in capfd.readouterr().err
+    assert shut_down() == 4 and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_log_that_close_forgets_is_written_whatever_holds_the_environment(workers):
+    sources = [partial(Logging, holder) for holder in ("nothing", "cycle", "thread")]
+    with parallelEnv(sources, workers=workers) as envs:
+        envs.step([0] * 3)
+    assert [log.read_text() for log in Path().glob("*.txt")] == ["stepped"] * 3
 
 
 def test_a_slow_close_is_waited_for_and_explained(capfd):
@@ -125,6 +135,31 @@ def test_workers_shut_down_when_their_parent_is_killed(how, closing, closed):
     assert shut_down() == closed
 
 
+def test_an_orphaned_worker_with_a_stuck_thread_ends_and_so_do_its_processes():
+    process = start("-c", SCRIPT.replace('{"how"', '{"helpers": True, "how"'), "step", 0, 10**6)
+    wait_until(lambda: count("stepped") == 2)
+    process.kill()
+    assert not finish(process)[2] and shut_down() == 2
+
+
+@pytest.mark.slow
+def test_a_command_writes_the_files_that_its_own_process_left_open():
+    words = [
+        "--num-envs",
+        "2",
+        "--workers",
+        "0",
+        "--rollout-length",
+        "4",
+        "--steps",
+        "8",
+        "--eval-episodes",
+        "0",
+    ]
+    assert finish(start(ROOT / "train.py", "--env", "simulators:Simulator", *words))[0] == 0
+    assert shut_down() == 2
+
+
 def test_a_second_ctrl_c_does_not_wait_for_a_slow_close():
     guarded = "SignalGuard.owns_process = True\nwith SignalGuard():\n    envs.close()"
     process = start("-c", SCRIPT + guarded, "step", 600, 0)
@@ -157,12 +192,12 @@ def test_a_signal_in_mid_rollout_shuts_every_copy_down(number, flags):
 
 def test_a_job_runs_atexit_and_writes_its_files():
     with JobPool(1) as pool:
-        pool.run(lambda _: Simulator().close(), len)
+        pool.run(lambda _: Simulator(helpers=True).close(), len)
     assert shut_down() == 1
 
 
 def test_a_hung_job_is_killed_in_the_end(monkeypatch, capfd):
-    monkeypatch.setattr("ppo.studies.job_process.GRACE_SECONDS", 0.5)
+    monkeypatch.setattr("ppo.studies.job_pool.GRACE_SECONDS", 0.5)
 
     def run(how):
         return pool.run(lambda _: Simulator(how).step(0), len)

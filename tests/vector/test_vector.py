@@ -16,8 +16,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
-from ppo.utils.messages import dumps
-from ppo.vector.workers.spin_wait import SpinWait
+from ppo.utils.processes import dumps
+from ppo.vector.workers.waiting import SpinWait
 
 
 def reference(factory, n):

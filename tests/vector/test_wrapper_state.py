@@ -78,12 +78,31 @@ def same(first, second):
     np.testing.assert_equal(first, second)
 
 
+class LateGoal(toys.Counter):
+    """Its draw shows only in an episode's last reward, so no replay of a part could check it."""
+
+    def __init__(self):
+        super().__init__(length=5)
+        self.task = SimpleNamespace(rng=np.random.default_rng(0))
+
+    def step(self, action):
+        obs, _, terminated, truncated, info = super().step(action)
+        return (
+            obs,
+            (terminated or truncated) and self.task.rng.random(),
+            terminated,
+            truncated,
+            info,
+        )
+
+
 RESUMED = {
     "normalized": (normalized, 0),
     "normalized in workers": (normalized, 2),
     "state_dict": (lambda: Novelty(Novelty(cartpole())), 0),
     "tensors": (lambda: Novelty(cartpole(), torch.zeros), 0),
     "nested generators": (Nested, 0),
+    "a generator that has yet to show": (LateGoal, 0),
 }
 
 

@@ -22,7 +22,7 @@ from ppo.world import (
     rollout_model,
     train_predict_model,
 )
-from ppo.world.terminal_value import GAMMA, LAMBDA, lambda_targets, successors
+from ppo.world.ensemble import GAMMA, LAMBDA, lambda_targets, successors
 
 SPACES = Slide.observation_space, Slide.action_space
 

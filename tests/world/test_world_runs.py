@@ -30,6 +30,7 @@ def aimless():
     return sum(episode.rews.sum() for episode in episodes) / 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_learns_and_resumes_exactly(kind, aimless, tmp_path):
     settings = TINY | KINDS[kind] | {"eval_episodes": 0}

@@ -21,6 +21,7 @@ from ppo.vector.masks import MASK_KEYS, MASK_METHOD, mask_in
 
 CREDITS = "ppo_credits"  # the key of a step's info
 RETURNS = "ppo_returns"  # an attribute: the latest game's, by the index of each agent in it
+MOST_AT_ONCE = "ppo_most_at_once"  # another: the most agents that it has had in play
 KEPT = (*NUMBER, np.ndarray, list, tuple)
 
 
@@ -41,6 +42,7 @@ class Credit(NamedTuple):
     reward: float
     info: Info
     exit: Exit | None
+    is_late: bool = False  # paid after it left, and so to be added to its last credit
 
 
 class Life:
@@ -61,7 +63,7 @@ class Game(Adapter):
     def __init__(self, env: UserCode, limit: int | None, with_state: bool) -> None:
         super().__init__(env)
         self.roster = _roster(env, with_state)
-        self.agents = self.roster.as_plain()
+        self.agents, self.left_out = self.roster.as_plain(), self.roster.left_out
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
         self._turns = (Sequential if hasattr(env, "last") else Simultaneous)(env, with_state)
@@ -74,7 +76,8 @@ class Game(Adapter):
         self._turns.reset(seed, options)
         self._lives: dict[int, Life] = {}
         self._returns: dict[int, float] = {}
-        self._paid = 0.0
+        self._last_credits: dict[int, Credit] = {}  # of those that have left
+        self._paid, self._most_at_once = 0.0, 0
         self._credits: list[Credit] = []
         if (info := self._advance()) is None:
             raise InputError("no agent is in play after reset().")
@@ -94,7 +97,7 @@ class Game(Adapter):
         reward, self._paid = mean - self._paid, mean
         if info is not None:
             return self._obs, reward, False, False, info | {CREDITS: tuple(self._credits)}
-        exits = [credit.exit for credit in self._credits if credit.exit]
+        exits = [credit.exit for credit in self._credits if credit.exit and not credit.is_late]
         is_cut = not all(one.terminated for one in exits)
         numbers = {key: value for one in exits for key, value in one.numbers.items()}
         numbers |= {self._return_key(k): earned for k, earned in sorted(self._returns.items())}
@@ -105,7 +108,9 @@ class Game(Adapter):
         return name != MASK_METHOD and hasattr(self._holder(name), name)
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return self._returns if name == RETURNS else getattr(self._holder(name), name)
+        if name in (RETURNS, MOST_AT_ONCE):
+            return self._returns if name == RETURNS else self._most_at_once
+        return getattr(self._holder(name), name)
 
     def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         # PettingZoo's wrappers pass on the reading of an attribute, but not its setting.
@@ -128,29 +133,32 @@ class Game(Adapter):
             else:
                 self._due = turn.agent
                 return self._take(turn)
-        for k in list(self._lives):  # these were taken out of the game with no last turn
-            self._leave(k, 0.0, True, {})
         return None
 
     def _take(self, turn: Turn) -> Info:
         k, has_ended = self._index(turn), turn.terminated or turn.truncated
         life, masks = self._lives.get(k), {}
+        has_left = life is None and k in self._last_credits
         try:
             reward = _checked_reward(turn.reward)
-            if turn.obs is not None or not has_ended:
+            if not has_ended or (turn.obs is not None and not has_left):
                 self._obs = self.roster.shared_observation(k, turn.obs, turn.state)
             elif life:
                 self._obs = life.obs
             info = turn.info if isinstance(turn.info, dict) else {}
-            if not has_ended and (mask := mask_in(info, MASK_KEYS)) is not None:
+            if not has_ended and (mask := mask_in(info)) is not None:
                 masks = {MASK: self.roster.shared_mask(k, mask)}
         except InputError as error:
             raise InputError(f"agent {turn.agent!r} was given {error}.") from None
         self._returns[k] = self._returns.get(k, 0.0) + reward
-        if life is None and has_ended:  # before its first move
+        if has_left and reward:
+            self._pay_late(k, reward)
+            reward = 0.0
+        if life is None and has_ended:  # before its first move, or after its last
             return masks
         life = self._lives[k] = life or Life(self._obs)
         life.obs, life.earned = self._obs, life.earned + reward
+        self._most_at_once = max(self._most_at_once, len(self._lives))
         if has_ended:
             self._leave(k, reward, bool(turn.terminated), info)
         elif life.moves:
@@ -161,15 +169,31 @@ class Game(Adapter):
         life = self._lives.pop(k)
         numbers = {self._return_key(k): life.earned} | numbers_in(info)
         exit = Exit(terminated, life.obs, life.earned, life.moves, numbers)
-        self._credits.append(Credit(k, reward, _sendable(info), exit))
+        self._last_credits[k] = Credit(k, reward, _sendable(info), exit)
+        self._credits.append(self._last_credits[k])
+
+    def _pay_late(self, k: int, reward: float) -> None:
+        """What an agent is paid after it has left belongs to its last move and episode."""
+        last = self._last_credits[k]
+        assert last.exit
+        earned = last.exit.earned + reward
+        numbers = last.exit.numbers | {self._return_key(k): earned}
+        exit = last.exit._replace(earned=earned, numbers=numbers)
+        self._last_credits[k] = Credit(k, reward, last.info, exit, is_late=True)
+        self._credits.append(self._last_credits[k])
 
     def _return_key(self, k: int) -> str:
-        return f"return/{self.roster.names[k]}"
+        return return_key(self.roster.names[k])
 
     def _index(self, turn: Turn) -> int:
         if turn.agent not in self._indices:
             raise InputError(f"agent {turn.agent!r} is in play, but not in possible_agents.")
         return self._indices[turn.agent]
+
+
+def return_key(name: str) -> str:
+    """Of an agent's return, among the numbers of a last info."""
+    return f"return/{name}"
 
 
 def wrapped(env: UserCode, wrappers: Iterable[Callable[[UserCode], UserCode]]) -> UserCode:

@@ -59,6 +59,8 @@ class Roster:
         if self.state:
             parts[STATE] = self.state.space
         self.observation_space = spaces.Dict(list(parts.items()))
+        layouts = [agent.observations for agent in agents] + [self.state] * bool(self.state)
+        self.left_out = list(dict.fromkeys(key for one in layouts if one for key in one.left_out))
 
     def as_plain(self) -> State:
         described = [
@@ -83,17 +85,23 @@ class Roster:
             )
         return self.names.index(str(name))
 
-    def sides(self) -> np.ndarray:
-        """0 or 1 for each agent. More than two form teams by name: red_0, red_1, blue_0."""
+    def teams(self) -> np.ndarray | None:
+        """0 or 1 for each agent, if there are two agents, or two teams: red_0, red_1, blue_0."""
         teams = [re.sub(r"[\W_]*\d+$", "", name) for name in self.names]
         teams = self.names if len(teams) == 2 else teams
         if len(set(teams)) != 2:
+            return None
+        return np.array([team != teams[0] for team in teams], np.int64)
+
+    def sides(self) -> np.ndarray:
+        """`teams`, where there must be two."""
+        if (teams := self.teams()) is None:
             raise InputError(
                 f"playing against an opponent takes two sides, and the agents are "
                 f"{', '.join(self.names):.200}.\nThere must be two agents, or two teams with names "
                 "such as red_0, red_1, blue_0 and blue_1."
             )
-        return np.array([team != teams[0] for team in teams], np.int64)
+        return teams
 
     def shared_observation(self, k: int, obs: Observation, state: Observation) -> Observation:
         """From agent k's own, which is checked. It keeps no array that the environment has."""

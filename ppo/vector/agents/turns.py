@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from ppo.errors import InputError
 from ppo.interfaces import Action, Info, Observation, UserCode
+from ppo.vector.buffer import NUMBER
 
 FROM_STEP = "observations", "rewards", "terminations", "truncations", "infos"
+MOST_IDLE_TURNS = 10_000  # in a row, of agents that have finished
 
 
 class Turn(NamedTuple):
-    """What an agent learns when it is due to move, or when its episode has ended."""
+    """What an agent learns when it is due to move, when its episode has ended, or if paid later."""
 
     agent: Hashable
     obs: Observation  # None if an agent that has left was given none
@@ -27,26 +29,37 @@ class Sequential:
 
     def __init__(self, env: UserCode, with_state: bool) -> None:
         self._env, self._with_state = env, with_state
-        self._has_ended = False
 
     def reset(self, seed: int | None, options: Info | None) -> None:
         self._env.reset(seed=seed, options=options)
-        self._has_ended, self._moves = False, Counter[Hashable]()
+        self._moves, self._queue = Counter[Hashable](), deque[Turn]()
+        self._is_in_play: dict[Hashable, bool] = {}  # of each agent that has had a turn
+        self._unremoved: set[Hashable] = set()  # finished, but still in `agents`
+        self._leaving: list[Hashable] = []  # the agent whose last turn was the latest, if any
+        self._is_over = False
 
     def next(self) -> Turn | None:
         """None once the game is over."""
-        env = self._env
-        if self._has_ended:  # only now, since this step may overwrite the last observation
-            env.step(None)
-        if not env.agents:
-            return None
-        obs, reward, terminated, truncated, info = env.last()
-        self._has_ended = terminated or truncated
-        return Turn(env.agent_selection, obs, reward, terminated, truncated, info, self._state())
+        if self._leaving:  # only now, since this step may overwrite the last observation
+            self._dismiss(self._leaving.pop())
+        for _ in range(MOST_IDLE_TURNS):
+            if self._queue:
+                return self._queue.popleft()
+            if self._is_over or not self._env.agents:
+                self._is_over = True
+                self._queue += self._absent({})
+                return self._queue.popleft() if self._queue else None
+            if turn := self._selected():
+                return turn
+        raise InputError(
+            f"agent {self._env.agent_selection!r} has finished, but the turn never passes to those "
+            "still in play.\nIts step(None) must take it out of `agents`: call _was_dead_step()."
+        )
 
     def play(self, agent: Hashable, action: Action) -> None:
         self._moves[agent] += 1
         self._env.step(action)
+        self._queue += self._absent(getattr(self._env, "rewards", {}))
 
     def clock(self, agent: Hashable) -> int:
         """How long the game has lasted, for a time limit: the moves of the agent that is due."""
@@ -60,8 +73,51 @@ class Sequential:
         return [
             Turn(a, env.observe(a), rewards[a], env.terminations[a], True, env.infos[a], state)
             for a in env.agents
-            if a != env.agent_selection
+            if a != env.agent_selection and a not in self._unremoved
         ]
+
+    def _selected(self) -> Turn | None:
+        """The turn of the agent that is due, unless it has had its last."""
+        env, agent = self._env, self._env.agent_selection
+        obs, reward, terminated, truncated, info = env.last()
+        if agent in self._unremoved:
+            if terminated or truncated:
+                self._pass_over()
+                return None
+            self._unremoved.remove(agent)
+            reward = 0  # `_absent` has given it all since it finished
+        self._is_in_play[agent] = not (terminated or truncated)
+        self._leaving = [] if self._is_in_play[agent] else [agent]
+        return Turn(agent, obs, reward, terminated, truncated, info, self._state())
+
+    def _dismiss(self, agent: Hashable) -> None:
+        self._env.step(None)
+        if agent in self._env.agents:
+            self._unremoved.add(agent)
+
+    def _pass_over(self) -> None:
+        """A game that keeps its finished agents is over once all have finished."""
+        env = self._env
+        others = [agent for agent in env.agents if agent not in self._unremoved]
+        flags = [getattr(env, name, {}) for name in ("terminations", "truncations")]
+        if all(any(table.get(agent) for table in flags) for agent in others):
+            self._queue += self.waiting() if others else []
+            self._is_in_play |= dict.fromkeys(others, False)
+            self._is_over = True
+        else:
+            self._dismiss(env.agent_selection)
+
+    def _absent(self, rewards: Mapping[Hashable, Any]) -> list[Turn]:
+        """What `last()` will never tell: who was taken out unannounced, and later `rewards`."""
+        turns, present = [], () if self._is_over else set(self._env.agents) - self._unremoved
+        for agent in [agent for agent in self._is_in_play if agent not in present]:
+            reward = rewards.get(agent, 0)
+            if self._is_in_play[agent]:
+                reward = getattr(self._env, "_cumulative_rewards", {}).get(agent, reward)
+            if self._is_in_play[agent] or _is_paid(reward):
+                turns.append(_without_observation(agent, reward))
+            self._is_in_play[agent] = False
+        return turns
 
     def _state(self) -> Observation:
         return self._env.state() if self._with_state else None
@@ -79,7 +135,7 @@ class Simultaneous:
         result = self._env.reset(seed=seed, options=options)
         observations, infos = _dicts(result, "reset()", ("observations", "infos"))
         self._queue.clear()
-        self._actions, self._steps = {}, 0
+        self._actions, self._steps, self._have_moved = {}, 0, set[Hashable]()
         self._line_up(observations, {}, {}, {}, infos)
 
     def next(self) -> Turn | None:
@@ -90,6 +146,7 @@ class Simultaneous:
 
     def play(self, agent: Hashable, action: Action) -> None:
         self._actions[agent] = action
+        self._have_moved.add(agent)
 
     def clock(self, agent: Hashable) -> int:
         return self._steps
@@ -102,7 +159,8 @@ class Simultaneous:
         observations, rewards, terminations, truncations, infos = results
         state = self._env.state() if self._with_state else None
         present, leaving, staying = dict.fromkeys(self._env.agents), [], []
-        for agent in present | self._actions:
+        paid = {a: None for a in rewards if a in self._have_moved and _is_paid(rewards[a])}
+        for agent in present | self._actions | paid:
             truncated = bool(truncations.get(agent))
             terminated = bool(terminations.get(agent)) or not (truncated or agent in present)
             obs, reward, info = observations.get(agent), rewards.get(agent, 0), infos.get(agent, {})
@@ -111,7 +169,18 @@ class Simultaneous:
                 staying.append(turn)
             elif agent in self._actions:
                 leaving.append(turn)
+            elif agent in paid:
+                leaving.append(_without_observation(agent, reward))
         self._queue += leaving + staying
+
+
+def _without_observation(agent: Hashable, reward: object) -> Turn:
+    return Turn(agent, None, reward, True, False, {}, None)
+
+
+def _is_paid(reward: object) -> bool:
+    """What is no plain number counts too, and is checked later."""
+    return reward is not None and not (isinstance(reward, NUMBER) and reward == 0)
 
 
 def _dicts(result: object, method: str, names: tuple[str, ...]) -> list[Mapping[Hashable, Any]]:

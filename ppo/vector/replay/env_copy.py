@@ -1,5 +1,8 @@
 """One copy of an environment, with what it takes to repeat its episodes."""
 
+import contextlib
+import io
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,15 +13,16 @@ import numpy as np
 from ppo.interfaces import Action, Info, Observation, State
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import Start
-from ppo.vector.build.factory import EnvFactory, attribute_names, layers
-from ppo.vector.build.old_gym import two_values
-from ppo.vector.masks import MASK_KEYS, MASK_METHOD, RELEASED_MASK_KEYS
+from ppo.vector.making.factory import EnvFactory, attribute_names, layers
+from ppo.vector.making.old_gym import two_values
+from ppo.vector.masks import MASK_METHOD
 from ppo.vector.replay.randomness import (
     PrivateGlobals,
     follow,
     generator_slots,
     get_state,
     nested_generators,
+    parts_of,
     set_state,
 )
 from ppo.vector.wrapper_state import LearningWrappers
@@ -26,7 +30,6 @@ from ppo.vector.wrapper_state import LearningWrappers
 # In `call` and `set_attr`, a name with this prefix is that of a method of the copy itself, and not
 # of its environment. So these commands travel to workers, and are repeated for a rebuilt copy.
 OURS = "ppo:"
-MASK_SWITCH = f"{OURS}use_released_masks_only"
 
 
 class EnvCopy:
@@ -40,8 +43,10 @@ class EnvCopy:
         self._is_new = True
         self.wrappers = LearningWrappers(layers(self.env))
         self.learns = bool(self.wrappers)
-        self.mask_keys: Sequence[str] = MASK_KEYS
-        self.step: Callable[[Action], Any] = self._step_with_globals
+        # With no cycle through itself, a copy that is dropped lets go of its environment at once.
+        self._weakly = weakref.proxy(self)
+        weakref.finalize(self, _flush_files, self.env)
+        self.step: Callable[[Action], Any] = partial(EnvCopy._step_with_globals, self._weakly)
         self.action_masks: Callable[[], object] | None = None
 
     def reset(
@@ -93,9 +98,6 @@ class EnvCopy:
     def names_in_place_of(self, name: str) -> set[str] | None:
         return None if self.env.has_wrapper_attr(name) else attribute_names(self.env)
 
-    def use_released_masks_only(self, only: bool) -> None:
-        self.mask_keys = RELEASED_MASK_KEYS if only else MASK_KEYS
-
     def wrapper_state(self) -> State:
         return self.wrappers.state()
 
@@ -122,8 +124,7 @@ class EnvCopy:
         self._seed = seed
         self._globals.seed(seed)
         inner = layers(self.env)[-1]
-        # Gymnasium's public `np_random` would make a generator where there is none.
-        if isinstance(inner, gym.Env) and isinstance(inner._np_random, np.random.Generator | None):  # noqa: SLF001
+        if isinstance(inner, gym.Env) and isinstance(inner.np_random, np.random.Generator):
             gym.Env.reset(inner, seed=seed)
         for name in ("observation_space", "action_space"):
             space = getattr(inner, name)
@@ -135,4 +136,12 @@ class EnvCopy:
         if thoroughly:
             self._nested, self._is_new = nested_generators(self.env), False
         if self.env.has_wrapper_attr(MASK_METHOD):
-            self.action_masks = partial(self.call, MASK_METHOD, (), {})
+            self.action_masks = partial(EnvCopy.call, self._weakly, MASK_METHOD, (), {})
+
+
+def _flush_files(env: gym.Env) -> None:
+    """Python loses what is buffered in an open file if a thread or a cycle still holds it."""
+    for _, file in parts_of(env, io.IOBase):
+        with contextlib.suppress(Exception):  # it may be closed
+            if file.writable() and file.seekable():  # a pipe might block
+                file.flush()

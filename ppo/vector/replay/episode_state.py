@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppo.interfaces import State
-from ppo.vector.buffer import History, StepBuffer
+from ppo.interfaces import Array, State
+from ppo.vector.buffer import History, StepBuffer, copy_of, on_host
 
 # An episode longer than this is not replayed when a run resumes.
 MAX_REPLAY_STEPS = 30_000
+STORED_COUNT = "ticks"  # the key of `step_count` in checkpoints
 
 
 class Finished(NamedTuple):
@@ -24,68 +25,67 @@ class Finished(NamedTuple):
 class EpisodeState:
     """Never changed in place, so a reference is a snapshot that no later fault can spoil."""
 
-    states: list[np.ndarray]  # the observation's leaves, and then the masks
+    states: list[Array]  # the observation's leaves, and then the masks
     masked: int
     returns: np.ndarray
     lengths: np.ndarray
     histories: Sequence[History | None]  # None where an episode can't be replayed
-    ticks: int
-    memory: np.ndarray | None = None
+    step_count: int
+    memory: Array | None = None
+    backlogs: list[State] | None = None  # of each copy of a game: moves yet to be learned from
 
     def as_plain(self) -> State:
-        return vars(self) | {"histories": [h and tuple(h) for h in self.histories]}
+        state = vars(self) | {"histories": [h and tuple(h) for h in self.histories]}
+        state[STORED_COUNT] = state.pop("step_count")
+        return state
 
     @classmethod
     def from_plain(cls, state: State) -> "EpisodeState":
-        return replace(cls(**state), histories=[h and History(*h) for h in state["histories"]])
+        state = state | {"histories": [h and History(*h) for h in state["histories"]]}
+        return cls(step_count=state.pop(STORED_COUNT), **state)
 
     @classmethod
-    def at_start(cls, buffer: StepBuffer, ticks: int) -> "EpisodeState":
+    def at_start(cls, buffer: StepBuffer, step_count: int) -> "EpisodeState":
         """The episodes whose first states are in row 0."""
         n, starts = buffer.num_envs, buffer.events.starts
-        no_actions = buffer.actions[:0, 0].copy()
+        no_actions = np.zeros((0, buffer.actions.shape[2]), np.float32)
         histories = [History(s, no_actions) if (s := starts.get(i)) else None for i in range(n)]
-        states = [array[0].copy() for array in buffer.states]
-        return cls(
-            states, buffer.events.masked, np.zeros(n), np.zeros(n, np.int64), histories, ticks
-        )
+        states = [copy_of(array[0]) for array in buffer.states]
+        totals = np.zeros(n), np.zeros(n, np.int64)
+        return cls(states, buffer.events.masked, *totals, histories, step_count)
 
     def after_step(self, buffer: StepBuffer) -> "EpisodeState":
         """The episodes after a single `step()`, which is not recorded for replay."""
-        returns, lengths = self.returns + buffer.rewards[0], self.lengths + 1
-        memory = None if self.memory is None else self.memory.copy()
-        for i in [ending.env for ending in buffer.events.endings] + buffer.void_columns():
-            returns[i] = lengths[i] = 0
-            if memory is not None:
-                memory[i] = 0
-        states, masked = [array[1].copy() for array in buffer.states], buffer.events.masked
-        histories = [None] * buffer.num_envs
-        return EpisodeState(states, masked, returns, lengths, histories, self.ticks + 1, memory)
+        goes_on = ~(buffer.terminated[0] | buffer.truncated[0] | buffer.invalid[0])
+        return EpisodeState(
+            [array[1].copy() for array in buffer.states],
+            buffer.events.masked,
+            np.where(goes_on, self.returns + buffer.rewards[0], 0),
+            (self.lengths + 1) * goes_on,
+            [None] * buffer.num_envs,
+            self.step_count + 1,
+            None if self.memory is None else on_host(self.memory) * goes_on[:, None],
+        )
 
     def after_rollout(
-        self, buffer: StepBuffer, memory: np.ndarray | None
+        self, buffer: StepBuffer, outcomes: Sequence[np.ndarray] = ()
     ) -> tuple["EpisodeState", Finished]:
-        returns, lengths = self.returns.copy(), self.lengths.copy()
-        begun = [0] * buffer.num_envs  # the step at which each environment's episode began
-        finished = Finished([], [])
-        for t, i in np.argwhere(buffer.dones | buffer.invalid).tolist():
-            if not buffer.invalid[t, i]:
-                finished.returns.append(
-                    float(returns[i] + buffer.rewards[begun[i] : t + 1, i].sum())
-                )
-                finished.lengths.append(int(lengths[i]) + t + 1 - begun[i])
-            returns[i], lengths[i], begun[i] = 0, 0, t + 1
-        running = np.arange(buffer.length)[:, None] >= begun
+        """A buffer of tensors comes with its `outcomes` on the host."""
+        rewards, terminated, truncated, invalid = outcomes or buffer.outcomes
+        breaks, ended = terminated | truncated | invalid, (terminated | truncated) & ~invalid
+        returns = _episode_sums(rewards, breaks, self.returns)
+        lengths = _episode_sums(~invalid, breaks, self.lengths)
+        begun = np.maximum(buffer.length - lengths[-1], 0)  # the step, or 0 if before the first
         state = EpisodeState(
-            [array[-1].copy() for array in buffer.states],
+            [copy_of(array[-1]) for array in buffer.states],
             buffer.events.masked,
-            returns + (buffer.rewards * running).sum(0),
-            lengths + running.sum(0),
-            [self._history(buffer, i, t) for i, t in enumerate(begun)],
-            self.ticks + buffer.length,
-            memory,
+            returns[-1].copy(),
+            lengths[-1].copy(),
+            [self._history(buffer, i, t) for i, t in enumerate(begun.tolist())],
+            self.step_count + buffer.length,
+            buffer.memory_into(buffer.length),
         )
-        return state, finished
+        return state, Finished(returns[:-1][ended].tolist(), lengths[:-1][ended].tolist())
 
     def _history(self, buffer: StepBuffer, i: int, begun: int) -> History | None:
         if begun:
@@ -101,11 +101,27 @@ class EpisodeState:
         states = [array.copy() for array in self.states]
         for array, new in zip(states, fresh.states, strict=True):
             array[envs] = new[envs]
+        backlogs = self.backlogs and [{} if envs[i] else b for i, b in enumerate(self.backlogs)]
         return replace(
             self,
+            backlogs=backlogs,
             states=states,
             returns=self.returns * ~envs,
             lengths=self.lengths * ~envs,
             histories=[(fresh if new else self).histories[i] for i, new in enumerate(envs)],
             memory=None if self.memory is None else self.memory * ~envs[:, None],
         )
+
+
+def _episode_sums(values: np.ndarray, breaks: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """(T + 1, n): at each break its episode's sum, and in the last row those of the unfinished.
+
+    `values` and `breaks` are (T, n). `before` is what the first episodes had summed already.
+    """
+    steps, n = values.shape
+    terms, ends = np.zeros((n, steps + 1), before.dtype), np.ones((n, steps + 1), bool)
+    terms[:, :-1], ends[:, :-1] = values.T, breaks.T
+    terms[:, 0] += before
+    lasts = np.flatnonzero(ends)
+    terms.ravel()[lasts] = np.add.reduceat(terms.ravel(), np.append(0, lasts[:-1] + 1))
+    return terms.T

@@ -14,11 +14,11 @@ import numpy as np
 
 from ppo.utils.nested import KeyPath
 from ppo.utils.seeds import borrowing_globals, derive_seed
-from ppo.vector.build.factory import layers
+from ppo.vector.making.factory import layers
 
 # Swapping generators costs more than a CartPole step, so it stops for those that a copy has not
 # touched in this many calls.
-PROBATION_CALLS = 64
+WATCHED_CALLS = 64
 # The search for nested generators takes the nearest objects first, and stops after so many.
 MAX_HOLDERS, MAX_ITEMS = 1000, 100
 CONTAINERS = dict, list, tuple
@@ -58,23 +58,36 @@ def generator_slots(env: gym.Env) -> list[tuple[object, str]]:
 
 
 def nested_generators(env: gym.Env) -> dict[str, KeyPath]:
-    """The paths from `layers(env)` to the generators that lie deeper, by names fit for a file."""
-    roots = layers(env)
+    """The paths from `layers(env)` to the generators that lie deeper, by names fit for a file.
+
+    Without this search, a generator that decides only an episode's last reward would pass the check
+    of a replay, and a resumed run would repeat its draws in silence. Nothing simpler is as safe:
+    - A seed for each episode doesn't reach a generator that `reset` doesn't seed.
+    - Pickle's traversal skips what `__getstate__` hides, and stops at a lock or a socket. Nor does
+      it give paths, by which a checkpoint names a generator and `follow` finds a replaced one.
+    """
     # The global generators are `PrivateGlobals`' business.
     known = [np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
     known += [getattr(*slot) for slot in generator_slots(env)]
-    seen, found = set(map(id, [*known, *roots])), {}
+    return {
+        "/".join(map(str, path)): path
+        for path, generator in parts_of(env, Generator, known)
+        if not isinstance(generator, random.SystemRandom)
+    }
+
+
+def parts_of(env: gym.Env, kind: Any, known: Iterable[object] = ()) -> list[tuple[KeyPath, Any]]:
+    """The objects of a kind in an environment's attributes, with their paths from `layers(env)`."""
+    roots = layers(env)
+    seen = set(map(id, [*known, *roots]))
+    found: list[tuple[KeyPath, Any]] = []
     # Counted from the inside, so that a wrapper more or less changes few names.
     queue: list[tuple[KeyPath, object]] = [((-1 - i,), x) for i, x in enumerate(reversed(roots))]
     for path, holder in itertools.islice(queue, MAX_HOLDERS):  # it grows meanwhile
         for key, value in _parts(holder):
-            if type(value) in ATOMS or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if not issubclass(type(value), Generator):
-                queue.append(((*path, key), value))
-            elif not isinstance(value, random.SystemRandom):
-                found["/".join(map(str, (*path, key)))] = (*path, key)
+            if type(value) not in ATOMS and id(value) not in seen:
+                seen.add(id(value))
+                (found if issubclass(type(value), kind) else queue).append(((*path, key), value))
     return found
 
 
@@ -202,7 +215,7 @@ class PrivateGlobals:
 
     def _count_call(self) -> None:
         self._calls += 1
-        if self._calls == PROBATION_CALLS:
+        if self._calls == WATCHED_CALLS:
             self._note_use()
             self.streams = {k: v for k, v in self.streams.items() if k in self._used}
 

@@ -1,5 +1,6 @@
 """The time that a worker gets to end. Its parent keeps that time, or else the worker itself."""
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -15,6 +16,7 @@ from ppo.vector.status import CLOSING, Status
 FINISH_SECONDS = 2.0  # for the call under way, which is then interrupted
 HUNG_SECONDS = 10.0  # for a call that ignores the interrupt
 CLOSE_SECONDS = 60.0  # for a copy's close()
+ALL_CLOSED = -1  # in place of the copy that is being closed
 PR_SET_PDEATHSIG = 1
 
 
@@ -51,6 +53,7 @@ def heed_countdown(status: Status) -> None:
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGUSR2, interrupt)
+    atexit.register(setattr, status, "env", ALL_CLOSED)
     # A scheduler signals every process of a job; the parent saves, and then ends its workers.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         usual = signal.signal(number, lambda *_: None)

@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Actor, Info
-from ppo.utils.messages import dumps, dumps_by_value
-from ppo.utils.processes import within_limits
+from ppo.utils.processes import dumps, dumps_by_value, within_limits
 from ppo.vector.buffer import Events, Flags, History, StepBuffer, buffer_bytes
+from ppo.vector.env_info import agreed
 from ppo.vector.group import CrashError, EnvShard
 from ppo.vector.status import IDLE, Status
-from ppo.vector.stepper import BaseStepper, FinishStep, Seeds, agreed
+from ppo.vector.stepper import FinishStep, Seeds, Stepper
 from ppo.vector.workers.process import WorkerProcess, close_workers, end_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
 from ppo.vector.workers.worker import Replayed, Request, Service, request
@@ -34,7 +34,7 @@ SETTLE_SECONDS = 5.0
 WHOLE_STEPS = [dumps(request(Service.step, infos=infos, only=None)) for infos in (False, True)]
 
 
-class WorkerPool(BaseStepper):
+class WorkerPool(Stepper):
     def __init__(
         self, whole: EnvShard, workers: int, step_timeout: float | None, max_restarts: int
     ) -> None:
@@ -100,7 +100,7 @@ class WorkerPool(BaseStepper):
                 if only is None
                 else dumps(request(Service.step, infos=infos, only=only[worker.envs]))
             )
-        self.ticks += 1
+        self.step_count += 1
         return partial(self._finish_step, only)
 
     def _finish_step(self, only: Flags, buffer: StepBuffer, t: int) -> None:
@@ -134,7 +134,7 @@ class WorkerPool(BaseStepper):
             )
             worker.send(dumps(rollout))
         replies = self._gather(self.processes, recover=True)
-        self.ticks += buffer.length
+        self.step_count += buffer.length
         for worker, filled in zip(self.processes, replies, strict=True):
             if isinstance(filled, WorkerLostError):
                 self._recover(worker.index, filled, buffer, slice(0, buffer.length))
@@ -186,7 +186,7 @@ class WorkerPool(BaseStepper):
     def _gather(self, workers: Sequence[WorkerProcess], recover: bool = False) -> list[Any]:
         """Wait for each worker's reply. With `recover`, a lost worker's reply is the error."""
         replies = {}
-        watches = [Watch(worker, self.moment, self.step_timeout) for worker in workers]
+        watches = [Watch(worker, self.describe_step, self.step_timeout) for worker in workers]
         for worker, reply in await_replies(watches):
             curable = recover and self.max_restarts and isinstance(reply, WorkerLostError)
             if isinstance(reply, InputError | RunError) and not curable:
@@ -219,7 +219,7 @@ class WorkerPool(BaseStepper):
         lost.status.phase, lost.status.stop = IDLE, False
         with within_limits("a new worker", "Use fewer --workers"):
             self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
-        seeds = [self.whole.restart_seed(i, self.ticks) for i in range(s.start, s.stop)]
+        seeds = [self.whole.restart_seed(i, self.step_count) for i in range(s.start, s.stop)]
         self._ask(worker, self._builds[w])
         for name, values in self._attributes.items():
             self._ask(worker, _pickled(request(Service.set_attr, name=name, values=values[s])))
@@ -251,15 +251,16 @@ class WorkerPool(BaseStepper):
         """Tell each worker the steps so far, and the count at which it must stop restarting."""
         left = self.max_restarts and self.max_restarts - self._restarts()
         for worker in self.processes:
-            worker.status.tick = self.ticks
+            worker.status.step = self.step_count
             worker.status.max_restarts = worker.status.restarts + left
 
     def _check_restarts(self) -> None:
         # Workers restart their environments without asking, so together they can overspend.
         if self.max_restarts and self._restarts() > self.max_restarts:
             raise CrashError(
-                f"the environments failed {self._restarts()} times by {self.moment(self.ticks)}, "
-                f"as shown above, and --max-restarts is {self.max_restarts}."
+                f"the environments failed {self._restarts()} times by "
+                f"{self.describe_step(self.step_count)}, as shown above, and "
+                f"--max-restarts is {self.max_restarts}."
             )
 
 

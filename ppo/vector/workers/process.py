@@ -38,6 +38,9 @@ class WorkerProcess(Child):
         self.owes_reply, self.intact = False, True
         return pickle.loads(reply)
 
+    def is_busy(self) -> bool:
+        return self.status.env != ending.ALL_CLOSED
+
     def hang_up(self) -> None:
         """Tell it to end. This never blocks, and holds even if a forked child shares the socket."""
         self.intact = self.owes_reply = False

@@ -1,5 +1,6 @@
-"""Wait for workers, and say which environment is to blame when one dies or falls silent."""
+"""Wait for messages, and say which environment is to blame when a worker dies or falls silent."""
 
+import os
 import select
 import signal
 import time
@@ -15,6 +16,9 @@ from ppo.vector.workers.process import WorkerProcess, end_workers
 POLL_SECONDS = 0.1
 SILENCE_SECONDS = 20.0
 
+SPIN_SECONDS = 0.001
+MAX_SKIPPED = 256
+
 
 class WorkerLostError(CrashError):
     """A worker died or was killed, and its environments with it."""
@@ -25,7 +29,7 @@ class Watch:
     """Follows one worker through a wait. Time is counted in polls: a sleeping laptop adds none."""
 
     worker: WorkerProcess
-    moment: Callable[[int], str]
+    describe_step: Callable[[int], str]
     timeout: float | None
     place: tuple[int, ...] = ()  # where it was last seen
 
@@ -38,7 +42,7 @@ class Watch:
         process, status = self.worker.process, self.worker.status
         if process.poll() is not None:  # a forked child may hold its socket open
             return self.death()
-        if (place := (status.env, status.phase, status.tick)) != self.place:
+        if (place := (status.env, status.phase, status.step)) != self.place:
             self.place, self.seconds, self.tell_at = place, 0.0, SILENCE_SECONDS
             return None
         self.seconds += POLL_SECONDS
@@ -58,11 +62,11 @@ class Watch:
         envs, status = self.worker.envs, self.worker.status
         if (phase := status.phase) in (IDLE, CLOSING):
             return f"the worker of environments {envs.start} to {envs.stop - 1} {verb}"
-        after = f" after {self.moment(status.tick)}" if status.tick else ""
+        after = f" after {self.describe_step(status.step)}" if status.step else ""
         when = {
             BUILD: "while being built",
             RESET: f"in reset(){after}",
-            STEP: f"at {self.moment(status.tick)}",
+            STEP: f"at {self.describe_step(status.step)}",
             CALL: f"in a method call{after}",
         }
         return f"environment {envs.start + status.env} {verb} {when[phase]}"
@@ -86,3 +90,27 @@ def await_replies(watches: Iterable[Watch]) -> Iterator[tuple[WorkerProcess, Any
                 poller.unregister(socket)
                 del waiting[socket]
                 yield watch.worker, reply
+
+
+class SpinWait:
+    """Waking a sleeping core can take longer than stepping a cheap environment.
+
+    Staying awake does harm where the wait is long or the machine is busy. So each time that it
+    doesn't pay, twice as many waits are slept through.
+    """
+
+    def __init__(self) -> None:
+        self._penalty = self._skips = 0
+
+    def watch(self, poller: "select.poll") -> None:
+        """Return once the poller has something ready, or after SPIN_SECONDS."""
+        if self._skips:
+            self._skips -= 1
+            return
+        deadline = time.perf_counter() + SPIN_SECONDS
+        while time.perf_counter() < deadline:
+            if poller.poll(0):
+                self._penalty //= 2
+                return
+            os.sched_yield()  # the sender may need this very core
+        self._skips, self._penalty = self._penalty, min(2 * self._penalty + 1, MAX_SKIPPED)

@@ -19,17 +19,18 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypedDict
 import numpy as np
 
 from ppo.interfaces import Actor, Info
-from ppo.utils.child import connect_to_parent, end_group, reply_of, wind_up
+from ppo.utils.child import connect_to_parent, exit_child, reply_of
 from ppo.utils.importing import exit_on_import
 from ppo.utils.machine import available_cores
-from ppo.utils.messages import Channel, dumps
+from ppo.utils.processes import Channel, dumps
 from ppo.utils.seeds import derive_seed
 from ppo.vector.buffer import Events, Flags, History, StepBuffer
+from ppo.vector.env_info import EnvInfo
 from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import CLOSING, IDLE, Status
-from ppo.vector.stepper import EnvInfo, Seeds
+from ppo.vector.stepper import Seeds
 from ppo.vector.workers.ending import end_with_parent, heed_countdown
-from ppo.vector.workers.spin_wait import SpinWait
+from ppo.vector.workers.waiting import SpinWait
 
 P = ParamSpec("P")
 
@@ -81,7 +82,7 @@ class Service:
         return self.events
 
     def step(self, infos: bool, only: Flags) -> Events | None:
-        self.group.ticks = self.status.tick
+        self.group.step_count = self.status.step
         events = self.buffer.events = self.events
         self.group.step(self.buffer.actions[0], self.buffer, 0, infos, only)
         eventful = only is not None or events.starts or events.masked or any(events.infos.values())
@@ -95,7 +96,7 @@ class Service:
         noise: np.ndarray,
         infos: bool,
     ) -> StepBuffer:
-        self.group.ticks = self.status.tick
+        self.group.step_count = self.status.step
         buffer = self.group.next_buffer(states, len(noise))
         buffer.playing, buffer.events = playing, self.events
         self.group.run(buffer, actor, noise, infos)
@@ -140,7 +141,7 @@ def main(
         # Otherwise the first worker to be woken takes its parent's core, and the rest start late.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    gc.freeze()  # all so far is ours, and need not be searched for open files at the end
+    gc.freeze()  # all so far is ours, and need not be collected at the end
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     service, channel = Service(status, buffer_file), connect_to_parent("use --workers 0")
@@ -153,9 +154,11 @@ def main(
     finally:
         status.phase = CLOSING
         if hasattr(service, "group"):
+            # Garbage is finalized oldest first, which would close a file before its buffer is
+            # written. Collecting it while it is in use puts it after what holds it.
+            gc.collect()
             service.group.close()
-    wind_up()
-    end_group()
+    exit_child()
 
 
 def _serve(service: Service, channel: Channel, has_own_core: bool) -> None:

@@ -1,0 +1,135 @@
+"""Replay a step on a GPU as a CUDA graph, which launches all its kernels in one call."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Distribution
+from torch.overrides import TorchFunctionMode
+
+from ppo.accel.effects import Effects
+from ppo.utils.nested import Nested, map_leaves, walk
+
+
+class CudaGraph:
+    """A graph holds the Python values and the tensors' addresses that it was captured with.
+
+    So each rollout or update captures its own, and what a callback changes takes effect.
+    """
+
+    title = "its CUDA graph"
+    # A value that has gone stale shows only in a call after the capture. The first call, which
+    # may set things up, is left alone.
+    checks = 1, 2, 8, 64, 512
+    tolerance, tries = 1e-4, 1  # the kernels are the same
+    has_gone_stale = False  # only a comparison can tell
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._first: Any = None  # kept for its memory pool, which the later ones use again
+        self.begin(None)
+
+    def begin(self, owner: object) -> None:
+        # Dropping a graph frees its stream's cuBLAS workspace, so it must not follow a capture.
+        self._graph: Any = None
+        self._inputs: Nested = None
+        self._results: Nested = None
+
+    def follow_changes(self) -> bool:
+        """Whether it can go on, now that a value that the step may read has changed."""
+        return False
+
+    def would_skip(self, effects: Effects) -> list[str]:
+        return effects.assigned + effects.mutated + effects.on_the_host()
+
+    def try_out(self, function: Callable[..., Nested], inputs: Nested, effects: Effects) -> Nested:
+        if self._graph is None:
+            self._inputs = map_leaves(torch.clone, inputs)
+            with self._on_own_stream(), _without_waiting():
+                function(*self._inputs)  # libraries set up each stream at its first use
+            effects.undo()
+            self._capture(function, effects)
+        return self.run(function, inputs)
+
+    def run(self, function: Callable[..., Nested], inputs: Nested) -> Nested:
+        if _layout(inputs) != _layout(self._inputs):
+            return function(*inputs)
+        map_leaves(lambda fixed, new: fixed.copy_(new), self._inputs, inputs)
+        self._graph.replay()
+        return self._results
+
+    def _capture(self, function: Callable[..., Nested], effects: Effects) -> None:
+        """No kernel runs here. `torch.cuda.graph` would wait for the GPU, and empty its caches."""
+        graph = torch.cuda.CUDAGraph()
+        if torch.__version__ < "2.14":  # later ones find the generators by themselves
+            for generator in effects.generators.keys() - set(torch.cuda.default_generators):
+                if generator.device.type == "cuda":
+                    graph.register_generator_state(generator)
+        with self._on_own_stream():
+            # Other threads, such as nccl's, go on using the GPU.
+            graph.capture_begin(self._first and self._first.pool(), "thread_local")
+            try:
+                with _without_waiting():
+                    self._results = function(*self._inputs)
+            finally:
+                graph.capture_end()
+        self._graph, self._first = graph, self._first or graph
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        usual = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+
+@contextlib.contextmanager
+def _without_waiting() -> Iterator[None]:
+    """A wait for the GPU is an error inside, and so is found before it can break a capture.
+
+    Torch's distributions would wait to check their arguments. In the plain steps they still do.
+    """
+    validates, mode = _distributions_validate(), torch.cuda.get_sync_debug_mode()
+    Distribution.set_default_validate_args(False)
+    with warnings.catch_warnings(action="ignore"):  # it calls itself a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with _WithoutWaits():
+            yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        Distribution.set_default_validate_args(validates)
+
+
+class _WithoutWaits(TorchFunctionMode):
+    """Stands in for the two calls by which `Normal(mean, 0.5).sample()` would wait for the GPU."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        match args:
+            case (Tensor() as mean, Tensor() as std) if func is torch.normal and not kwargs:
+                if mean.shape == std.shape:
+                    return (mean + std * mean.new_empty(mean.shape).normal_()).detach()
+            case (number,) if func is torch.tensor and type(number) in (int, float):
+                return torch.full((), number, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+def _distributions_validate() -> bool:
+    """The setting has no getter."""
+    try:
+        Bernoulli(torch.tensor(2.0, device="cpu"))
+    except ValueError:
+        return True
+    return False
+
+
+def _layout(inputs: Nested) -> list[object]:
+    return [(path, x.shape, x.dtype) for path, x in walk(inputs) if x is not None]

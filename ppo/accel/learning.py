@@ -1,0 +1,125 @@
+"""The torch engine's gradient step, in a form that can be compiled or captured whole."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from ppo.accel.adam import PackedAdam
+from ppo.accel.checked import CheckedStep
+from ppo.accel.variables import Variables
+from ppo.algorithm.objective import Objective
+from ppo.engines.autograd import AutogradEngine
+from ppo.engines.base import Batch, Loss, Pool
+from ppo.engines.compiler import Compiler
+from ppo.utils.tensors import upload
+
+GRADIENT_STEP = "gradient step"
+# The gradients, or None if Adam has followed them already; the metrics' names; and their values.
+Outcome = tuple[list[Any] | None, tuple[str, ...], Tensor]
+
+
+class GradientStep:
+    """Stands for the engine's plain step during one update.
+
+    On a CPU it includes the stock optimizer. Otherwise the engine goes on from its gradient.
+    """
+
+    def __init__(self, engine: AutogradEngine, compiler: Compiler) -> None:
+        self._engine, self._compiler = engine, compiler
+        self._is_set_up = bool(engine.optimizer.state)  # an optimizer's first step makes its state
+        self._usual_rows = 0
+        self._step: Callable[..., Outcome] | None = None
+
+    def __call__(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
+        engine = self._engine
+        if not (self._fits(rows) and self._is_set_up and self._compiler.covers(GRADIENT_STEP)):
+            self._is_set_up = True
+            return engine.plain_step(rows, lr, pool)
+        self._step = self._step or self._begin(lr, pool)
+        plain = partial(self._plain, rows, pool)
+        gradients, names, values = self._step(upload(rows, engine.device), plain=plain)
+        if gradients is None:
+            return engine.record(rows, names, values)
+        for parameter, gradient in zip(engine.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        metrics = dict(zip(names, values, strict=True))
+        return engine.descend(rows, lr, metrics | engine.clip(pool) if pool else metrics)
+
+    def _fits(self, rows: Tensor) -> bool:
+        """A short last minibatch would take a compilation of its own. Sequences vary in size."""
+        self._usual_rows = self._usual_rows or len(rows)
+        return len(rows) == self._usual_rows if self._engine.batch.starts is None else len(rows) > 1
+
+    def _begin(self, lr: float, pool: Pool | None) -> Callable[..., Outcome]:
+        engine, compiler, optimizer = self._engine, self._compiler, self._engine.optimizer
+        objective, is_graph = cast(Objective, engine.objective), engine.device.type == "cuda"
+        trained = [parameter for parameter in engine.parameters if parameter.requires_grad]
+        if any(_has_hooks(p.register_hook, p.register_post_accumulate_grad_hook) for p in trained):
+            compiler.give_up(GRADIENT_STEP, "some weights have hooks")
+        elif is_graph and engine.batch.starts is not None:
+            compiler.give_up(GRADIENT_STEP, "a CUDA graph has one size, and sequences vary")
+        engine.groups.follow(lr)
+        is_hooked = _has_hooks(optimizer.register_step_pre_hook, optimizer.register_step_post_hook)
+        self._adam = None if pool or is_graph or is_hooked else PackedAdam.of(optimizer)
+        max_norm = torch.full((), float(objective.max_grad_norm), device=engine.device)
+        given = objective.loss, engine.batch, engine.parameters, None if pool else max_norm
+        variables = Variables(objective, compiler.first_seen, engine.device)
+        around = variables.for_a_graph if is_graph else variables.for_compiling
+        state = (engine.parameters, *self._adam.state) if self._adam else ()
+        learner, rows_vary = objective.learner, engine.batch.starts is not None
+        step = CheckedStep(
+            compiler, GRADIENT_STEP, engine.device, learner, around, state, rows_vary
+        )
+        return partial(step, partial(_whole_step, *given, self._adam))
+
+    def _plain(self, rows: Tensor, pool: Pool | None) -> Outcome:
+        """The engine's own step, as far as `_whole_step` goes."""
+        engine = self._engine
+        metrics = engine.backward(rows) | ({} if pool else engine.clip(None))
+        gradients = [parameter.grad for parameter in engine.parameters]
+        if is_whole := _can_step(self._adam, gradients) and metrics["grad_norm"].isfinite():
+            engine.optimizer.step()
+        return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
+
+
+def _whole_step(
+    loss: Loss,
+    batch: Batch,
+    parameters: list[Any],
+    max_norm: Tensor | None,
+    adam: PackedAdam | None,
+    rows: Tensor,
+) -> Outcome:
+    total, metrics = loss(batch.select(rows), checked=False)
+    gradients, norm = _clipped_gradients(total, parameters, max_norm)
+    metrics = metrics if max_norm is None else metrics | {"grad_norm": norm}
+    if is_whole := _can_step(adam, gradients):
+        cast(PackedAdam, adam).step(parameters, gradients)
+    return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
+
+
+def _can_step(adam: PackedAdam | None, gradients: list[Any]) -> bool:
+    return adam is not None and all(gradient is not None for gradient in gradients)
+
+
+@torch.compiler.allow_in_graph  # so that the backward pass is in one graph with the forward one
+def _clipped_gradients(
+    total: Tensor, parameters: list[Tensor], max_norm: Tensor | None
+) -> tuple[list[Any], Tensor]:
+    found = torch.autograd.grad(total, parameters, allow_unused=True)
+    norm = torch.stack([g.square().sum() for g in found if g is not None]).sum().sqrt()
+    shrink = 1.0 if max_norm is None else (max_norm / (norm + 1e-6)).clamp(max=1)
+    # Fused optimizers need each laid out as its parameter is.
+    pairs = zip(parameters, found, strict=True)
+    return [None if g is None else torch.empty_like(p).copy_(g * shrink) for p, g in pairs], norm
+
+
+def _has_hooks(*registers: Callable[..., Any]) -> bool:
+    """Torch lists them only to the handle of a new one."""
+    with contextlib.ExitStack() as stack:
+        handles = [stack.enter_context(register(lambda *_: None)) for register in registers]
+        return any(len(handle.hooks_dict_ref()) > 1 for handle in handles)

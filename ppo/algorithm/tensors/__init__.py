@@ -1,1 +1,0 @@
-"""Collecting from a simulator, whose steps stay on its device."""

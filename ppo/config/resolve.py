@@ -1,0 +1,111 @@
+"""From what was chosen, by the user, a file or a preset, to all the settings of a run."""
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+from ppo.config.settings import DEFAULTS, NETWORK, SETTINGS, Config, parse_settings
+from ppo.interfaces import Settings
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
+
+FEW_FEATURES, MANY_FEATURES = 8, 64
+LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
+MOST_LR = 6e-4
+MIN_STD_OF_ONE = 0.25  # a single action's noise must do all the exploring
+# Noise and the KL of a step both add up over an action's dimensions, so `initial_std` and `lr` are
+# divided by the root of their count.
+USUAL: Settings = {
+    "activation": "relu", "layer_norm": True, "rollout_length": 256,
+    "initial_std": 1.1, "min_std": 0.15, "lr": 1.1e-3,
+}  # fmt: skip
+GENTLE: Settings = {
+    "activation": "tanh", "layer_norm": False, "rollout_length": 512,
+    "initial_std": 0.85, "min_std": 0.1, "lr": 9e-4,
+}  # fmt: skip
+SHAPED_BY_TASK = "activation", "layer_norm", "separate_critic", "critic_hidden"  # of a network
+
+
+class _Auto(enum.Enum):
+    AUTO = "auto"
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+AUTO: Any = _Auto.AUTO  # the default of a keyword that `resolve` decides, as it does for `train`
+
+
+class Task(NamedTuple):
+    """What the defaults depend on, beside the other settings."""
+
+    observations: ObservationLayout
+    actions: ActionLayout
+    has_many_agents: bool = False
+    is_simulator: bool = False
+    privileged_keys: tuple[str, ...] = ()  # of the observation: what a robot can't sense
+
+
+def resolve(chosen: Settings, task: Task) -> Config:
+    """A choice holds, and no default undoes it."""
+    # A user's policy has chosen its inputs, as has an encoder that is a module already.
+    if not (chosen.get("policy") or hasattr(chosen.get("encoder"), "training")):
+        chosen = {"critic_only": task.privileged_keys} | chosen
+    config = Config(**chosen)
+    is_stock = not (config.policy or config.encoder or config.recurrent or config.method)
+    is_other = task.observations.has_image or task.has_many_agents or task.is_simulator
+    is_other = is_other or not config.auto_defaults
+    if not is_stock or is_other or task.actions.mask_size or config.distribution != "normal":
+        return config
+    defaults = continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
+    overruled = _overruled(chosen, config, defaults)
+    return Config(**{k: v for k, v in defaults.items() if k not in overruled} | chosen)
+
+
+def chosen_keywords(**keywords: object) -> Settings:
+    return parse_settings({name: value for name, value in keywords.items() if value is not AUTO})
+
+
+def learned_for(trained: Settings) -> Settings:
+    """What a policy brings from its run: its values have one horizon, and its noise a floor."""
+    names = ["min_std"] if trained.get("auto_horizon") else ["min_std", "gamma", "gae_lambda"]
+    return parse_settings({name: trained[name] for name in names if name in trained})
+
+
+def continuous_defaults(features: int, dimensions: int) -> Settings:
+    """By the sizes of an observation and an action. docs/architecture.md has the reasons."""
+    sized = GENTLE if features > MANY_FEATURES else USUAL
+    root = math.sqrt(dimensions)
+    std, lr = round(sized["initial_std"] / root, 3), float(f"{sized['lr'] / root:.2g}")
+    return sized | {
+        "initial_std": min(std, DEFAULTS.initial_std),
+        "min_std": min(std, MIN_STD_OF_ONE if dimensions == 1 else sized["min_std"]),
+        "lr": min(lr, MOST_LR),
+        "separate_critic": True,
+        "critic_hidden": (64, 64) if features < FEW_FEATURES else (128, 128),
+        "minibatch_size": 256,
+        "recompute_advantages": True,
+        "auto_horizon": True,
+    }
+
+
+def left_to_the_task(chosen: Settings) -> set[str]:
+    """What a file leaves out until the task is known, since there it would pass for a choice."""
+    return {*continuous_defaults(1, 1), "gamma", "gae_lambda", "critic_only"} - chosen.keys()
+
+
+def _overruled(chosen: Settings, config: Config, defaults: Settings) -> set[str]:
+    """The defaults that would undo a choice, or that mean nothing beside it."""
+    network = [name for name in defaults if SETTINGS[name]["group"] == NETWORK]
+    rules = [
+        (chosen.keys() & {"gamma", "gae_lambda"}, ["auto_horizon"]),
+        (chosen.get("separate_critic") is False, ["critic_hidden"]),
+        (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
+        (not config.hidden, ["activation", "layer_norm"]),
+        (config.initial_std < defaults["min_std"], ["min_std"]),
+        (config.num_envs > DEFAULTS.num_envs, ["rollout_length"]),
+        (config.steps < LEAST_STEPS_FOR_LONG_ROLLOUTS, ["rollout_length"]),
+        (config.init_from, [*network, "min_std"]),  # that policy has its shape and its noise
+        (config.pretrain, ["min_std"]),
+    ]
+    return {name for holds, names in rules if holds for name in names}

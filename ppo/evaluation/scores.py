@@ -1,0 +1,194 @@
+"""Score a policy on fresh episodes."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from ppo.config.parsing import count
+from ppo.config.settings import parse_argument, parse_value
+from ppo.engines.select import useful_threads
+from ppo.errors import InputError, RunError, notice
+from ppo.evaluation.players import Player, player_for
+from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, Watch, first_seed, play
+from ppo.evaluation.saved_env import copies_for, env_settings, loaded
+from ppo.evaluation.screen import Screen, WindowClosedError, renderable
+from ppo.interfaces import EnvSource, Numbers, PathLike, Settings, UserCode
+from ppo.nn.acting import eval_mode
+from ppo.nn.provenance import provenance_of, spaces_of
+from ppo.nn.random_state import own_random_state
+from ppo.nn.threads import torch_threads
+from ppo.report.metrics import mean, mean_by_key
+from ppo.utils.importing import name_of
+from ppo.utils.machine import available_cores
+from ppo.vector.adapter import has_many_agents
+from ppo.vector.making.simulators import is_simulator
+from ppo.vector.parallel import parallelEnv
+
+
+@dataclass
+class Evaluation:
+    """What `evaluate` returns: the `returns` and `lengths` of its episodes in `env`.
+
+    `capped` counts those that were cut because they didn't end. `infos` has the means of the
+    numbers in their last infos. Against an opponent, `wins`, `draws` and `losses` count the games
+    in which the policy's side earned more, as much, and less.
+    """
+
+    env: str
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    capped: int = 0
+    infos: Numbers = field(default_factory=dict)
+    wins: int | None = None
+    draws: int | None = None
+    losses: int | None = None
+
+    @property
+    def merit(self) -> float:
+        """What the best policy is chosen by: the mean return, or wins less losses for each game."""
+        if self.wins is None or self.losses is None:
+            return self.mean
+        return (self.wins - self.losses) / len(self.returns)
+
+    @property
+    def mean(self) -> float:
+        return mean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns)) if self.returns else math.nan
+
+
+def evaluate(
+    policy: UserCode,
+    env: EnvSource = None,
+    episodes: int = 10,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrapper: Sequence[UserCode] | None = None,
+    max_episode_steps: int | None = None,
+    render: bool = False,
+    video: PathLike | None = None,
+    trust: bool = False,
+    opponent: UserCode = None,
+) -> Evaluation:
+    """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
+
+    `policy` is anything with `predict` or `act`, or a run's folder or file. `env` defaults to the
+    one it was trained in, whose arguments, wrappers and time limit apply unless others are given.
+    It may also be an environment that is already made, which is left open. In a game of two sides,
+    `opponent` is "random" or another policy, against which it plays each seat equally often.
+    Two players that would repeat one game get random openings.
+    """
+    episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
+    policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
+    is_random = isinstance(opponent, str) and opponent.lower() == "random"
+    opponent = "random" if is_random else loaded(opponent, trust)
+    screen = Screen(render, video) if render or video else None
+    with own_random_state(seed), contextlib.ExitStack() as stack:
+        is_made = isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env)
+        if is_made or is_simulator(env):
+            envs = _borrow(env, policy, limit, is_altered=bool(env_kwargs or wrapper))
+        else:
+            making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
+            settings = env_settings(policy, trust, **making, max_episode_steps=limit)
+            settings = renderable(settings, screen) if screen else settings
+            copies = 1 if screen else copies_for(policy, episodes)
+            env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
+        cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
+        stack.enter_context(torch_threads(useful_threads(policy, available_cores())))
+        stack.enter_context(envs.tracker.keeping_episodes())
+        stack.enter_context(eval_mode(policy))
+        rules = Rules(episodes, seed, cap)
+        if wrappers := provenance_of(policy).wrappers:
+            envs.tracker.load_wrapper_state(wrappers)
+            stack.enter_context(envs.tracker.frozen_wrappers())
+        if agents := envs.stepper.env_info.agents:
+            from ppo.evaluation.matches import game_player
+
+            player = game_player(policy, envs, deterministic)
+            if limit:  # which the game applies itself, unless its copies came ready made
+                rules = rules._replace(cap=cap * len(agents["agents"]))
+            else:
+                rules = rules._replace(cap_is_per_agent=True)
+        else:
+            player = player_for(policy, envs, deterministic)
+        watch = stack.enter_context(screen.showing(envs)) if screen else None
+        if opponent is None:
+            result = _score(name_of(env), play(player, rules, watch))
+        else:
+            result = _score_match(name_of(env), player, opponent, rules, watch)
+    if result.capped and not limit:
+        notice(
+            f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
+            "were cut there. --max-episode-steps sets another cap."
+        )
+    if screen and screen.failure:
+        raise RunError(f"the mean return is {result.mean:g}, but {screen.failure}")
+    return result
+
+
+def _score(env: str, segments: Iterator[Segment]) -> Evaluation:
+    returns, lengths, capped = defaultdict[int, float](float), defaultdict[int, int](int), 0
+    last_numbers: dict[int, Numbers] = {}
+    # A closed window keeps the episodes that were watched to their end.
+    with contextlib.suppress(WindowClosedError):
+        for segment in segments:
+            k, buffer = segment.episode, segment.buffer
+            returns[k] = sum(segment.of(buffer.rewards).tolist(), returns[k])
+            lengths[k] += segment.steps
+            if segment.is_last:
+                endings = (e.numbers for e in buffer.events.endings if e.env == segment.column)
+                last_numbers[k] = next(endings, {})
+                capped += not segment.of(buffer.dones)[-1]
+    ended = sorted(last_numbers)
+    infos = mean_by_key([last_numbers[k] for k in ended])
+    return Evaluation(env, [returns[k] for k in ended], [lengths[k] for k in ended], capped, infos)
+
+
+def _score_match(
+    env: str, player: Player, opponent: UserCode, rules: Rules, watch: Watch | None
+) -> Evaluation:
+    from ppo.evaluation.matches import play_match
+
+    games = list(play_match(player, opponent, rules, watch))
+    returns, lengths = [game.ours for game in games], [len(g.record.movers) for g in games]
+    capped, infos = sum(g.is_capped for g in games), mean_by_key([g.numbers for g in games])
+    wins, losses = sum(g.ours > g.theirs for g in games), sum(g.ours < g.theirs for g in games)
+    draws = len(games) - wins - losses
+    return Evaluation(env, returns, lengths, capped, infos, wins, draws, losses)
+
+
+class _LeftOpen(gym.Wrapper):
+    """Older Gymnasiums close a vector environment when it is dropped."""
+
+    def close(self) -> None:
+        pass
+
+
+def _is_made_game(env: EnvSource) -> bool:
+    return has_many_agents(env) and not isinstance(env, type)
+
+
+def _borrow(
+    env: parallelEnv | VectorEnv | gym.Env, policy: UserCode, limit: int | None, is_altered: bool
+) -> parallelEnv:
+    """What the caller made is the caller's to close."""
+    if is_altered:
+        raise InputError("env_kwargs and wrapper can't be applied to environments already made.")
+    leaving: Settings = {"ignore_unsupported_keys": bool(spaces_of(policy))}
+    if _is_made_game(env):
+        from ppo.vector.agents.game import Game
+
+        env = Game(env, limit, with_state=False)
+    if isinstance(env, gym.Env) and not is_simulator(env):
+        return parallelEnv(lambda: _LeftOpen(env), 1, workers=0, **leaving)
+    return env if isinstance(env, parallelEnv) else parallelEnv(env, **leaving)

@@ -1,0 +1,1 @@
+"""Features that the core knows nothing of. Each could be deleted alone."""

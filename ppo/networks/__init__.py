@@ -1,1 +1,0 @@
-"""The actor-critic and its parts."""

@@ -1,0 +1,181 @@
+"""What a run shows: its opening lines, its progress and its summary."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from ppo.config.files import record
+from ppo.errors import notice
+from ppo.nn.encoders import has_bfloat16_kernels
+from ppo.nn.provenance import provenance_of
+from ppo.report.curve import NotebookCurve
+from ppo.report.progress import duration, in_notebook, open_progress, say, score
+from ppo.runs.callbacks import StockCallback
+from ppo.runs.commands import command, resume_command
+from ppo.runs.run import Run
+from ppo.runs.spec import RunSpec
+from ppo.storage.checkpoint import describe_policy
+from ppo.storage.locations import env_label
+from ppo.storage.own_runs import is_own_run
+from ppo.storage.trust import named_code
+from ppo.utils.importing import PLACEHOLDER, name_of
+from ppo.vector.masks import mask_leaf
+
+IDLE_CORES = 8  # so many are worth a line
+ENDINGS = {
+    "finished": "Finished",
+    "paused": "Paused",
+    "reached": "Reached the return asked for",
+    "stopped": "Stopped {reason}",
+}
+
+
+class Announcement(StockCallback):
+    """What the user should know before the first update."""
+
+    def __init__(self, spec: RunSpec, quiet: bool, notes_rounding: bool) -> None:
+        self._spec, self._quiet, self._notes_rounding = spec, quiet, notes_rounding
+
+    def on_start(self, run: Run) -> None:
+        for change in self._spec.changes:
+            notice(f"note: changed {change}")
+        if not self._quiet:
+            say(_opening(run))
+        for note in _notes_on_inputs(run, "critic_only" not in self._spec.chosen):
+            notice(note)
+        if self._notes_rounding and run.total_steps > run.config.steps > run.steps:
+            (notice if self._quiet else say)(
+                f"note: {run.config.steps:,} steps are rounded up to {run.total_steps:,}, "
+                "a whole number of rollouts."
+            )
+
+
+class ProgressDisplay(StockCallback):
+    def on_start(self, run: Run) -> None:
+        self._stack = contextlib.ExitStack()
+        display = open_progress(run.steps, run.total_steps, "step", quiet=False)
+        self._progress = self._stack.enter_context(display)
+        self._curve = None
+        if in_notebook():
+            self._curve = NotebookCurve(run.metrics, env_label(run.config.subject))
+            self._stack.callback(self._curve.draw)
+
+    def on_report(self, run: Run) -> None:
+        self._progress.note(run.metrics[-1])
+        self._progress.show(run.steps, run.shown_return(), run.steps - self._progress.first)
+        if self._curve:
+            self._curve.draw_if_due()
+
+    def on_end(self, run: Run) -> None:
+        self._stack.close()
+
+
+class Summary(StockCallback):
+    def __init__(self, measures_horizon: bool) -> None:
+        self._measures_horizon = measures_horizon
+
+    def on_end(self, run: Run) -> None:
+        if run.status in ENDINGS:
+            say(_summary(run, self._measures_horizon and not run.config.auto_horizon))
+
+
+def _notes_on_inputs(run: Run, hides_by_default: bool) -> Iterator[str]:
+    info, is_ignored = run.envs.stepper.env_info, provenance_of(run.policy).ignores_masks
+    if info.raw_atari_frames:
+        yield (
+            "warning: these are raw single frames, from which little is learned. An id such as "
+            "ALE/Pong-v5 has the usual preprocessing; else add yours with --wrapper."
+        )
+    leaf = mask_leaf(info.observations, info.actions)
+    if leaf is not None and (is_ignored or not info.agents):  # there it is the usual place
+        use = "ignored as" if is_ignored else "also used as"
+        yield f"note: {info.observations.leaves[leaf].name} is {use} an action mask."
+    for key in info.privileged_keys:
+        if key not in run.config.critic_only:
+            yield f"note: the policy is given observation[{key!r}], which is meant for a critic."
+        elif hides_by_default:
+            yield (
+                f"note: only the critic, on a trunk of its own, sees observation[{key!r}]. "
+                "--critic-only none shows it to the actor too."
+            )
+
+
+def _opening(run: Run) -> str:
+    verb = f"Resuming from step {run.steps:,} to" if run.steps else "Training for"
+    workers = {0: "no workers", 1: "1 worker"}.get(run.workers, f"{run.workers} workers")
+    copies = "1 copy" if run.envs.num_envs == 1 else f"{run.envs.num_envs} copies"
+    ranks = f"{run.ranks.size} ranks, each with " if run.ranks.size > 1 else ""
+    choice = getattr(run.learner, "engine_choice", None)
+    reason = choice and choice.reason
+    where = "in a model of" if run.config.offline else "on"
+    return (
+        f"{verb} {run.total_steps:,} steps {where} {name_of(run.config.subject)}: {ranks}{copies}, "
+        f"{workers}, {run.engine} engine, seed {run.config.seed}."
+        + (f"\nThe compiled engine can't run this policy: {reason}." if reason else "")
+        + _idle_cores(run)
+        + _emulated_bfloat16(run)
+    )
+
+
+def _idle_cores(run: Run) -> str:
+    """The number of copies is part of the result, so it never follows the machine by itself."""
+    cores, config = run.ranks.cores(), run.config
+    is_full = config.workers is None and run.workers == run.envs.num_envs
+    if not is_full or cores - run.workers < IDLE_CORES:
+        return ""
+    return (
+        f"\nOnly {run.workers} of {cores} cores have a copy to step: --num-envs {cores} uses all."
+    )
+
+
+def _emulated_bfloat16(run: Run) -> str:
+    if not run.config.bfloat16 or run.config.device != "cpu" or has_bfloat16_kernels():
+        return ""
+    return "\nThis processor lacks bfloat16, so --bfloat16 makes the run many times slower."
+
+
+def _summary(run: Run, measured_horizon: bool) -> str:
+    speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
+    ending = ENDINGS[run.status].format(reason=run.stop_reason)
+    lines = [f"{ending}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
+    if run.eval_return is not None:
+        count = run.config.eval_episodes
+        episodes = f"{count} fresh episode{'s' * (count > 1)}"
+        episodes = "fresh games against random play" if run.config.self_play else episodes
+        lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
+    if measured_horizon:
+        config = run.config
+        lines.append(f"It learned with --gamma {config.gamma} --gae-lambda {config.gae_lambda}.")
+    if rates := _latest_rates(run):
+        lines.append(rates)
+    lines += [f"Advice:  {advice}" for advice in run.advice]
+    lines.append(f"Saved in {run.dir}")
+    if run.status in ("paused", "stopped"):
+        lines.append(f"Resume:  {resume_command(run.dir)}")
+    settings, draws = record(run.config), _may_draw(run)
+    verb = "Watch" if draws else "Score"
+    if PLACEHOLDER in repr(
+        [named_code(settings), settings["env"], settings["env_kwargs"], settings["policy_kwargs"]]
+    ):
+        lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
+    elif run.config.env is not None:
+        is_doubted = named_code(settings) and not is_own_run(run.dir, describe_policy(run.policy))
+        trust = ["--trust"] if is_doubted else []
+        lines.append(f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}")
+    return "\n".join(lines)
+
+
+def _latest_rates(run: Run) -> str | None:
+    row = run.metrics[-1] if run.config.self_play and len(run.metrics) else {}
+    if math.isnan(row.get("win_rate_pool", math.nan)):
+        return None
+    return (
+        "Against random play it won {win_rate_random:.0%} and lost {loss_rate_random:.0%}; "
+        "against the pool, {win_rate_pool:.0%} and {loss_rate_pool:.0%}."
+    ).format_map(row)
+
+
+def _may_draw(run: Run) -> bool:
+    if run.config.backend != "subprocess" or run.config.offline:  # these know no render modes
+        return True
+    return bool(run.envs.stepper.env_info.metadata.get("render_modes"))

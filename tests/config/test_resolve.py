@@ -1,0 +1,174 @@
+"""The defaults that follow from the spaces, and the runs that must not get them."""
+
+import shutil
+import tomllib
+from functools import partial
+from pathlib import Path
+
+import pytest
+import toys
+from conftest import ROOT, SMALL, box, same_weights
+from owncode import Plain
+
+import ppo
+from ppo.config.resolve import continuous_defaults
+from ppo.config.settings import DEFAULTS, LEARNING, SETTINGS
+from ppo.storage.settings_file import read_settings
+
+pytestmark = pytest.mark.usefixtures("no_curve")
+CONTINUOUS = {name: value for name, value in continuous_defaults(1, 1).items() if name not in SMALL}
+MEASURED = CONTINUOUS | {"auto_horizon": False}  # once the run has its gamma
+PLAIN = {name: DEFAULTS[name] for name in CONTINUOUS}
+PLAIN_FILE = ROOT / "examples/plain.toml"
+
+
+class OwnAdvantages(ppo.PPO):
+    def advantages(self, rollout):
+        return ppo.compute_gae(rollout)
+
+
+def chosen(settings):
+    return {name: settings[name] for name in CONTINUOUS}
+
+
+def train(env="toys:Slide", **settings):
+    return ppo.train(env, **{"steps": 64} | SMALL | settings)
+
+
+def test_continuous_actions_get_their_defaults_and_the_folder_records_them():
+    run = train()
+    assert chosen(run.config) == chosen(read_settings(run.dir / "config.toml")) == MEASURED
+    assert run.engine == "compiled" and len(ppo.load(run.dir).trunks) == 2
+    assert same_weights(train(config=PLAIN_FILE, **CONTINUOUS).policy, run.policy)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "toys:Match"},
+        {"config": PLAIN_FILE},
+        {"policy": Plain},
+        {"recurrent": True},
+        {"distribution": "beta"},
+    ],
+)
+def test_other_runs_keep_the_plain_defaults(settings):
+    assert chosen(train(**settings).config) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("given", "follows"),
+    [
+        ({"lr": DEFAULTS.lr}, {}),
+        ({"gamma": DEFAULTS.gamma}, {"auto_horizon": False}),
+        ({"separate_critic": False}, {"critic_hidden": None}),
+        ({"hidden": (256,)}, {"critic_hidden": None}),
+        ({"hidden": ()}, {"critic_hidden": None, "activation": "tanh", "layer_norm": False}),
+        ({"initial_std": 0.01}, {"min_std": None}),
+        ({"learner": ppo.PPO}, {}),
+        ({"learner": OwnAdvantages}, {}),
+    ],
+)
+def test_a_choice_holds_and_no_default_undoes_it(given, follows):
+    config, expected = train(pause_at=0, **given).config, CONTINUOUS | given | follows
+    assert {name: config[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"), [({}, 512), ({"steps": "100k"}, 256), ({"num_envs": 16}, 256)]
+)
+def test_wide_spaces_get_gentler_settings(settings, length):
+    env = partial(toys.Spaced, box(-1, 1, (100,)), box(-1, 1, (16,)))
+    config = ppo.train(env, **{"steps": "1M"} | settings, pause_at=0, workers=0, quiet=True).config
+    assert (config.activation, config.layer_norm, config.rollout_length) == ("tanh", False, length)
+    assert (config.initial_std, config.lr) == pytest.approx((0.85 / 4, 9e-4 / 4), rel=0.03)
+
+
+def test_the_textbook_gets_nothing_beyond_its_file():
+    path = ROOT / "examples/textbook.toml"
+    run = ppo.train(toys.Slide, config=path, pause_at=0, workers=0, eval_episodes=0, quiet=True)
+    assert chosen(run.config) == chosen(PLAIN | read_settings(path))
+
+
+def test_a_policy_to_start_from_keeps_its_shape(capsys):
+    for config in (PLAIN_FILE, None):
+        first = train(config=config)
+        second = train(init_from=first.dir)
+        assert second.policy.provenance.architecture == first.policy.provenance.architecture
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_run_resumes_exactly_and_a_new_gamma_is_not_undone():
+    whole, paused = train(steps=256), train(steps=256, pause_at=128)
+    shutil.copytree(paused.dir, "other")
+    resumed = ppo.train(resume=paused.dir, quiet=True)
+    assert resumed.learner.gamma == whole.learner.gamma != DEFAULTS.gamma
+    assert same_weights(resumed.policy, whole.policy)
+    assert ppo.train(resume="other", gamma=0.5, quiet=True).learner.gamma == 0.5
+    train(steps=256, pause_at=0, out="early")
+    assert ppo.train(resume="early", gamma=0.5, quiet=True).learner.gamma == 0.5
+
+
+def test_a_run_that_was_stopped_before_it_saw_its_spaces_still_gets_them(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)):
+        patch.setattr("ppo.launch.open_envs", interrupt)
+        train(out="run")
+    assert "lr" not in tomllib.loads(Path("run/config.toml").read_text())
+    assert same_weights(ppo.train(resume="run", quiet=True).policy, train().policy)
+
+
+@pytest.mark.parametrize("way", ["config", "resume"])
+def test_a_released_runs_settings_stay_whole(way):
+    """Its config.toml alone, as a run leaves it that is killed before its first save."""
+    Path("run").mkdir()
+    shutil.copy(ROOT / "tests/fixtures/set-v1/config.toml", "run")
+    recorded = tomllib.loads(Path("run/config.toml").read_text())
+    place = {"config": "run/config.toml"} if way == "config" else {"resume": "run"}
+    config = ppo.train(toys.Slide, quiet=True, **place).config
+    assert chosen(config) == {name: recorded.get(name, PLAIN[name]) for name in PLAIN}
+
+
+@pytest.mark.slow
+def test_seeds_and_trials_get_the_defaults_of_a_single_run():
+    seeds = train(seeds=1, steps=128, pause_at=64)
+    ppo.train(resume=seeds.dir, quiet=True)
+    assert same_weights(ppo.load(seeds.dir / "seed-0"), train(steps=128).policy)
+    settings = SMALL | {"steps": 64, "eval_episodes": 1}
+    tuned = ppo.tune("toys:Slide", trials=1, check_seeds=1, **settings)
+    assert chosen(ppo.train(config=tuned.config, quiet=True).config) == MEASURED
+
+
+@pytest.mark.parametrize(("text", "is_ours"), [("epochs: 3", True), ("n_epochs: 3", False)])
+def test_the_zoos_yaml_keeps_the_plain_defaults_and_our_own_does_not(text, is_ours):
+    pytest.importorskip("yaml")
+    Path("settings.yml").write_text(text)
+    assert train(config="settings.yml").config.recompute_advantages == is_ours
+
+
+@pytest.mark.parametrize(("numbers", "floor"), [(1, 0.25), (2, 0.15)])
+def test_a_lone_action_keeps_more_noise(numbers, floor):
+    env = partial(toys.Spaced, box(-1, 1, (3,)), box(-1, 1, (numbers,)))
+    assert train(env).config.min_std == floor
+
+
+def test_every_setting_for_learning_reaches_the_learner():
+    given = {
+        "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
+        "gae_lambda": 0.6, "auto_horizon": True, "recompute_advantages": True, "clip": 0.3,
+        "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
+        "target_kl": 0.8,
+    }  # fmt: skip
+    for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation"}
+    learning = {name for name, about in SETTINGS.items() if about["group"] == LEARNING}
+    assert given.keys() == learning - for_the_run
+    learner = train("toys:Match", pause_at=0, **given).learner
+    assert {name: getattr(learner, name) for name in given} == given
+
+
+def test_a_setting_that_the_kernels_do_not_know_takes_the_torch_engine(monkeypatch):
+    monkeypatch.setattr("ppo.accel.numba.recognize.UNKNOWN_SETTINGS", {"target_kl"})
+    engines = [train(pause_at=0, target_kl=kl).engine for kl in (None, 0.1)]
+    assert engines == ["compiled", "torch"]
