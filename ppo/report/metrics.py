@@ -9,7 +9,7 @@ import re
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -190,8 +190,21 @@ def mean_by_key(infos: list[Numbers]) -> Numbers:
     return {key: total / counts[key] for key, total in totals.items()}
 
 
-def mean(values: list[float]) -> float:
+def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values) if values else math.nan
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Of their mean. NaN for fewer than two."""
+    if (count := len(values)) < 2:
+        return math.nan
+    return math.dist(values, [mean(values)] * count) / math.sqrt(count * (count - 1))
+
+
+def rate_error(rate: float, trials: int) -> float:
+    """Agresti and Coull's standard error, by which ten wins in ten games are no certainty."""
+    moderated = (rate * trials + 2) / (trials + 4)
+    return math.sqrt(moderated * (1 - moderated) / (trials + 4))
 
 
 class GrowingFile:

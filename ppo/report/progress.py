@@ -5,10 +5,10 @@ import html
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ppo.interfaces import Numbers
-from ppo.report.metrics import one_line
+from ppo.report.metrics import mean, one_line, rate_error, standard_error
 
 Draw = Callable[[int, str, list[str]], None]  # the units done, the text beside them, more below
 
@@ -61,6 +61,29 @@ def score(value: float, digits: int = 4) -> str:
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+
+
+def mean_with_error(values: Sequence[float]) -> str:
+    """As in "-57.5 ± 9.8": the mean and its standard error."""
+    return with_error(mean(values), standard_error(values))
+
+
+def with_error(value: float, error: float) -> str:
+    """To the error's second digit. An error that is NaN, as that of one episode, shows as "?"."""
+    if not math.isfinite(value):
+        return score(value)
+    if not 1e-6 * max(abs(value), 1) < error < 1e9:
+        error = 0 if error < 1e-6 * abs(value) else error  # that of rounding
+        return f"{score(value)} ± {'?' if math.isnan(error) else score(error, 2)}"
+    places = max(0, 1 - math.floor(math.log10(error)))
+    return f"{value:z,.{places}f} ± {error:,.{places}f}"
+
+
+def rate_with_error(rate: float, trials: int) -> str:
+    """As in "92% ± 3%"."""
+    error = rate_error(rate, trials)
+    places = 0 if error >= 0.01 else 1 if error >= 0.001 else 2
+    return f"{rate:.{places}%} ± {error:.{places}%}"
 
 
 def duration(seconds: float) -> str:

@@ -12,6 +12,7 @@ CHECKPOINT = "checkpoint"  # the kind of archive
 RUNS = Path("checkpoints")
 LAST, BEST = "last.safetensors", "best.safetensors"
 CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
+LAUNCHES, LOG, SOURCES = "launches.json", "output.log", "sources"  # what ran
 FIRST_SAVE = ".first-save"  # there until a run's first save is whole
 POLICY = "policy.safetensors"  # a policy alone, as it is handed to others
 TRACKED = "tracker.json"  # which run of a tracker's this one is
