@@ -194,17 +194,21 @@ def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values) if values else math.nan
 
 
-def standard_error(values: Sequence[float]) -> float:
-    """Of their mean. NaN for fewer than two."""
+def margin_of(values: Sequence[float]) -> float:
+    """Half the width of Student's 95% interval for their mean. NaN for fewer than two."""
     if (count := len(values)) < 2:
         return math.nan
-    return math.dist(values, [mean(values)] * count) / math.sqrt(count * (count - 1))
+    from scipy.special import stdtrit  # slow to import
+
+    error = math.dist(values, [mean(values)] * count) / math.sqrt(count * (count - 1))
+    return float(stdtrit(count - 1, 0.975)) * error
 
 
-def rate_error(rate: float, trials: int) -> float:
-    """Agresti and Coull's standard error, by which ten wins in ten games are no certainty."""
-    moderated = (rate * trials + 2) / (trials + 4)
-    return math.sqrt(moderated * (1 - moderated) / (trials + 4))
+def rate_margin(rate: float, trials: int) -> float:
+    """To the far end of Wilson's 95% interval, by which ten wins in ten games are no certainty."""
+    weight = 1.96**2 / trials
+    half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
+    return (half + weight * abs(rate - 0.5)) / (1 + weight)
 
 
 class GrowingFile:

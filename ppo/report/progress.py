@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ppo.interfaces import Numbers
-from ppo.report.metrics import mean, one_line, rate_error, standard_error
+from ppo.report.metrics import margin_of, mean, one_line, rate_margin
 
 Draw = Callable[[int, str, list[str]], None]  # the units done, the text beside them, more below
 
@@ -63,27 +63,27 @@ def score(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
-def mean_with_error(values: Sequence[float]) -> str:
-    """As in "-57.5 ± 9.8": the mean and its standard error."""
-    return with_error(mean(values), standard_error(values))
+def mean_with_margin(values: Sequence[float]) -> str:
+    """As in "-57 ± 22": the mean, and half the width of its 95% interval."""
+    return with_margin(mean(values), margin_of(values))
 
 
-def with_error(value: float, error: float) -> str:
-    """To the error's second digit. An error that is NaN, as that of one episode, shows as "?"."""
+def with_margin(value: float, margin: float) -> str:
+    """To the margin's second digit. One that is NaN, as that of a single episode, shows as "?"."""
     if not math.isfinite(value):
         return score(value)
-    if not 1e-6 * max(abs(value), 1) < error < 1e9:
-        error = 0 if error < 1e-6 * abs(value) else error  # that of rounding
-        return f"{score(value)} ± {'?' if math.isnan(error) else score(error, 2)}"
-    places = max(0, 1 - math.floor(math.log10(error)))
-    return f"{value:z,.{places}f} ± {error:,.{places}f}"
+    margin = 0 if margin < 1e-6 * abs(value) else margin  # it is that of rounding
+    if not 1e-6 < margin < math.inf:
+        return f"{score(value)} ± {'?' if math.isnan(margin) else score(margin, 2)}"
+    places = max(0, 1 - math.floor(math.log10(margin)))
+    return f"{value:z,.{places}f} ± {margin:,.{places}f}"
 
 
-def rate_with_error(rate: float, trials: int) -> str:
-    """As in "92% ± 3%"."""
-    error = rate_error(rate, trials)
-    places = 0 if error >= 0.01 else 1 if error >= 0.001 else 2
-    return f"{rate:.{places}%} ± {error:.{places}%}"
+def rate_with_margin(rate: float, trials: int) -> str:
+    """As in "92% ± 6%"."""
+    margin = rate_margin(rate, trials)
+    places = 0 if margin >= 0.01 else 1 if margin >= 0.001 else 2
+    return f"{rate:.{places}%} ± {margin:.{places}%}"
 
 
 def duration(seconds: float) -> str:

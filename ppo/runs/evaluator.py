@@ -73,7 +73,8 @@ class Evaluator(StockCallback):
         try:
             if config.offline:  # whose own environments are a model
                 self.open(run, config.eval_episodes)
-            run.eval_return = self.score(run, seed=derive_seed(config.seed, "evaluation")).mean
+            closing = self.score(run, seed=derive_seed(config.seed, "evaluation"))
+            run.eval_return, run.eval_returns = closing.mean, closing.returns
         except RunError as error:
             where = f"That was in the closing evaluation. The run is saved in {run.dir}."
             error.args = (f"{error}\n{where}",)

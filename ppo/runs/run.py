@@ -122,6 +122,7 @@ class Run:
         self.status = "running"
         self.stop_reason = "by a callback"  # of another rank, unless `stop` says
         self.eval_return: float | None = None
+        self.eval_returns: list[float] = []  # of the episodes behind it
         # What is logged before an update waits for its row. None once that row is there.
         self._early_logs: Numbers | None = {}
         self.history = History()
