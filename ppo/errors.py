@@ -4,8 +4,11 @@ import contextlib
 import difflib
 import re
 import sys
+import time
 import traceback
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from ppo.redaction import redacted_message
 
@@ -94,8 +97,37 @@ def missing_package(purpose: str, *requirements: str) -> InputError:
     return InputError(f"{purpose} needs a package that is missing: pip install {words}")
 
 
+@dataclass
+class Transcript:
+    """When a run began, and what it has said that is not yet in its log."""
+
+    began: float = field(default_factory=time.perf_counter)
+    lines: list[str] = field(default_factory=list)
+
+    def take(self) -> list[str]:
+        return [self.lines.pop(0) for _ in range(len(self.lines))]  # a thread may be adding more
+
+
+_transcript = ContextVar[Transcript | None]("transcript", default=None)
+
+
+@contextlib.contextmanager
+def transcribing() -> Iterator[None]:
+    token = _transcript.set(Transcript())
+    try:
+        yield
+    finally:
+        _transcript.reset(token)
+
+
+def transcript() -> Transcript:
+    """That of the run under way. Outside a run, it is one that nothing keeps."""
+    return _transcript.get() or Transcript()
+
+
 def notice(message: str) -> None:
     """Tell the user something that even a quiet run must not hide."""
+    transcript().lines.append(message)
     # A closed terminal must not end the run.
     with contextlib.suppress(OSError):
         print(redacted_message(message), file=sys.stderr, flush=True)
