@@ -53,11 +53,12 @@ def _run_as_json(run: "Run") -> dict[str, object]:
         "engine": run.engine,
         "workers": run.workers,
         "eval_return": run.eval_return,
+        "advice": run.advice,
     }
 
 
 def _set_as_json(results: "RunSet") -> dict[str, object]:
-    names = "seed", "status", "steps", "seconds", "eval_return", "error"
+    names = "seed", "status", "steps", "seconds", "eval_return", "advice", "error"
     runs = [
         {"run_dir": str(run.dir), **{name: getattr(run, name) for name in names}}
         for run in results.runs

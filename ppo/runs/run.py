@@ -126,6 +126,7 @@ class Run:
         # What is logged before an update waits for its row. None once that row is there.
         self._early_logs: Numbers | None = {}
         self.history = History()
+        self.advice: list[str] = []  # why it doesn't learn, as far as `Diagnosis` has found
         self.ranks = ranks
         self.steps_per_update = config.rollout_length * envs.num_envs * ranks.size
 
@@ -188,16 +189,6 @@ class Run:
             self.metrics.set_last(name, number)
         else:
             self._early_logs[name] = number
-
-    @property
-    def advice(self) -> list[str]:
-        """What has plainly gone wrong so far, each with a flag to try."""
-        from ppo.report.advice import Facts, advise
-
-        history, env_info = self.history, self.envs.stepper.env_info
-        rewards = history.lowest_reward, history.highest_reward
-        needs_mask = provenance_of(self.policy).needs_mask
-        return advise(Facts(self.metrics, self.config, env_info, *rewards, needs_mask))
 
     def plot(self, *others: "Run | PathLike", **options: Any) -> "Chart":
         """`ppo.plot` of this run, and of any others."""
