@@ -58,7 +58,7 @@ class Best(StockCallback):
     _stale: int  # the evaluations since it last rose
 
     def __init__(self, run: Run, spec: RunSpec) -> None:
-        self._run, self._spec, self._digest = run, spec, _digest_of_files(run.config)
+        self._run, self._spec, self._digest = run, spec, digest_of_files(run.config)
         self._folder = run.dir.absolute()
         self.unwritten: dict[str, State] = {}  # by the name of the file
         self._last_of_old_task: Episode | None = None
@@ -163,7 +163,7 @@ def is_zero_sum(run: Run) -> bool:
     return bool(stakes and stakes.is_zero_sum)
 
 
-def _digest_of_files(config: Config) -> str:
+def digest_of_files(config: Config) -> str:
     """Of those that the settings name for the task, since an edit there may change the rewards."""
     digest, settings = hashlib.sha256(), record(config)
     for name in (settings["env"], settings["eval_env"], settings["reward"], *settings["wrapper"]):
