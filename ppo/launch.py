@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ppo.config.files import record, record_chosen, shown
 from ppo.config.settings import over, parse_argument
-from ppo.errors import InputError, RunError, forget_notices, notice
+from ppo.errors import InputError, RunError, forget_notices, notice, transcribing
 from ppo.redaction import redacted
 from ppo.report.progress import in_notebook
 from ppo.runs.commands import resume_command
@@ -34,7 +34,7 @@ def train_one(request: Request, reporter: Any = None) -> "Run":
     """A run that is one of many has a `reporter`, a callback that tells the leading process."""
     ranks, guard, run = join_group(), SignalGuard(), None
     forget_notices()
-    with guard, contextlib.ExitStack() as stack:
+    with guard, transcribing(), contextlib.ExitStack() as stack:
         spec, name, folder = _open_run(request, ranks, stack)
         try:
             with guard.interruptible():
