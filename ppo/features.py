@@ -10,6 +10,7 @@ from ppo.nn.threads import torch_threads
 from ppo.runs.best import Best, Stopping
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.checkpointer import Checkpointer
+from ppo.runs.diagnosis import Diagnosis
 from ppo.runs.display import Announcement, ProgressDisplay, Summary
 from ppo.runs.evaluator import Evaluator
 from ppo.runs.folder import RunFolder
@@ -18,6 +19,7 @@ from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import Request, RunSpec
 from ppo.runs.state import MeasuredHorizon, RunState
+from ppo.runs.teachers import KeptTeacher
 from ppo.runs.users import UsersCallback
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
@@ -62,7 +64,8 @@ def callbacks_for(
     users = [UsersCallback(one, guard) for one in config.callback]
     evaluator, extras = _evaluator_and_extras(run, spec, quiet, guard, stack)
     best = Best(run, spec)
-    callbacks = [MeasuredHorizon(), *extras, evaluator, best, Stopping(request.pause_at), *users]
+    callbacks = [MeasuredHorizon(), Diagnosis(spec), *extras, evaluator, best]
+    callbacks += [Stopping(request.pause_at), *users]
     callbacks.append(state := RunState(run, spec, callbacks, guard, stack))
     if folder:
         announcement = Announcement(spec, quiet, "steps" in request.given and not reporter)
@@ -84,6 +87,8 @@ def _evaluator_and_extras(
         from ppo.episodes.cloning import Cloning
 
         extras.append(Cloning(is_new, quiet, guard))
+    if teaching := getattr(run.learner, "teaching", None):
+        extras.append(KeptTeacher(teaching.policy))
     if config.offline and is_new:
         from ppo.world.runs import FirstFit
 

@@ -81,6 +81,8 @@ class Objective:
             terms = checks.checked_terms(learner, terms, self._parameters[0])
             if checked:
                 self._gradients.terms(learner, terms, self._parameters, self._is_frozen)
+        if learner.teaching:
+            terms |= {"teacher": learner.scheduled.teacher_coef * learner.teaching.loss(batch)}
         return out, terms
 
     def _diverged(self, culprit: str | None) -> DivergedError:

@@ -1,5 +1,6 @@
 """The PPO update: advantages, then epochs of minibatches on the clipped loss."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, cast
@@ -20,6 +21,7 @@ from ppo.algorithm.minibatch import (
 )
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.rollout import PerStep, Rollout
+from ppo.algorithm.teacher import Teacher, check_unread
 from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_METRICS
 from ppo.config.parsing import count, real
 from ppo.config.resolve import AUTO, Task, chosen_keywords, learned_for, resolve
@@ -29,7 +31,7 @@ from ppo.engines.base import Batch
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import EngineChoice
 from ppo.errors import InputError
-from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State
+from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, UserCode
 from ppo.nn.acting import eval_mode, method_name
 from ppo.nn.batches import ArrayLike, library_of, placed_like
 from ppo.nn.distributions import raise_noise
@@ -48,9 +50,10 @@ class PPO:
     """Clipped PPO with Adam, for an `ActorCritic` or any module with a compatible `act`.
 
     The keywords and their defaults are those of `train`. They are attributes that may be changed
-    between updates. `lr`, `clip` and `entropy_coef` may be functions of progress; `scheduled` has
-    their present values, and `steps` is the total that they run over. `engine` tells which engine
-    was chosen. A subclass may override `advantages`, `loss` and `make_optimizer`.
+    between updates. `lr`, `clip`, `entropy_coef` and `teacher_coef` may be functions of progress;
+    `scheduled` has their present values, and `steps` is the total that they run over. `teacher` is
+    a policy. `engine` tells which engine was chosen.
+    A subclass may override `advantages`, `loss` and `make_optimizer`.
     """
 
     def __init__(
@@ -75,6 +78,8 @@ class PPO:
         recompute_advantages: bool = AUTO,
         min_std: float | None = AUTO,
         steps: int | str = DEFAULTS.steps,
+        teacher: UserCode = None,
+        teacher_coef: Schedule = DEFAULTS.teacher_coef,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -84,6 +89,7 @@ class PPO:
             gamma=gamma, gae_lambda=gae_lambda, clip=clip, entropy_coef=entropy_coef,
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             auto_horizon=auto_horizon, recompute_advantages=recompute_advantages, min_std=min_std,
+            teacher_coef=teacher_coef,
         )  # fmt: skip
         config = _resolved(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -94,6 +100,10 @@ class PPO:
         self.max_grad_norm, self.min_std = config.max_grad_norm, config.min_std
         self.auto_horizon = config.auto_horizon
         self.recompute_advantages = config.recompute_advantages
+        self.teacher_coef = config.teacher_coef
+        self.teaching = None if teacher is None else Teacher(teacher, policy)
+        if teacher is None and self.teacher_coef != DEFAULTS.teacher_coef:
+            raise InputError("teacher_coef needs a teacher.")
         self.ranks, self.engine_choice = ProcessGroup(), EngineChoice(engine)
         self.compiler = Compiler(compile)
         self.warm_up = 1.0  # a share of the learning rate, for a cloned policy's first updates
@@ -144,9 +154,15 @@ class PPO:
         progress = self._clock.progress(size) if progress is None else progress
         progress = parse_value("progress", progress, real(0, 1))
         self.scheduled = schedules.scheduled(self, progress, self._lr_factor)
-        metrics = self._learn(rollout)
+        with restored_on_error(self._rng), self._labeled(rollout):
+            metrics = self._learn(rollout)
         self._clock.steps += size
         return metrics
+
+    def _labeled(self, rollout: Rollout) -> contextlib.AbstractContextManager[None]:
+        if self.teaching is None:
+            return contextlib.nullcontext()
+        return self.teaching.labeling(rollout, self._rng, self.ranks, self.minibatch_size)
 
     def _learn(self, rollout: Rollout) -> Numbers:
         policy, ranks, engine = self.policy, self.ranks, self._current_engine()
@@ -170,8 +186,9 @@ class PPO:
         batch, rows = make_batch(rollout, targets.advantages, targets.returns, valid)
         if has_own_layers := self.engine == "torch" and checks.own_layers(policy):
             checks.check_steady(policy, batch, valid)
+            check_unread(policy, batch, valid[:: 1 + len(valid) // PROBE_ROWS])
 
-        with restored_on_error(self._rng), eval_mode(policy):
+        with eval_mode(policy):
             metrics = self._run_epochs(engine, rollout, batch, rows)
 
         if self.min_std:
@@ -252,6 +269,7 @@ class PPO:
         order, adam = self._rng.bit_generator.state, engine.state_dict() if engine else {}
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
         state["steps_learned"] = self._clock.steps
+        state["teacher_memories"] = self.teaching.memories if self.teaching else []
         return state | {"compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
@@ -259,6 +277,8 @@ class PPO:
         self._rng.bit_generator.state, self._lr_factor = state["order"], state.get("steering", 1.0)
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
+        if self.teaching:
+            self.teaching.memories = state.get("teacher_memories", [])
 
     def _current_engine(self) -> Engine[Batch]:
         self.engine = self.engine_choice.wanted

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo.algorithm.sequences import episode_rows
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.engines.select import acting_threads, choose_engine, make_actor
@@ -19,7 +20,7 @@ from ppo.nn.acting import call_act, eval_mode, takes_noise
 from ppo.nn.batches import actions_tensor, device_of, library_of, to_numpy
 from ppo.nn.provenance import check_fit
 from ppo.utils.nested import Nested, map_leaves
-from ppo.vector.buffer import StepBuffer, copy_of, on_host
+from ppo.vector.buffer import StepBuffer, on_host, rows_of
 from ppo.vector.env_info import check_rollout_size
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.stepper import Collected
@@ -94,13 +95,7 @@ class Rollout:
     def next_states(self) -> Observation:
         """The observation that each row's action led to: an episode's last, and not the next's."""
         source, _ = self._source_with_last_states()
-        if source.next_rows is None:
-            leaves = [copy_of(_rows(array[1:])) for array in source.buffer.obs]
-        else:
-            leaves = [_rows(array[:-1])[source.next_rows.ravel()] for array in source.buffer.obs]
-        for leaf, last in zip(leaves, source.last_obs, strict=True):
-            leaf[source.last_rows] = last
-        return as_states(source.env_info.observations, leaves)
+        return as_states(source.env_info.observations, source.next_obs())
 
     def _source_with_last_states(self) -> tuple[Collected, int]:
         """And the number of episodes that ended."""
@@ -123,23 +118,9 @@ class Rollout:
 
     def sequences(self) -> list[np.ndarray]:
         """The valid rows of each episode, or of its part in this rollout, in order of time."""
-        valid = to_numpy(self.valid)
-        if self.next_rows is not None:
-            return _chains(self.next_rows.ravel(), valid.ravel())
-        rows = np.arange(valid.size).reshape(valid.shape).T.ravel()
-        ends = to_numpy(self.dones) | ~valid
-        ends[-1] = True
-        pieces = np.split(rows, np.flatnonzero(ends.T.ravel())[:-1] + 1)
-        valid = valid.ravel()
-        return [piece[valid[piece]] for piece in pieces if valid[piece[0]]]
-
-
-def _chains(next_rows: np.ndarray, valid: np.ndarray) -> list[np.ndarray]:
-    chains = [[row] for row in np.setdiff1d(np.flatnonzero(valid), next_rows)]
-    for chain in chains:
-        while next_rows[chain[-1]] >= 0:
-            chain.append(next_rows[chain[-1]])
-    return list(map(np.array, chains))
+        # An earlier policy has made a late move, and the memory that came of it.
+        cut = self.source.late_rows if self.source and self.memory is not None else ()
+        return episode_rows(to_numpy(self.dones), to_numpy(self.valid), self.next_rows, cut)
 
 
 def collect_trajectories(
@@ -193,12 +174,9 @@ def collect_trajectories(
 def _to_rollout(steps: Collected, critic: Critic) -> Rollout:
     buffer, xp = steps.buffer, library_of(steps.buffer.rewards)
     last_step, everyone = np.full(buffer.num_envs, buffer.length - 1), np.arange(buffer.num_envs)
-    memory = None
-    if buffer.memory is not None:
-        memory = _tensor_rows(xp.stack(list(map(buffer.memory_into, range(buffer.length)))))
     return Rollout(
         log_probs_old=_tensor_rows(buffer.log_probs),
-        states=as_states(steps.env_info.observations, [_rows(leaf[:-1]) for leaf in buffer.obs]),
+        states=as_states(steps.env_info.observations, [rows_of(leaf[:-1]) for leaf in buffer.obs]),
         actions=actions_tensor(steps.env_info.actions, _tensor_rows(buffer.actions)),
         rewards=xp.asarray(buffer.rewards, dtype=xp.float32),
         values=buffer.values,
@@ -209,7 +187,7 @@ def _to_rollout(steps: Collected, critic: Critic) -> Rollout:
         final_values=_final_values(steps, critic),
         valid=~buffer.invalid,
         masks=_tensor_rows(buffer.masks[:-1]) if steps.masked else None,
-        memory=memory,
+        memory=_tensor_rows(buffer.memories[0]) if buffer.memories else None,
         episode_returns=steps.finished.returns,
         episode_lengths=steps.finished.lengths,
         episode_infos=steps.episode_infos,
@@ -245,21 +223,18 @@ def _rescore(policy: Policy, rollout: Rollout, late_rows: Sequence[int]) -> None
     parameters = inspect.signature(policy.act).parameters.values()
     if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 1:
         return  # an `act(states)` that only samples, from which no ratio can be had
-    device, given = device_of(policy), (rollout.states, rollout.actions, rollout.masks)
+    given = rollout.states, rollout.actions, rollout.masks, rollout.memory
+    device = device_of(policy)
     scores = {"log_pi_a": rollout.log_probs_old, "v": torch.from_numpy(rollout.values).view(-1)}
     for start in range(0, len(late_rows), RESCORED_ROWS):
         rows = torch.tensor(late_rows[start : start + RESCORED_ROWS])
-        states, actions, mask = map_leaves(lambda x: x[rows].to(device), given)  # noqa: B023
+        states, actions, mask, memory = map_leaves(lambda x: x[rows].to(device), given)  # noqa: B023
         with acting_threads(policy, len(rows)):
-            out = call_act(policy, len(rows), states, actions, mask=mask)
+            out = call_act(policy, len(rows), states, actions, mask=mask, memory=memory)
         for name, column in (rollout.extras | scores).items():
             if isinstance(new := out.get(name), Tensor) and new.shape == column[rows].shape:
                 column[rows] = new.to("cpu", column.dtype)
 
 
-def _rows(array: Array) -> Array:
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-
-
 def _tensor_rows(array: Array) -> Tensor:
-    return torch.as_tensor(_rows(array))
+    return torch.as_tensor(rows_of(array))

@@ -19,6 +19,7 @@ class Scheduled(NamedTuple):
     lr: float
     clip: float
     entropy_coef: float
+    teacher_coef: float = 0.0
 
 
 class Clock:
@@ -45,8 +46,8 @@ def scheduled(learner: Any, progress: float, adaptive_factor: float) -> Schedule
         lr *= adaptive_factor if kind == "adaptive" else decay(kind, progress)
     elif kind in ("cosine", "adaptive"):
         raise InputError(f"lr is a function, and so can't also have the schedule {kind}.")
-    clip = value_at("clip", learner.clip, progress)
-    return Scheduled(float(lr), clip, value_at("entropy_coef", learner.entropy_coef, progress))
+    others = [value_at(name, getattr(learner, name), progress) for name in Scheduled._fields[1:]]
+    return Scheduled(float(lr), *others)
 
 
 def value_at(name: str, schedule: Schedule, progress: float) -> float:

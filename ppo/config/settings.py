@@ -116,6 +116,10 @@ class Config(Mapping[str, Any]):
     min_std: float | None = setting(
         None, real(1e-4, 100), LEARNING, "least noise, for actions in [-1, 1]"
     )
+    teacher: UserCode = setting(
+        None, name_or_object, LEARNING, "a run or file whose policy the student is drawn toward"
+    )
+    teacher_coef: Schedule = setting(1.0, or_function(real(0)), LEARNING, "weight of that term")
     value_coef: float = setting(0.5, real(0), LEARNING, "weight of the value loss")
     max_grad_norm: float = setting(0.5, real(0, above=True), LEARNING, "gradient clipping")
     target_kl: float | None = setting(

@@ -33,6 +33,8 @@ def choose_engine(policy: object, wanted: str, learner: Any = None) -> tuple[str
         return "torch", None
     if learner is not None and (seam := overridden(learner, ["loss", "make_optimizer"])):
         reason = f"{method_name(learner, seam)} is your own"
+    elif getattr(learner, "teaching", None):
+        reason = "it has a teacher"
     elif not provenance_of(policy).made_weights:
         reason = "it is a custom policy"
     else:

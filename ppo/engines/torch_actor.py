@@ -13,12 +13,14 @@ from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Array, Observation, Policy
 from ppo.nn.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.nn.batches import device_of, states_tensor, to_numpy
+from ppo.nn.memory import Memory
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, label, map_leaves, nest, walk
 from ppo.utils.tensors import fetch, shaped, upload
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.env_info import EnvInfo
 from ppo.vector.flaws import is_usable
+from ppo.vector.stepper import turn_takers
 
 ACTING_STEP = "acting step"
 Result = dict[str, Nested]
@@ -41,7 +43,7 @@ class TorchActor:
         self.weights_device = self._device if self._weights else None
         self._observations, self._actions = env_info.observations, env_info.actions
         self._first_memory, self._compiler = memory, compiler
-        self._takes_noise = takes_noise(policy)
+        self._takes_noise, self._agents = takes_noise(policy), turn_takers(env_info)
         self._extras: dict[str, list[Tensor]] = {}
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
@@ -50,20 +52,23 @@ class TorchActor:
         self._accelerated = self._compiler.caller(ACTING_STEP, device, self.policy)
         self._transfers = not buffer.holds_tensors and device.type != "cpu"
         if size := getattr(self.policy, "memory_size", 0):
-            shape = buffer.length + 1, buffer.num_envs, size
             where = device if buffer.holds_tensors else "cpu"
-            buffer.memory = buffer.place(torch.zeros(shape, dtype=torch.float32, device=where))
-            if self._first_memory is not None and self._first_memory.shape[1] == size:
-                buffer.memory[0] = buffer.place(self._first_memory)
+            self._memory = Memory(size, buffer.num_envs, self._agents, where)
+            table, shape = self._memory.table, (buffer.length, buffer.num_envs, size)
+            if self._first_memory is not None and self._first_memory.shape == table.shape:
+                table.copy_(torch.as_tensor(self._first_memory))
+            buffer.memory = buffer.place(table)
+            buffer.memories = [buffer.place(table.new_zeros(shape)) for _ in ("in", "out")]
         return self._act
 
     def values(self, leaves: list[Array], steps: np.ndarray, envs: np.ndarray) -> Array:
         """The values of the observations that followed these steps of these environments."""
         buffer, rows = self._buffer, len(steps)
-        memory = None if buffer.memory is None else buffer.memory[steps + 1, envs]
+        memory = buffer.memories[1][steps, envs] if buffer.memories else None
         mask = buffer.place(np.ones((rows, self._actions.mask_size), bool))
         noise = buffer.place(np.zeros((rows, self._actions.width), np.float32))
-        return buffer.place(self._call(operator.call, leaves, mask, memory, noise)["v"])
+        states = as_states(self._observations, leaves)
+        return buffer.place(self._call(operator.call, states, mask, memory, noise)["v"])
 
     def _act(self, t: int) -> bool:
         buffer = self._buffer
@@ -72,11 +77,15 @@ class TorchActor:
             self._observations, self._actions, leaves, mask if buffer.events.masked else None
         ):
             return False
-        result = self._call(self._accelerated, leaves, mask, buffer.memory_into(t), self._noise[t])
+        states = as_states(self._observations, leaves)
+        memory = None if buffer.memory_into(t) is None else self._memory.read(states)
+        result = self._call(self._accelerated, states, mask, memory, self._noise[t])
         buffer.log_probs[t] = buffer.place(result["log_pi_a"])
         buffer.values[t] = buffer.place(result["v"])
-        if buffer.memory is not None:
-            buffer.memory[t + 1] = buffer.place(self._memory_in(result, buffer.memory.shape[1:]))
+        if memory is not None:
+            kept = self._memory_in(result, memory.shape)
+            buffer.memories[0][t], buffer.memories[1][t] = buffer.place(memory), buffer.place(kept)
+            self._memory.write(states, torch.as_tensor(kept))
         if len(result) > len(RESULTS):
             self._keep_extras(result)
         try:
@@ -91,7 +100,7 @@ class TorchActor:
     def _call(
         self,
         call: Callable[..., Result],
-        leaves: list[Array],
+        states: Observation,
         mask: Array,
         memory: Array | None,
         noise: Array,
@@ -103,8 +112,7 @@ class TorchActor:
             "noise": noise if self._takes_noise else None,
         }
         inputs = {name: _as_tensor(x) for name, x in given.items() if x is not None}
-        act = partial(_call_act, self.policy, len(noise))
-        arguments = as_states(self._observations, leaves), inputs
+        act, arguments = partial(_call_act, self.policy, len(noise)), (states, inputs)
         if self._transfers:
             return fetch(call(act, *map_leaves(partial(upload, device=self._device), arguments)))
         return call(act, *arguments)

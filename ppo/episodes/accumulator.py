@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ppo.algorithm.rollout import Rollout
-from ppo.episodes.trajectory import Trajectory, in_episode
+from ppo.algorithm.sequences import pieces_of
+from ppo.episodes.trajectory import Trajectory, equal, in_episode
 from ppo.errors import InputError, suggest
 from ppo.nn.batches import to_numpy
 from ppo.utils.nested import Nested, map_leaves, rows
-from ppo.vector.buffer import own_info
+from ppo.vector.buffer import on_host, own_info, rows_of
 from ppo.vector.stepper import Collected
 
 FIELDS = "obs", "acts", "rews", "infos"
@@ -49,44 +50,40 @@ class TrajectoryAccumulator:
         return trajectory
 
     def add_rollout(self, rollout: Rollout) -> list[Trajectory]:
-        """Cut a rollout into episodes, keyed by environment, and return those that ended in it.
+        """Cut a rollout into episodes, and return those that ended in it, in that order.
 
-        Pass successive rollouts to get episodes that span them. Actions are those that the
+        Pass successive rollouts to get episodes that span them. Each environment's is kept under
+        its index, or with agents that take turns, under (index, agent). Actions are those that the
         environment got. Of the infos, a rollout keeps only the numbers in each episode's last.
         """
         source = source_of(rollout)
-        buffer, first_step = source.buffer, source.before.step_count
         observations, actions = source.env_info.observations, source.env_info.actions
-        endings = {(ending.t, ending.env): ending for ending in buffer.events.endings}
-        acts = [actions.to_batch(actions.bound(step)) for step in buffer.actions]
-        for i in range(buffer.num_envs):  # what is held is stale after a reset or a skipped rollout
-            if first_step != self._next_step or not source.before.lengths[i]:
-                self._partial.pop(i, None)
-        self._next_step = first_step + buffer.length
-        finished = []
-        for t, i in np.ndindex(buffer.rewards.shape):
-            if buffer.invalid[t, i]:
-                self._partial.pop(i, None)
-                continue
-            if i not in self._partial:
-                self.add_step({"obs": observations.nest([a[t, i, ...] for a in buffer.obs])}, i)
-            ending = endings.get((t, i))
-            leaves = ending.obs if ending else [array[t + 1, i, ...] for array in buffer.obs]
-            step = {"obs": observations.nest(leaves), "acts": rows(acts[t], i)}
-            step |= {"rews": buffer.rewards[t, i], "infos": ending.numbers if ending else {}}
-            self.add_step(step, i)
-            if ending:
-                finished.append(self.finish_trajectory(i, bool(buffer.terminated[t, i])))
-        return finished
+        host, (rewards, terminated, *_) = source.buffer.as_numpy(), map(np.ravel, source.outcomes)
+        obs, after = list(map(rows_of, host.obs)), list(map(on_host, source.next_obs()))
+        acts = actions.to_batch(actions.bound(rows_of(host.actions)))
+        endings = dict(zip(rollout.final_rows.tolist(), source.episode_infos, strict=True))
+        # What is held is stale after a reset or a skipped rollout.
+        is_next, finished = source.before.step_count == self._next_step, {}
+        self._next_step = source.before.step_count + host.length
+        for stream, steps, continues in pieces_of(source):
+            key = stream[0] if source.next_rows is None else stream
+            first = observations.nest([leaf[steps[0], ...] for leaf in obs])
+            held = self._partial.get(key)
+            if not (is_next and continues and held and equal(held["obs"][-1], first)):
+                self._partial.pop(key, None)
+                self.add_step({"obs": first}, key)
+            for row in steps.tolist():
+                step = {"obs": observations.nest([leaf[row, ...] for leaf in after])}
+                step |= {"acts": rows(acts, row), "rews": rewards[row]}
+                self.add_step(step | {"infos": endings.get(row, {})}, key)
+            if row in endings:
+                finished[row] = self.finish_trajectory(key, bool(terminated[row]))
+        return [finished[row] for row in sorted(finished)]
 
 
 def source_of(rollout: Rollout) -> Collected:
     if rollout.source is None:
         raise InputError("only a rollout from collect_trajectories can be cut into steps.")
-    if rollout.source.buffer.holds_tensors:
-        raise InputError("a simulator's rollout can't be cut into episodes: use `ppo record`.")
-    if rollout.source.env_info.agents:
-        raise InputError("a rollout of many agents can't be cut into one agent's episodes.")
     return rollout.source
 
 

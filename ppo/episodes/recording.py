@@ -8,10 +8,12 @@ import numpy as np
 from ppo.config.parsing import count
 from ppo.config.settings import parse_value
 from ppo.engines.select import choose_engine, useful_threads
+from ppo.episodes.games import by_agent
 from ppo.episodes.trajectory import Episodes, Trajectory
-from ppo.errors import InputError, notice
+from ppo.errors import notice
+from ppo.evaluation.matches import game_player
 from ppo.evaluation.players import NetworkPlayer, Player, PredictPlayer
-from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, first_seed, play
+from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, first_seed, play, rules_for
 from ppo.evaluation.saved_env import EnvSettings, copies_for, env_settings, loaded
 from ppo.interfaces import EnvSource, PathLike, UserCode
 from ppo.nn.predictor import predicts_by_act
@@ -22,6 +24,7 @@ from ppo.storage.checkpoint import load
 from ppo.utils import nested
 from ppo.utils.importing import name_of
 from ppo.utils.machine import available_cores
+from ppo.vector.agents.game import CREDITS
 from ppo.vector.parallel import parallelEnv
 
 
@@ -42,6 +45,7 @@ def record(
 ) -> Episodes:
     """Play as `ppo.evaluate` does, and keep the episodes. The k-th has `seed + k` as its seed.
 
+    A game of many agents gives a trajectory for each of them.
     With `into`, they are added to that list as they end, so that an error loses none.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
@@ -51,7 +55,7 @@ def record(
     with _open_envs(policy, settings, episodes, seed, workers) as envs:
         kept.env = name_of(settings.env)
         limit = settings.max_episode_steps or envs.stepper.env_info.time_limit
-        rules = Rules(episodes, seed, limit or EPISODE_CAP)
+        rules = rules_for(envs, episodes, seed, settings.max_episode_steps)
         add_episodes(kept, _quickest_player(policy, envs, deterministic), rules, quiet)
     if not limit and (capped := sum(len(episode) == EPISODE_CAP for episode in kept)):
         notice(f"note: {capped} episodes were cut at {EPISODE_CAP:,} steps (--max-episode-steps).")
@@ -72,9 +76,9 @@ def rollout_policy(
     n_trajs = parse_value("n_trajs", n_trajs, count(1))
     traj_len = parse_value("traj_len", traj_len, count(1))
     policy = load(filename, trust=trust)
-    rules = Rules(n_trajs, first_seed(seed), traj_len)
-    settings = env_settings(policy, trust, env=env_name)
-    with _open_envs(policy, settings, n_trajs, rules.seed, 0) as envs:
+    settings, seed = env_settings(policy, trust, env=env_name), first_seed(seed)
+    with _open_envs(policy, settings, n_trajs, seed, 0) as envs:
+        rules = rules_for(envs, n_trajs, seed, traj_len)
         return add_episodes(Episodes(), _quickest_player(policy, envs, deterministic), rules)
 
 
@@ -87,8 +91,6 @@ def _open_envs(
     threads = torch_threads(useful_threads(policy, available_cores()))
     # A suite's own vector class can't give each episode its seed.
     with threads, settings._replace(backend="subprocess").open(n, seed, workers) as envs:
-        if envs.stepper.env_info.agents:
-            raise InputError("recorded episodes are of one agent, and this environment has many.")
         envs.tracker.load_wrapper_state(provenance_of(policy).wrappers)
         yield envs
 
@@ -96,7 +98,7 @@ def _open_envs(
 def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = True) -> Episodes:
     """Play, and add each episode to `kept` as it ends. They end up in the order of their seeds."""
     kept.observation_space, kept.action_space = player.observations.space, player.actions.space
-    first, steps, earned = len(kept), 0, 0.0
+    first, done, steps, earned = len(kept), 0, 0, 0.0
     running: dict[int, list[Segment]] = {}
     try:
         with open_progress(0, rules.episodes, "episode", quiet) as progress:
@@ -104,18 +106,34 @@ def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = Tru
                 k = segment.episode
                 running.setdefault(k, []).append(segment)
                 if segment.is_last:
-                    kept.append(episode := _join(running.pop(k), player, rules.seed + k))
-                    steps, earned = steps + len(episode), earned + episode.rews.sum()
-                    progress.show(done := len(kept) - first, earned / done, steps)
+                    kept += (new := _trajectories(running.pop(k), player, rules.seed + k))
+                    done, steps = done + 1, steps + sum(map(len, new))
+                    earned += sum(one.rews.sum() for one in new)
+                    progress.show(done, earned / max(len(kept) - first, 1), steps)
     finally:
         kept[first:] = sorted(kept[first:], key=lambda episode: episode.seed or 0)
     return kept
 
 
 def _quickest_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
+    if envs.stepper.env_info.agents:
+        return game_player(policy, envs, deterministic)
     if not predicts_by_act(policy):
         return PredictPlayer(policy, envs, deterministic)
     return NetworkPlayer(policy, envs, deterministic, engine=choose_engine(policy, "auto")[0])
+
+
+def _trajectories(segments: list[Segment], player: Player, seed: int) -> list[Trajectory]:
+    columns = [
+        _join(
+            [s._replace(column=s.column + k, steps=s.steps // s.seats, seats=1) for s in segments],
+            player,
+            seed,
+        )
+        for k in range(segments[0].seats)
+    ]
+    takes_turns = CREDITS in columns[0].infos[0]
+    return by_agent(columns[0]) if takes_turns else columns
 
 
 def _join(segments: list[Segment], player: Player, seed: int) -> Trajectory:

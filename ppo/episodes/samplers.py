@@ -12,11 +12,12 @@ from ppo.config.settings import parse_argument, parse_value
 from ppo.episodes.recording import add_episodes
 from ppo.episodes.trajectory import Episodes
 from ppo.errors import InputError
-from ppo.evaluation.players import NetworkPlayer, StateFilter, as_batch, predict
+from ppo.evaluation.players import NetworkPlayer, StateFilter
 from ppo.evaluation.playing import Rules, first_seed
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.nn.acting import eval_mode
 from ppo.nn.batches import device_of
+from ppo.nn.choosing import as_batch, predict
 from ppo.nn.provenance import spaces_of
 from ppo.utils.nested import Nested, map_leaves, rows, walk
 from ppo.utils.seeds import derive_seed

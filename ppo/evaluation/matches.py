@@ -24,6 +24,7 @@ from ppo.vector.buffer import StepBuffer
 from ppo.vector.games.sides import side_means
 from ppo.vector.games.stepper import GameStepper
 from ppo.vector.parallel import parallelEnv
+from ppo.vector.stepper import seats_of
 
 # Random play that needs no teams: where there are none, every other agent is on its side.
 RANDOM_HALF = object()
@@ -100,29 +101,34 @@ class Match(Player):
         self._leaf = cast(GameStepper, self.envs.stepper).agent_leaf
         self._random = RandomPlayer(None, self.envs, deterministic=False)
         self.takes_batches = all(player.takes_batches for player in self.players)
-        self._firsts = itertools.count(0, self.envs.num_envs if self.takes_batches else 1)
+        self._firsts = itertools.count(0, self.episodes_at_once)
 
     def begin(self) -> Actor[StepBuffer]:
         for player in self.players:
             player.begin()
-        self._first, self._moves = next(self._firsts), 0
+        self._first, self._steps = next(self._firsts), 0
         return self
 
     def choose(self, turn: Turn) -> np.ndarray:
-        flat, noises = np.empty(turn.noise.shape), turn.noise.copy()
-        seats = np.asarray(self.sides)[turn.leaves[self._leaf]]
-        for row, game in enumerate(self._first + turn.envs if self.openings else ()):
-            if self._moves < len(opening := self.openings[game]):
-                seats[row], noises[row] = len(self.players), opening[self._moves]
-        self._moves += 1
-        for seat, player in enumerate([*self.players, self._random]):
-            if (mine := seats == seat).any():
-                noise = noises[mine]
+        """A player is asked during an opening too, so that its memory has the whole game."""
+        flat, sides = np.empty(turn.noise.shape), np.asarray(self.sides)[turn.leaves[self._leaf]]
+        for side, player in enumerate(self.players):
+            if (mine := sides == side).any():
+                noise = turn.noise[mine]
                 noise = self.actions.no_noise((len(noise),)) if player.deterministic else noise
-                leaves = [leaf[mine] for leaf in turn.leaves]
-                mask = rows(turn.mask, mine)
-                flat[mine] = player.choose(Turn(turn.envs[mine], leaves, mask, noise))
+                flat[mine] = player.choose(_part(turn, mine, noise))
+        seats = seats_of(self.envs.stepper.env_info)
+        for row, column in enumerate(turn.envs if self.openings else ()):
+            game, move = self._first + column // seats, self._steps * seats + column % seats
+            if game < len(self.openings) and move < len(opening := self.openings[game]):
+                flat[row] = self._random.choose(_part(turn, [row], opening[move][None]))
+        self._steps += 1
         return flat
+
+
+def _part(turn: Turn, which: np.ndarray | list[int], noise: np.ndarray) -> Turn:
+    leaves = [leaf[which] for leaf in turn.leaves]
+    return Turn(turn.envs[which], leaves, rows(turn.mask, which), noise)
 
 
 def game_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
@@ -201,8 +207,9 @@ def _openings(
     They are noise and not moves, which under another seed might not be allowed.
     """
     random = RandomPlayer(None, envs, deterministic=False)
-    moves = min(rules.cap, MOST_ROUNDS * len(np.unique(repeated[0].movers)) + 1)
-    trial = Rules(CANDIDATES * (rules.episodes + TRIAL_GAMES), rules.seed, moves)
+    moves = MOST_ROUNDS * len(np.unique(repeated[0].movers)) + 1
+    moves = min(moves, rules.cap * seats_of(envs.stepper.env_info))
+    trial = Rules(CANDIDATES * (rules.episodes + TRIAL_GAMES), rules.seed, min(moves, rules.cap))
     rng = np.random.default_rng(derive_seed(rules.seed, "openings"))
     noises = [random.actions.draw_noise(rng, (moves,)) for _ in range(trial.episodes)]
     match = Match(None, envs, False, players=(random, random), sides=sides, openings=noises)
@@ -241,14 +248,19 @@ def _choose_openings(
 
 
 def _results(match: Match, is_ours: np.ndarray, rules: Rules, watch: Watch | None) -> list[Result]:
-    leaf, results = cast(GameStepper, match.envs.stepper).agent_leaf, {}
-    parts: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(rules.episodes)]
+    stepper, results = cast(GameStepper, match.envs.stepper), {}
+    parts: list[list[list[np.ndarray]]] = [[] for _ in range(rules.episodes)]
     for segment in play(match, rules, watch):
         k, buffer = segment.episode, segment.buffer
-        parts[k].append((segment.of(buffer.obs[leaf]).copy(), segment.of(buffer.actions).copy()))
+        columns = buffer.obs[stepper.agent_leaf], buffer.actions, buffer.rewards
+        parts[k].append([segment.of(column).copy() for column in columns])
         if segment.is_last:
-            ours, theirs = side_means(match.envs.call(RETURNS)[segment.column], is_ours)
-            record = Record(*map(np.concatenate, zip(*parts[k], strict=True)))
+            movers, actions, rewards = map(np.concatenate, zip(*parts[k], strict=True))
+            if stepper.on_tensors:  # where a move's reward is its own agent's
+                returns = dict(enumerate(np.bincount(movers, rewards).tolist()))
+            else:
+                returns = match.envs.call(RETURNS)[segment.column]
             ends = [e.numbers for e in buffer.events.endings if e.env == segment.column]
-            results[k] = Result(ours, theirs, record, not ends, ends[0] if ends else {})
+            record, numbers = Record(movers, actions), ends[0] if ends else {}
+            results[k] = Result(*side_means(returns, is_ours), record, not ends, numbers)
     return [results[k] for k in sorted(results)]

@@ -1,6 +1,6 @@
 """Policies as actors for `play`: one player for all that have `act`, and one for any `predict`."""
 
-import inspect
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +11,18 @@ import torch
 
 from ppo.engines.select import make_actor
 from ppo.errors import InputError
-from ppo.interfaces import Action, Actor, Observation, UserCode
-from ppo.nn.batches import device_of, states_tensor, to_numpy
-from ppo.nn.choosing import Chooser
+from ppo.interfaces import Actor, Observation, UserCode
+from ppo.nn.batches import states_tensor
+from ppo.nn.choosing import Chooser, as_batch, predict
+from ppo.nn.memory import Memory
 from ppo.nn.predictor import predicts_by_act
 from ppo.nn.provenance import check_fit, provenance_of, spaces_of
-from ppo.utils.importing import accepts
+from ppo.nn.views import view_to_play
 from ppo.utils.nested import map_leaves, pick, rows
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.parallel import parallelEnv
+from ppo.vector.stepper import seats_of, turn_takers
 
 StateFilter = Callable[[Observation], Observation]
 
@@ -47,6 +49,11 @@ class Player(ABC):
     def __post_init__(self) -> None:
         env_info = self.envs.stepper.env_info
         self.observations, self.actions = env_info.observations, env_info.actions
+
+    @property
+    def episodes_at_once(self) -> int:
+        copies = self.envs.num_envs // seats_of(self.envs.stepper.env_info)
+        return copies if self.takes_batches else 1
 
     def begin(self) -> Actor[StepBuffer]:
         """The actor for a new round of episodes."""
@@ -86,21 +93,22 @@ class NetworkPlayer(Player):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fit(self.policy, self.envs.observation_space, self.envs.action_space)
+        self._view = view_to_play(self.policy, self.envs.observation_space, self.envs.action_space)
         self._chooser = Chooser(self.policy, self.actions)
 
     def begin(self) -> Actor[StepBuffer]:
-        if self.engine == "compiled":
-            return make_actor(self.policy, "compiled", self.envs.stepper.env_info, None)
-        size = getattr(self.policy, "memory_size", 0)
-        self._memory = torch.zeros(self.envs.num_envs, size, device=device_of(self.policy))
+        info, size = self.envs.stepper.env_info, getattr(self.policy, "memory_size", 0)
+        if self.engine == "compiled" and not self._view.sources:
+            return make_actor(self.policy, "compiled", info, None)
+        self._memory = Memory(size, self.envs.num_envs, turn_takers(info))
         return self
 
     def choose(self, turn: Turn) -> np.ndarray:
-        states, memory = self._states(turn.leaves), self._memory[turn.envs]
-        flat, kept = self._chooser.choose(states, turn.mask, memory, turn.noise, self.deterministic)
-        if kept is not None and memory.numel():
-            self._memory[turn.envs] = kept
+        states, copies = self._states(turn.leaves), torch.from_numpy(turn.envs)
+        given = self._view(states), turn.mask, self._memory.read(states, copies), turn.noise
+        flat, kept = self._chooser.choose(*given, self.deterministic)
+        if kept is not None and self._memory.table.numel():
+            self._memory.write(states, torch.as_tensor(kept), copies)
         return flat
 
     def _states(self, leaves: list[np.ndarray]) -> Observation:
@@ -134,25 +142,29 @@ class PredictPlayer(Player):
     def begin(self) -> Actor[StepBuffer]:
         if hasattr(self.policy, "reset"):
             self.policy.reset()
+        self._stand_ins: dict[int, UserCode] = {}
         return self
 
     def choose(self, turn: Turn) -> np.ndarray:
-        obs, mask = self.observations.nest([x[0, ...] for x in turn.leaves]), rows(turn.mask, 0)
-        if self.per_agent:
-            return self._choose_for_agent(turn, obs, mask)
-        return self.actions.flatten(
-            as_batch(predict(self.policy, obs, self.deterministic, mask)), 1
-        )
+        return np.concatenate([self._choose_one(turn, row) for row in range(len(turn.envs))])
 
-    def _choose_for_agent(self, turn: Turn, shared: Observation, mask: Observation) -> np.ndarray:
+    def _choose_one(self, turn: Turn, row: int) -> np.ndarray:
+        obs, mask = self.observations.nest([x[row, ...] for x in turn.leaves]), rows(turn.mask, row)
+        if self.per_agent:
+            return self._choose_for_agent(obs, mask)
+        action = predict(self.policy, obs, self.deterministic, mask)
+        return self.actions.flatten(as_batch(action), 1)
+
+    def _choose_for_agent(self, shared: Observation, mask: Observation) -> np.ndarray:
         stepper: UserCode = self.envs.stepper
-        roster, k = stepper.roster, int(turn.leaves[stepper.agent_leaf][0])
+        roster, k = stepper.roster, int(shared["agent"])
         name, _, actions = roster.agents[k]
         obs = pick(shared, "observation", roster.own_path(k))
         mask = rows(mask, roster.own_choices(k)) if actions.mask_size else None
-        # A network that was made for one agent's own spaces plays whichever is due.
-        is_for_one = spaces_of(self.policy) and not provenance_of(self.policy).agents
-        action = predict(self.policy, obs, self.deterministic, mask, None if is_for_one else name)
+        if spaces_of(self.policy) and not provenance_of(self.policy).agents:
+            action = predict(self._stand_in(k), obs, self.deterministic, mask)
+        else:
+            action = predict(self.policy, obs, self.deterministic, mask, name)
         flat = self.actions.offset[None].copy()
         try:
             flat[:, roster.own_columns(k)] = actions.flatten(as_batch(action), 1)
@@ -160,35 +172,13 @@ class PredictPlayer(Player):
             raise InputError(f"for agent {name!r}, predict() {error}") from None
         return flat
 
+    def _stand_in(self, k: int) -> UserCode:
+        """A network that was made for one agent's spaces plays each with a memory of its own."""
+        if getattr(self.policy, "memory_size", 0) and k not in self._stand_ins:
+            self._stand_ins[k] = copy.deepcopy(self.policy)
+        return self._stand_ins.get(k, self.policy)
+
 
 def player_for(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
     kind = NetworkPlayer if predicts_by_act(policy) else PredictPlayer
     return kind(policy, envs, deterministic)
-
-
-def predict(
-    policy: UserCode, obs: Observation, deterministic: bool, mask: object, agent: str | None = None
-) -> Action:
-    """Call `predict` with the keywords that it takes."""
-    offered = {"deterministic": deterministic, "mask": mask, "agent": agent}
-    keywords = {k: v for k, v in offered.items() if v is not None and accepts(policy.predict, k)}
-    if mask is not None and _names(policy.predict, "action_masks"):  # as MaskablePPO's does
-        keywords["action_masks"] = mask
-    # A model of Stable-Baselines3 keeps its normalizer in its environment.
-    if hasattr(policy, "get_vec_normalize_env") and (normalizer := policy.get_vec_normalize_env()):
-        obs = normalizer.normalize_obs(obs)
-    action = policy.predict(obs, **keywords)
-    has_state = type(action) is tuple and len(action) == 2 and action[1] is None
-    return action[0] if has_state else action  # Stable-Baselines3 returns (action, None)
-
-
-def _names(function: Callable[..., object], keyword: str) -> bool:
-    """Whether it has that very parameter. One with `**kwargs` may pass them on to anything."""
-    try:
-        return keyword in inspect.signature(function).parameters
-    except (TypeError, ValueError):  # compiled code may have no signature
-        return False
-
-
-def as_batch(action: Action) -> Action:
-    return map_leaves(lambda part: to_numpy(part)[None], action)

@@ -10,7 +10,9 @@ from ppo.errors import RunError
 from ppo.evaluation.players import Player
 from ppo.nn.acting import eval_mode
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import StepBuffer, buffer_bytes
+from ppo.vector.buffer import StepBuffer, buffer_bytes, rows_of
+from ppo.vector.parallel import parallelEnv
+from ppo.vector.stepper import seats_of, turn_takers
 
 # Where an environment has no time limit, an episode is cut after this many steps.
 EPISODE_CAP = 10_000
@@ -31,21 +33,38 @@ class Rules(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Some steps of one episode: the first `steps` rows of a buffer's column."""
+    """Some steps of one episode, which begin in row 0 of a buffer's column.
+
+    A game on tensors has the next `seats` columns, and its moves are read from them in turn.
+    """
 
     episode: int
     buffer: StepBuffer
     column: int
     steps: int
     is_last: bool
+    seats: int = 1
+
+    @property
+    def rewards(self) -> list[float]:
+        """They add up to the return, which in a game is the mean of its agents'."""
+        return (self.of(self.buffer.rewards) / self.seats).tolist()
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """Its part of one of the buffer's arrays."""
-        return array[: self.steps, self.column]
+        return rows_of(array[: self.steps // self.seats, self.column : self.column + self.seats])
 
 
 def first_seed(seed: int | None) -> int:
     return derive_seed(None, "playing") if seed is None else parse_argument("seed", seed)
+
+
+def rules_for(envs: parallelEnv, episodes: int, seed: int, limit: int | None) -> Rules:
+    info = envs.stepper.env_info
+    cap, agents = limit or info.time_limit or EPISODE_CAP, turn_takers(info)
+    if limit:  # which a game applies itself, unless its copies came ready made
+        return Rules(episodes, seed, cap * agents)
+    return Rules(episodes, seed, cap, cap_is_per_agent=agents > 1)
 
 
 def play(player: Player, rules: Rules, watch: Watch | None = None) -> Iterator[Segment]:
@@ -55,7 +74,7 @@ def play(player: Player, rules: Rules, watch: Watch | None = None) -> Iterator[S
     would favor short ones. The environments' own episodes in progress are given up.
     """
     player.envs.tracker.abandon()
-    width = player.envs.num_envs if player.takes_batches else 1
+    width = player.episodes_at_once
     for first in range(0, rules.episodes, width):
         yield from _round(player, rules, range(rules.episodes)[first : first + width], watch)
 
@@ -68,7 +87,8 @@ def _round(player: Player, rules: Rules, episodes: range, watch: Watch | None) -
     # A stream for each episode, so that it is the same whichever others are played beside it.
     count = 0 if player.deterministic else n
     rngs = [np.random.default_rng(derive_seed(seed, "playing")) for seed in seeds[:count]]
-    playing = np.arange(n) < len(episodes)
+    seats = seats_of(stepper.env_info)
+    playing = np.arange(n) < len(episodes) * seats
     buffer = stepper.new_buffer(0)
     stepper.reset(buffer, seeds)
     actor, length = player.begin(), 0
@@ -88,12 +108,12 @@ def _round(player: Player, rules: Rules, episodes: range, watch: Watch | None) -
             from ppo.vector.agents.game import MOST_AT_ONCE
 
             cap = rules.cap * int(np.array(player.envs.call(MOST_AT_ONCE))[playing].max())
-        for i in np.flatnonzero(playing).tolist():
+        for i in np.flatnonzero(playing)[::seats].tolist():
             ends = np.flatnonzero(buffer.terminated[:, i] | buffer.truncated[:, i])
             taken = int(ends[0]) + 1 if len(ends) else steps
             if buffer.invalid[:taken, i].any():
                 raise BrokenEpisodeError(f"environment {i} was rebuilt in mid-episode.")
-            playing[i] = not len(ends) and length < cap
-            yield Segment(episodes[i], buffer, i, taken, not playing[i])
+            playing[i : i + seats] = not len(ends) and length < cap
+            yield Segment(episodes[i // seats], buffer, i, taken * seats, not playing[i], seats)
     if watch:
         watch()

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, distributions
 
 from ppo.errors import RunError
-from ppo.interfaces import Observation, Policy
+from ppo.interfaces import Action, Observation, Policy, UserCode
 from ppo.nn.acting import call_act, eval_mode, method_name, takes_noise
 from ppo.nn.batches import device_of, flat_actions, on_device, to_numpy
 from ppo.nn.distributions import ActionDistribution
 from ppo.spaces.actions import ActionLayout
+from ppo.utils.importing import accepts
 from ppo.utils.nested import Nested, map_leaves, walk
 from ppo.utils.overrides import overridden
 
@@ -143,3 +144,31 @@ def _samples_at_their_centers() -> Iterator[None]:
         finally:
             for (kind, name), own in methods.items():
                 setattr(kind, name, own)
+
+
+def predict(
+    policy: UserCode, obs: Observation, deterministic: bool, mask: object, agent: str | None = None
+) -> Action:
+    """Call `predict` with the keywords that it takes."""
+    offered = {"deterministic": deterministic, "mask": mask, "agent": agent}
+    keywords = {k: v for k, v in offered.items() if v is not None and accepts(policy.predict, k)}
+    if mask is not None and _names(policy.predict, "action_masks"):  # as MaskablePPO's does
+        keywords["action_masks"] = mask
+    # A model of Stable-Baselines3 keeps its normalizer in its environment.
+    if hasattr(policy, "get_vec_normalize_env") and (normalizer := policy.get_vec_normalize_env()):
+        obs = normalizer.normalize_obs(obs)
+    action = policy.predict(obs, **keywords)
+    has_state = type(action) is tuple and len(action) == 2 and action[1] is None
+    return action[0] if has_state else action  # Stable-Baselines3 returns (action, None)
+
+
+def _names(function: Callable[..., object], keyword: str) -> bool:
+    """Whether it has that very parameter. One with `**kwargs` may pass them on to anything."""
+    try:
+        return keyword in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # compiled code may have no signature
+        return False
+
+
+def as_batch(action: Action) -> Action:
+    return map_leaves(lambda part: to_numpy(part)[None], action)

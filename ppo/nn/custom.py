@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import inspect
+from collections.abc import Iterable
 from functools import partial
 
 from gymnasium import Space
@@ -20,6 +21,7 @@ from ppo.nn.state import Attributes
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import accepts, name_of
+from ppo.utils.nested import KeyPath
 from ppo.vector.masks import mask_leaf
 
 
@@ -29,10 +31,11 @@ def make_policy(
     kwargs: Settings,
     name: str | None = None,
     saved: State | None = None,
+    critic_only: Iterable[KeyPath] = (),
 ) -> UserCode:
     """`maker` is a class or function of the two spaces, or a module already made.
 
-    `saved` is the checkpoint whose weights it is to take.
+    `saved` is the checkpoint whose weights it is to take. It is played without `critic_only`.
     """
     policy = maker if isinstance(maker, nn.Module) else _made(maker, spaces, kwargs, saved or {})
     if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -43,7 +46,7 @@ def make_policy(
     if any(map(nn.parameter.is_lazy, policy.parameters())):
         with user_code("the policy's first call"):
             Predictor(policy, spaces)(copy.deepcopy(spaces[0]).sample(), deterministic=False)
-    _adopt(policy, spaces)
+    _adopt(policy, spaces, critic_only)
     # A checkpoint makes the stock network again from its architecture, and any other by its name.
     provenance, is_stock = provenance_of(policy), type(policy) is ActorCritic
     if not is_stock or provenance.architecture["encoder"]:
@@ -75,9 +78,10 @@ def _made(maker: UserCode, spaces: tuple[Space, Space], kwargs: Settings, saved:
         return context.run(maker, *spaces, **kwargs)
 
 
-def _adopt(policy: UserCode, spaces: tuple[Space, Space]) -> None:
+def _adopt(policy: UserCode, spaces: tuple[Space, Space], critic_only: Iterable[KeyPath]) -> None:
     policy.provenance = provenance = provenance_of(policy)
     provenance.spaces = provenance.spaces or spaces
+    provenance.critic_only |= frozenset(critic_only)
     if not accepts(policy.act, "mask"):  # it may well read the one in its observation itself
         leaf = mask_leaf(ObservationLayout(spaces[0]), ActionLayout(spaces[1]))
         provenance.ignores_masks = leaf is not None

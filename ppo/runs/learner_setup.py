@@ -18,6 +18,8 @@ from ppo.nn.provenance import check_fit, check_spaces, provenance_of
 from ppo.nn.state import freeze, thaw
 from ppo.runs.run import Run
 from ppo.runs.spec import RunSpec
+from ppo.runs.teachers import teacher_of
+from ppo.spaces.observations import ObservationLayout
 from ppo.storage.checkpoint import saved_spaces
 from ppo.storage.weights import load_weights
 from ppo.utils.importing import accepts, import_object, name_of
@@ -34,15 +36,13 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     config, spaces = spec.config, (envs.observation_space, envs.action_space)
     if saved := spec.resumed or spec.initial:
         check_spaces(saved_spaces(saved), spaces)
-    policy = _policy(config, spaces, bool(envs.stepper.env_info.agents), saved)
+    policy = _policy(config, spaces, saved)
     check_fit(policy, *spaces)
     provenance = provenance_of(policy)
     if spec.initial:
         ignores_masks = provenance.ignores_masks
         load_weights(policy, spec.initial)
         provenance.attached, provenance.ignores_masks = {}, ignores_masks
-        envs.tracker.load_wrapper_state(provenance.wrappers)
-        envs.tracker.freeze_wrappers(False)
     if config.initial_std != DEFAULTS.initial_std and not spec.resumed:
         if spec.initial:
             notice("warning: initial_std has no effect: the policy of --init-from keeps its noise.")
@@ -50,8 +50,14 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
             notice("warning: initial_std has no effect, since no action is continuous.")
     provenance.run_settings = record(config)
     provenance.agents = envs.stepper.env_info.agents
-    move(policy, ranks.device(config.device))
-    learner = _learner(config, policy)
+    move(policy, device := ranks.device(config.device))
+    learner = _learner(config, policy, teacher := teacher_of(spec, device))
+    # A policy sees what it learned on only through its own wrappers' statistics.
+    if not spec.resumed and (
+        wrappers := provenance_of(policy if spec.initial else teacher).wrappers
+    ):
+        envs.tracker.load_wrapper_state(wrappers)
+        envs.tracker.freeze_wrappers(False)
     learner.ranks = ranks
     learner.compiler.is_worth_it = repays_compiling(config)  # a checkpoint's choice replaces it
     if config.compile == "on" and learner.engine != "torch":
@@ -76,9 +82,7 @@ def move(policy: nn.Module, device: str) -> None:
         ) from None
 
 
-def _policy(
-    config: Config, spaces: tuple[Space, Space], is_game: bool, saved: State | None
-) -> UserCode:
+def _policy(config: Config, spaces: tuple[Space, Space], saved: State | None) -> UserCode:
     maker = _imported(config.policy) if config.policy is not None else ActorCritic
     values = {name: getattr(config, name) for name in (*ARCHITECTURE, "initial_std")}
     shape = {name: value for name, value in values.items() if value != getattr(DEFAULTS, name)}
@@ -86,9 +90,7 @@ def _policy(
         shape = values | {"seed": config.seed}
     elif isinstance(maker, type) and issubclass(maker, ActorCritic):
         shape |= {"seed": config.seed} if accepts(maker, "seed") else {}
-    elif is_game and shape == {"critic_only": ("state",)}:
-        shape = {}  # it has put the state in the observation, for the user's critic to take
-    elif shape:
+    elif shape := {name: value for name, value in shape.items() if name != "critic_only"}:
         raise InputError(
             f"{flag(next(iter(shape)))} shapes the stock network and its subclasses. "
             "Give your own policy its arguments in --policy-kwargs."
@@ -96,11 +98,15 @@ def _policy(
     if isinstance(maker, nn.Module) and config.policy_kwargs:
         raise InputError("policy_kwargs can't be applied to a module that is already made.")
     kwargs = _joined(shape, config.policy_kwargs, "policy_kwargs", may_replace="seed")
-    return make_policy(maker, spaces, kwargs, name_of(config.policy or maker), saved)
+    unread = ObservationLayout(spaces[0]).named_paths("critic_only", config.critic_only)
+    return make_policy(maker, spaces, kwargs, name_of(config.policy or maker), saved, unread)
 
 
-def _learner(config: Config, policy: UserCode) -> PPO:
+def _learner(config: Config, policy: UserCode, teacher: UserCode) -> PPO:
     settings = {name: getattr(config, name) for name in PPO_SETTINGS}
+    settings = {k: v for k, v in settings.items() if not k.startswith("teacher")}
+    if teacher is not None:
+        settings |= {"teacher": teacher, "teacher_coef": config.teacher_coef}
     if config.learner is None:
         return PPO(policy, **settings)
     kind = _imported(config.learner)

@@ -75,7 +75,19 @@ def load(
     Of a policy for many agents, `agent` gives that one's alone, in its own spaces.
     """
     path = find_checkpoint(path, best)
-    content = read_checkpoint(path)
+    return from_content(read_checkpoint(path), path, encoder, policy, policy_kwargs, trust, agent)
+
+
+def from_content(
+    content: State,
+    path: PathLike,
+    encoder: UserCode = None,
+    policy: UserCode = None,
+    policy_kwargs: Mapping[str, object] | None = None,
+    trust: bool = False,
+    agent: str | None = None,
+) -> Any:
+    """As `load`, from what was read in `path`."""
     is_own = content["is_own"]
     trust = trust or is_own
     given = {"encoder": encoder, "policy": policy, "policy_kwargs": policy_kwargs, "agent": agent}
@@ -118,6 +130,8 @@ def describe_policy(policy: UserCode, tensors: State | None = None) -> State:
     if type(policy) is not ActorCritic or provenance.maker:
         name = provenance.maker or name_of(type(policy))
         maker = {"name": name, "kwargs": for_files(provenance.maker_kwargs)}
+        if provenance.critic_only and not provenance.architecture:
+            maker["critic_only"] = sorted(provenance.critic_only, key=repr)
     spaces = spaces_of(policy) or (
         ObservationLayout(policy.observation_space).space,
         ActionLayout(policy.action_space).space,
@@ -166,7 +180,7 @@ def _build(
     else:
         kwargs = _saved_kwargs(named["kwargs"], encoder, kwargs, trust)
     with seeded(0):  # loading leaves the caller's random stream alone
-        return make_policy(maker, spaces, kwargs, name, content)
+        return make_policy(maker, spaces, kwargs, name, content, named.get("critic_only", ()))
 
 
 def _saved_kwargs(saved: object, encoder: UserCode, given: Settings, trust: bool) -> Settings:

@@ -57,6 +57,7 @@ class Events:
     infos: dict[int, Info] = field(default_factory=dict)  # the latest state's
     step_infos: dict[int, list[Info]] = field(default_factory=dict)  # every step's
     masked: int = 0  # where masks were found, as flags: see masks.py
+    reset_seconds: float = 0.0  # the part of `step_seconds` that is known to have gone on resets
 
     def merge(self, other: "Events", t: int, first: int) -> None:
         """Take in the events of a buffer that lies in this one from step `t` and column `first`."""
@@ -95,10 +96,12 @@ class StepBuffer:
         self.length, self.num_envs = self.rewards.shape
         self.holds_tensors = not isinstance(self.rewards, np.ndarray)
         self.events = Events()
+        self.step_seconds = [0.0] * self.length  # for which each step kept the policy waiting
         # If set, only these environments are run, and each stops when its episode ends.
         self.playing: Flags = None
-        # A recurrent policy's, (T + 1, n, size). Row t + 1 is what came out of step t.
+        # Of a recurrent policy: each copy's at present, and what went into each step and came out.
         self.memory: Array | None = None
+        self.memories: list[Array] = []  # (T, n, size) each
         self.extras: dict[str, Array] = {}  # a policy's further outputs, (T, n, ...) each
 
     def columns(self, envs: slice) -> "StepBuffer":
@@ -121,13 +124,10 @@ class StepBuffer:
         return self.terminated | self.truncated
 
     def memory_into(self, t: int) -> Array | None:
-        """The memory for step t: none of it survives the end of an episode."""
-        if self.memory is None:
-            return None
-        if t == 0:
-            return self.memory[0]
-        ended = self.terminated[t - 1] | self.truncated[t - 1] | self.invalid[t - 1]
-        return self.memory[t] * ~ended[:, None]
+        """The memory, cleared for step t: none of it survives the end of an episode."""
+        if self.memory is not None and t:
+            self.memory[self.terminated[t - 1] | self.truncated[t - 1] | self.invalid[t - 1]] = 0
+        return self.memory
 
     def void_columns(self) -> list[int]:
         """The environments whose first step never happened."""
@@ -145,6 +145,11 @@ def on_host(values: Array) -> np.ndarray:
         return values
     is_half = values.dtype.itemsize == 2 and values.is_floating_point()  # NumPy has no bfloat16
     return (values.float() if is_half else values).numpy(force=True)
+
+
+def rows_of(array: Array) -> Array:
+    """From (T, n, ...) to T * n rows."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
 def copy_of(values: Array) -> Array:

@@ -9,13 +9,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ppo.errors import RunError, notice, suggest
 from ppo.interfaces import Accelerator, Action, Actor, Array, Info, Numbers, State
-from ppo.vector.buffer import Ending, Flags, History, StepBuffer, array_specs, on_host, padded_bytes
+from ppo.vector.buffer import (
+    Ending,
+    Flags,
+    History,
+    StepBuffer,
+    array_specs,
+    on_host,
+    padded_bytes,
+    rows_of,
+)
 from ppo.vector.env_info import EnvInfo
 from ppo.vector.flaws import first_flaw
 from ppo.vector.infos import info_column
@@ -47,6 +57,17 @@ class Collected(NamedTuple):
     @property
     def masked(self) -> int:
         return self.buffer.events.masked
+
+    def next_obs(self) -> list[Array]:
+        """T * n rows of each leaf: what each step led to. Where that is unknown, what it saw."""
+        _, terminated, truncated, _ = self.outcomes
+        own = np.arange(terminated.size).reshape(terminated.shape)
+        following = own + self.buffer.num_envs if self.next_rows is None else self.next_rows
+        following = np.where(terminated | truncated | (following < 0), own, following).ravel()
+        leaves = [rows_of(array)[following] for array in self.buffer.obs]
+        for leaf, last in zip(leaves, self.last_obs, strict=True):
+            leaf[self.last_rows] = last
+        return leaves
 
 
 class Stepper(ABC):
@@ -109,7 +130,8 @@ class Stepper(ABC):
     ) -> Collected:
         """Go on with these episodes, for one step for each row of `noise`."""
         buffer = self.next_buffer(before.states, len(noise), before.masked)
-        self.run(buffer, actor, noise, bool(info_keys))
+        # A game says in its infos what each move has earned.
+        self.run(buffer, actor, noise, bool(info_keys or self.env_info.agents))
         return self.collected(buffer, info_keys, before, *before.after_rollout(buffer))
 
     def run(
@@ -122,7 +144,7 @@ class Stepper(ABC):
         self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
     ) -> int:
         """The loop. Returns the number of steps taken."""
-        act = actor.bind(buffer.as_numpy() if actor.portable else buffer, noise)
+        act = bind(actor, buffer, noise)
         bound, playing = self.env_info.actions.bound, buffer.playing
         for t in range(buffer.length):
             if playing is not None and not np.count_nonzero(playing):
@@ -136,7 +158,9 @@ class Stepper(ABC):
             # Tensors are bounded on their device, by whoever steps on them.
             actions = buffer.actions[t] if buffer.holds_tensors else bound(buffer.actions[t])
             if playing is None:
+                began = perf_counter()
                 self.step(actions, buffer, t, infos)
+                buffer.step_seconds[t] = perf_counter() - began
                 continue
             for array in buffer.states:  # those that sit out keep a state that is fit to act on
                 array[t + 1] = array[t]
@@ -279,6 +303,20 @@ class Stepper(ABC):
                 f"warning: the environments have no attribute {name!r}, so set_attr() creates it."
                 + suggest(name, sorted(others))
             )
+
+
+def bind(actor: Actor[StepBuffer], buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
+    return actor.bind(buffer.as_numpy() if actor.portable else buffer, noise)
+
+
+def seats_of(env_info: EnvInfo) -> int:
+    """The columns that a copy takes. Only a game on tensors has one for each agent."""
+    return (env_info.agents or {}).get("seats", 1)
+
+
+def turn_takers(env_info: EnvInfo) -> int:
+    """The agents that share a column."""
+    return len(env_info.agents["agents"]) // seats_of(env_info) if env_info.agents else 1
 
 
 def _brief(action: object) -> str:

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
 from ppo.errors import InputError, user_code
-from ppo.evaluation.players import predict
 from ppo.interfaces import UserCode
 from ppo.nn.batches import to_numpy
+from ppo.nn.choosing import predict
 from ppo.utils.importing import import_object
 from ppo.vector.parallel import parallelEnv
 from ppo.world.buffer import ReplayBuffer

@@ -9,13 +9,14 @@ import numpy as np
 
 from ppo.engines.select import choose_engine, make_actor
 from ppo.errors import InputError
-from ppo.interfaces import State, UserCode
+from ppo.interfaces import Array, State, UserCode
 from ppo.nn.state import freeze, thaw
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.run import Run
 from ppo.utils.seeds import derive_seed
 from ppo.vector.games.sides import Opposition
 from ppo.vector.games.stepper import GameStepper
+from ppo.vector.stepper import seats_of
 
 # The opponent's seat in each copy, in turn. In half of them the policy plays itself.
 SEATS = np.array([0, -1, 1, -1])
@@ -26,7 +27,7 @@ class OpponentPool(StockCallback):
 
     def __init__(self, run: Run, stack: contextlib.ExitStack) -> None:
         if not isinstance(stepper := run.envs.stepper, GameStepper):
-            raise InputError("--self-play needs a PettingZoo environment, with two sides.")
+            raise InputError("--self-play needs a game of two sides, as PettingZoo has them.")
         stepper.roster.sides()
         stack.callback(setattr, stepper, "opposition", None)  # the environments may be the user's
         self.members: list[State] = []  # frozen weights, the oldest first
@@ -57,10 +58,11 @@ class OpponentPool(StockCallback):
         weights = run.policy.state_dict()
         return freeze({key: weights[key] for key in self._stand_in.state_dict()})
 
-    def _opposition(self, run: Run) -> Opposition:
+    def _opposition(self, run: Run, memory: Array | None) -> Opposition:
         """One member for a whole rollout. The step alone decides the draw, so a resume has it."""
         rng = np.random.default_rng(derive_seed(run.config.seed, "pool", run.ranks.rank, run.steps))
         opponent, stepper = self.policy(int(rng.integers(len(self.members)))), run.envs.stepper
         engine, _ = choose_engine(opponent, run.config.engine)
-        seats = SEATS[(np.arange(stepper.num_envs) + rng.integers(len(SEATS))) % len(SEATS)]
-        return Opposition(make_actor(opponent, engine, stepper.env_info, None), seats)
+        copies = np.arange(stepper.num_envs) // seats_of(stepper.env_info)
+        seats = SEATS[(copies + rng.integers(len(SEATS))) % len(SEATS)]
+        return Opposition(make_actor(opponent, engine, stepper.env_info, memory), seats)

@@ -62,7 +62,7 @@ class Game(Adapter):
 
     def __init__(self, env: UserCode, limit: int | None, with_state: bool) -> None:
         super().__init__(env)
-        self.roster = _roster(env, with_state)
+        self.roster = roster_of(env, _state_space(env) if with_state else None)
         self.agents, self.left_out = self.roster.as_plain(), self.roster.left_out
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
@@ -223,7 +223,7 @@ def _checked_reward(reward: object) -> float:
     return number
 
 
-def _roster(env: UserCode, with_state: bool) -> Roster:
+def roster_of(env: UserCode, state: gym.Space | None) -> Roster:
     if not getattr(env, "possible_agents", None):
         raise InputError(
             "the environment has no possible_agents: list there every agent that may take part."
@@ -235,7 +235,7 @@ def _roster(env: UserCode, with_state: bool) -> Roster:
             agents.append(Agent(str(agent), ObservationLayout(sees), ActionLayout(does)))
         except InputError as error:
             raise InputError(f"agent {agent!r}: {error}") from None
-    return Roster(agents, _state_space(env) if with_state else None)
+    return Roster(agents, state)
 
 
 def _state_space(env: UserCode) -> gym.Space:

@@ -212,4 +212,4 @@ def _write(played: Played, credited: Credited, i: int, rows: dict[int, Move]) ->
 
 
 def _of_a_move(buffer: StepBuffer) -> list[np.ndarray]:
-    return [*buffer.states, buffer.actions, buffer.log_probs, buffer.values]
+    return [*buffer.states, buffer.actions, buffer.log_probs, buffer.values, *buffer.memories]

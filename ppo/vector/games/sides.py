@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo.interfaces import Actor
-from ppo.vector.buffer import StepBuffer
+from ppo.vector.buffer import StepBuffer, copy_of
+from ppo.vector.stepper import bind
 
 ROUNDING = 1e-5
 
@@ -57,7 +58,7 @@ def side_means(returns: dict[int, float], is_ours: np.ndarray) -> tuple[float, f
 
 class Opposition(NamedTuple):
     actor: Actor[StepBuffer]
-    seats: np.ndarray  # for each copy, the side that the opponent plays, or -1 for neither
+    seats: np.ndarray  # for each column, the side that the opponent plays, or -1 for neither
 
 
 class Versus:
@@ -71,20 +72,25 @@ class Versus:
     ) -> None:
         self._ours, self._theirs, self._sides, self._leaf = ours, theirs, sides, leaf
         self.portable = ours.portable and theirs.portable
+        self.weights_device = getattr(ours, "weights_device", None)
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         seats, noise = noise[0, :, -1], np.ascontiguousarray(noise[..., :-1])
-        chosen = [np.zeros_like(a) for a in (buffer.actions, buffer.log_probs, buffer.values)]
+        chosen = map(copy_of, (buffer.actions, buffer.log_probs, buffer.values))
         aside = StepBuffer([*buffer.states, *chosen, *buffer.outcomes])
         aside.events = buffer.events
-        ours, theirs = self._ours.bind(buffer, noise), self._theirs.bind(aside, noise)
-        movers = buffer.obs[self._leaf]
+        ours, theirs = bind(self._ours, buffer, noise), bind(self._theirs, aside, noise)
+        sides, seats, movers = (
+            buffer.place(self._sides),
+            buffer.place(seats),
+            buffer.obs[self._leaf],
+        )
 
         def act(t: int) -> bool:
-            is_theirs = self._sides[movers[t]] == seats
-            if not ours(t) or (is_theirs.any() and not theirs(t)):
+            if not (ours(t) and theirs(t)):
                 return False
-            buffer.actions[t, is_theirs] = aside.actions[t, is_theirs]
+            is_theirs = (sides[movers[t]] == seats)[:, None]
+            buffer.actions[t] = aside.actions[t] * is_theirs + buffer.actions[t] * ~is_theirs
             return True
 
         return act

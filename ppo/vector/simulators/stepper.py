@@ -21,6 +21,7 @@ from ppo.vector.env_info import EnvInfo
 from ppo.vector.infos import bad_info
 from ppo.vector.making.simulators import attribute, holder_of
 from ppo.vector.replay.episode_state import STORED_COUNT, EpisodeState
+from ppo.vector.simulators.agents import SideBySide
 from ppo.vector.simulators.attributes import Attributes
 from ppo.vector.simulators.log import (
     DeviceLog,
@@ -45,15 +46,17 @@ class SimulatorStepper(BatchedStepper):
     _log: DeviceLog
     _call: Callable[..., Step]
 
-    def __init__(self, env: EnvSource) -> None:
-        self.env, self.simulator, self._attributes = env, Simulator(env), Attributes(env)
+    def __init__(self, env: EnvSource, with_state: bool = False) -> None:
+        game = SideBySide(env, with_state) if attribute(env, "possible_agents") else None
+        self.env, self.simulator, self._attributes = env, Simulator(game or env), Attributes(env)
         self.mode, self.masks = self.simulator.mode, self.simulator.masks
         self.num_envs = self.total_envs = self.simulator.num_envs
         self.device = str(attribute(env, "device") or "cpu")
         layouts = self.simulator.observations, self.simulator.actions
         drawing = own_metadata(attribute(env, "metadata")), attribute(env, "render_mode")
         privileged = _privileged_keys(self.simulator.observations.space)
-        self.env_info = EnvInfo(*layouts, *drawing, _time_limit(env), privileged_keys=privileged)
+        info = EnvInfo(*layouts, *drawing, _time_limit(env), privileged_keys=privileged)
+        self.env_info = info._replace(agents=game.agents) if game else info
 
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None
@@ -180,12 +183,11 @@ class SimulatorStepper(BatchedStepper):
         """Captured only on its word: no check sees all its state, or another library's work."""
         if accelerator is None or self.simulator.device.type != "cuda":
             return operator.call
-        if attribute(self.env, "capturable"):
+        if attribute(self.simulator.env, "capturable"):
             return accelerator.caller(SIMULATOR_STEP, self.simulator.device, self.env)
         if accelerator.is_on:
-            notice_once(
-                f"note: the {SIMULATOR_STEP} runs eagerly, since it doesn't set `capturable`."
-            )
+            reason = "has many agents" if self.env_info.agents else "doesn't set `capturable`"
+            notice_once(f"note: the {SIMULATOR_STEP} runs eagerly, since it {reason}.")
         return operator.call
 
     # Attributes
