@@ -65,7 +65,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 def outcome(folder: Path) -> list[object]:
     with (folder / "metrics.csv").open() as file:
-        rows = [row | {"seconds": ""} for row in csv.DictReader(file)]
+        rows = [{k: v for k, v in r.items() if "seconds" not in k} for r in csv.DictReader(file)]
     files = [
         read_archive(folder / f"{name}.safetensors", "checkpoint") for name in ("last", "best")
     ]

@@ -1,7 +1,7 @@
 """Keep secrets, such as the key of an environment's service, out of files and messages."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 SECRET = "<secret>"  # stands in a file for a value that the user must give again
@@ -53,8 +53,8 @@ def remember_secrets(value: object) -> None:
             remember_secrets(inner)
 
 
-def redacted_message(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+def redacted_message(text: str, further_secrets: Iterable[str] = ()) -> str:
+    for secret in sorted([*_known, *further_secrets], key=len, reverse=True):
         text = text if ORDINARY_TEXT.fullmatch(secret) else text.replace(secret, SECRET)
     return _without_named(text)
 

@@ -1,7 +1,6 @@
 """The training loop. All that isn't learning, such as saving and scoring, is a callback."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,6 +21,7 @@ class Trainer:
 
     def train(self) -> None:
         self._call("on_start")
+        self.run.clock.end_startup()
         with self._ending():
             with self._stopping():
                 while self.run.status == "running":
@@ -31,9 +31,9 @@ class Trainer:
 
     def _update(self) -> None:
         """A signal drops a rollout that is under way, and lets an update finish."""
-        run, config, began = self.run, self.run.config, time.perf_counter()
+        run, config, before = self.run, self.run.config, self.run.clock.training()
         run.begin_row()
-        with self.guard.interruptible():
+        with self.guard.interruptible(), run.clock.timing("acting"):
             rollout = collect_trajectories(
                 run.envs,
                 run.policy,
@@ -45,9 +45,10 @@ class Trainer:
             )
         stats = RolloutStats.of(rollout)  # before a callback edits the rewards
         self._call("on_rollout", rollout)
-        each_rank = run.ranks.gather(stats)  # now, so that a finished update needs no other rank
-        metrics = run.learner.update(rollout, progress=run.steps / run.total_steps)
-        run.add_row(each_rank, metrics, time.perf_counter() - began)
+        with run.clock.timing("learning"):
+            each_rank = run.ranks.gather(stats)  # now, so that a finished update needs no other
+            metrics = run.learner.update(rollout, progress=run.steps / run.total_steps)
+        run.add_row(each_rank, metrics, run.clock.training() - before)
         for callback in self.callbacks:
             if evaluation := callback.evaluate(run):
                 self._call("on_evaluation", evaluation)

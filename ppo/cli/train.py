@@ -9,6 +9,7 @@ from ppo.cli.parser import SettingsParser
 from ppo.config.settings import PLANNER, SETTINGS
 from ppo.errors import RunError
 from ppo.interfaces import Settings
+from ppo.report.metrics import margin_of
 from ppo.runs.ranks import is_follower
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def _run_as_json(run: "Run") -> dict[str, object]:
         "engine": run.engine,
         "workers": run.workers,
         "eval_return": run.eval_return,
+        "eval_return_margin": margin_of(run.eval_returns),
+        "time": run.clock.split(),
         "advice": run.advice,
     }
 

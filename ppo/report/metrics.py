@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import math
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers
+from ppo.storage.locations import set_aside
 from ppo.utils.files import write_atomically
 
 # Control characters, line breaks, lone surrogates, and the outer blanks that readers trim.
@@ -118,14 +118,11 @@ class MetricsFile:
         return _header(self.metrics.columns) + _lines(last)
 
     def _set_aside(self) -> str:
-        """Move the file to a name that nothing has, and say which."""
-        endings = itertools.chain([".old.csv"], (f".old-{k}.csv" for k in itertools.count(2)))
-        free = next(p for p in map(self.path.with_suffix, endings) if not os.path.lexists(p))
         try:
             if self.path.is_file() and self.path.stat().st_size:
-                return f" It is kept as {self.path.rename(free).name}."
+                return f" It is kept as {set_aside(self.path).name}."
         except OSError as error:
-            return f" It can't be kept as {free.name}: {error.strerror}."
+            return f" It can't be set aside: {error.strerror}."
         return ""
 
 

@@ -7,8 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ppo.errors import transcript
 from ppo.interfaces import Numbers
 from ppo.report.metrics import margin_of, mean, one_line, rate_margin
+from ppo.report.timing import COLUMNS
 
 Draw = Callable[[int, str, list[str]], None]  # the units done, the text beside them, more below
 
@@ -28,8 +30,9 @@ LABELS = {
     "model_loss": "model loss",
 }
 UNSHOWN = {"steps", "seconds", "episode_return", "policy_loss", "value_loss", "clip_fraction"}
-UNSHOWN |= {"grad_norm", "lr", "model_steps"}
+UNSHOWN |= {"grad_norm", "lr", "model_steps", *COLUMNS.values()}
 MAX_OWN = 6  # metrics.csv has the rest
+LOG_SECONDS = 30.0  # between the lines of progress in a run's log
 
 
 def shown_columns(columns: Iterable[str]) -> list[str]:
@@ -39,7 +42,14 @@ def shown_columns(columns: Iterable[str]) -> list[str]:
     return [name for name in LABELS if name in columns] + own[:MAX_OWN]
 
 
-def say(text: str) -> None:
+def say(text: str, quiet: bool = False) -> None:
+    """A run's log has it even if it is `quiet`."""
+    transcript().lines.append(text)
+    if not quiet:
+        _print(text)
+
+
+def _print(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed pipe must not end the run
         print(_printable(text), flush=True)
 
@@ -96,10 +106,13 @@ def duration(seconds: float) -> str:
 class Progress:
     """Follows a job from `done` to `total` units, and draws at most once in `interval` seconds."""
 
-    def __init__(self, done: int, total: int, draw: Draw | None, interval: float) -> None:
-        self.first, self._done, self._total = done, done, total
-        self._draw, self._interval = draw, interval
-        self._began, self._drawn_at, self._undrawn = time.monotonic(), -math.inf, ""
+    def __init__(self, done: int, total: int, unit: str) -> None:
+        self.first, self._done, self._total, self._unit = done, done, total, unit
+        self.draw: Draw = lambda *_: None
+        self.interval = LOG_SECONDS
+        self.margins: Callable[[], Numbers] = dict  # by the metrics' names, and of the "return"
+        self._began, self._drawn_at, self._logged_at = time.monotonic(), -math.inf, -math.inf
+        self._undrawn: tuple[float, int, float] | None = None
         self._metrics: Numbers = {}
 
     def note(self, row: Numbers) -> None:
@@ -108,42 +121,52 @@ class Progress:
 
     def show(self, done: int, recent_return: float, steps: int) -> None:
         """`steps` counts the environment steps since this display opened."""
-        if done == self._done or not self._draw:
+        if done == self._done:
             return
         now, self._done = time.monotonic(), done
-        seconds = max(now - self._began, 1e-6)
-        left = duration(seconds * (self._total - done) / (done - self.first))
-        speed = f"{steps / seconds:,.0f} steps/s"
-        self._undrawn = f"return {score(recent_return)}  {speed}  {left} left"
-        if now - self._drawn_at >= self._interval:
+        self._undrawn = recent_return, steps, max(now - self._began, 1e-6)
+        if now - self._drawn_at >= self.interval:
             self._drawn_at = now
-            self.flush()
+            self.flush(is_logged=now - self._logged_at >= LOG_SECONDS or done >= self._total)
 
-    def flush(self) -> None:
-        text, self._undrawn = self._undrawn, ""
-        if text and self._draw:
-            details = [
-                f"{LABELS.get(name) or one_line(name)} {score(self._metrics[name], 3)}"
-                for name in shown_columns(self._metrics)
-            ]
-            with contextlib.suppress(OSError):
-                self._draw(self._done, text, details)
+    def flush(self, is_logged: bool = True) -> None:
+        if not self._undrawn:
+            return
+        (recent_return, steps, seconds), self._undrawn = self._undrawn, None
+        left = duration(seconds * (self._total - self._done) / (self._done - self.first))
+        margins = self.margins()
+
+        def shown(name: str, value: float, digits: int) -> str:
+            return with_margin(value, margins[name]) if name in margins else score(value, digits)
+
+        speed = f"{steps / seconds:,.0f} steps/s"
+        text = f"return {shown('return', recent_return, 4)}  {speed}  {left} left"
+        details = [
+            f"{LABELS.get(name) or one_line(name)} {shown(name, self._metrics[name], 3)}"
+            for name in shown_columns(self._metrics)
+        ]
+        with contextlib.suppress(OSError):
+            self.draw(self._done, text, details)
+        if is_logged:
+            self._logged_at = time.monotonic()
+            say(self.as_line(self._done, text, details), quiet=True)
+
+    def as_line(self, done: int, text: str, details: list[str]) -> str:
+        return "  ".join([f"{done / self._total:4.0%}  {self._unit} {done:,}  {text}", *details])
 
 
 @contextlib.contextmanager
 def open_progress(done: int, total: int, unit: str, quiet: bool) -> Iterator[Progress]:
-    def print_line(done: int, text: str, details: list[str]) -> None:
-        say("  ".join([f"{done / total:4.0%}  {unit} {done:,}  {text}", *details]))
-
+    progress = Progress(done, total, unit)
     with contextlib.ExitStack() as stack:
         if quiet:
-            progress = Progress(done, total, None, interval=math.inf)
+            pass
         elif in_notebook():
-            progress = Progress(done, total, _notebook_bar(total), interval=0.25)
+            progress.draw, progress.interval = _notebook_bar(total), 0.25
         elif sys.stdout and sys.stdout.isatty():
-            progress = Progress(done, total, stack.enter_context(_bar(done, total)), interval=0.1)
+            progress.draw, progress.interval = stack.enter_context(_bar(done, total)), 0.1
         else:
-            progress = Progress(done, total, print_line, interval=5)
+            progress.draw, progress.interval = lambda *shown: _print(progress.as_line(*shown)), 5
         stack.callback(progress.flush)
         yield progress
 

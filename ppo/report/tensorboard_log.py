@@ -70,4 +70,4 @@ def _tag(name: str) -> str:
     section, _, rest = name.partition("_")
     if section in SECTIONS and rest:
         return f"{section}/{rest}"
-    return f"time/{name}" if name == "seconds" else f"learner/{name}"
+    return f"time/{name}" if section == "seconds" else f"learner/{name}"

@@ -9,11 +9,19 @@ from ppo.errors import notice
 from ppo.nn.encoders import has_bfloat16_kernels
 from ppo.nn.provenance import provenance_of
 from ppo.report.curve import NotebookCurve
-from ppo.report.progress import duration, in_notebook, open_progress, say, score
+from ppo.report.progress import (
+    duration,
+    in_notebook,
+    mean_with_margin,
+    open_progress,
+    rate_with_margin,
+    say,
+)
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.commands import command, resume_command
 from ppo.runs.run import Run
 from ppo.runs.spec import RunSpec
+from ppo.runs.timing import ways_to_save
 from ppo.storage.checkpoint import describe_policy
 from ppo.storage.locations import env_label
 from ppo.storage.own_runs import is_own_run
@@ -22,6 +30,8 @@ from ppo.utils.importing import PLACEHOLDER, name_of
 from ppo.vector.masks import mask_leaf
 
 IDLE_CORES = 8  # so many are worth a line
+RATES = "win_rate_random", "loss_rate_random", "win_rate_pool", "loss_rate_pool"
+TIME_LABELS = {"startup": "start-up", "other": "saving and callbacks"}
 ENDINGS = {
     "finished": "Finished",
     "paused": "Paused",
@@ -39,8 +49,7 @@ class Announcement(StockCallback):
     def on_start(self, run: Run) -> None:
         for change in self._spec.changes:
             notice(f"note: changed {change}")
-        if not self._quiet:
-            say(_opening(run))
+        say(_opening(run), self._quiet)
         for note in _notes_on_inputs(run, "critic_only" not in self._spec.chosen):
             notice(note)
         if self._notes_rounding and run.total_steps > run.config.steps > run.steps:
@@ -50,13 +59,18 @@ class Announcement(StockCallback):
             )
 
 
-class ProgressDisplay(StockCallback):
+class Display(StockCallback):
+    """The progress, and then the summary. A quiet run has them in its log alone."""
+
+    def __init__(self, run: Run, quiet: bool) -> None:
+        self._quiet, self._measures_horizon = quiet, run.config.auto_horizon
+
     def on_start(self, run: Run) -> None:
         self._stack = contextlib.ExitStack()
-        display = open_progress(run.steps, run.total_steps, "step", quiet=False)
+        display = open_progress(run.steps, run.total_steps, "step", self._quiet)
         self._progress = self._stack.enter_context(display)
-        self._curve = None
-        if in_notebook():
+        self._progress.margins, self._curve = run.shown_margins, None
+        if in_notebook() and not self._quiet:
             self._curve = NotebookCurve(run.metrics, env_label(run.config.subject))
             self._stack.callback(self._curve.draw)
 
@@ -68,15 +82,20 @@ class ProgressDisplay(StockCallback):
 
     def on_end(self, run: Run) -> None:
         self._stack.close()
+        if run.status in ENDINGS:
+            measured_horizon = self._measures_horizon and not run.config.auto_horizon
+            lines = [*_results(run, measured_horizon), *_time(run, self._quiet), *_next_steps(run)]
+            say("\n".join(lines), self._quiet)
+
+
+class ProgressDisplay(Display):
+    def __init__(self) -> None:
+        self._quiet = self._measures_horizon = False
 
 
 class Summary(StockCallback):
     def __init__(self, measures_horizon: bool) -> None:
-        self._measures_horizon = measures_horizon
-
-    def on_end(self, run: Run) -> None:
-        if run.status in ENDINGS:
-            say(_summary(run, self._measures_horizon and not run.config.auto_horizon))
+        pass
 
 
 def _notes_on_inputs(run: Run, hides_by_default: bool) -> Iterator[str]:
@@ -134,45 +153,49 @@ def _emulated_bfloat16(run: Run) -> str:
     return "\nThis processor lacks bfloat16, so --bfloat16 makes the run many times slower."
 
 
-def _summary(run: Run, measured_horizon: bool) -> str:
-    speed = f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
+def _results(run: Run, measured_horizon: bool) -> Iterator[str]:
+    config, speed = run.config, f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
     ending = ENDINGS[run.status].format(reason=run.stop_reason)
-    lines = [f"{ending}: {run.steps:,} steps in {duration(run.seconds)}{speed}."]
-    if run.eval_return is not None:
-        count = run.config.eval_episodes
-        episodes = f"{count} fresh episode{'s' * (count > 1)}"
-        episodes = "fresh games against random play" if run.config.self_play else episodes
-        lines.append(f"Mean return over {episodes}: {score(run.eval_return)}")
+    yield f"{ending}: {run.steps:,} steps in {duration(run.seconds)}{speed}."
+    if count := len(run.eval_returns):
+        kind = "games against random play" if config.self_play else "episode" + "s" * (count > 1)
+        earned = mean_with_margin(run.eval_returns) + " (95% interval)" * (count > 1)
+        yield f"Mean return over {count} fresh {kind}: {earned}"
     if measured_horizon:
-        config = run.config
-        lines.append(f"It learned with --gamma {config.gamma} --gae-lambda {config.gae_lambda}.")
-    if rates := _latest_rates(run):
-        lines.append(rates)
-    lines += [f"Advice:  {advice}" for advice in run.advice]
-    lines.append(f"Saved in {run.dir}")
+        yield f"It learned with --gamma {config.gamma} --gae-lambda {config.gae_lambda}."
+    row = run.metrics[-1] if config.self_play and len(run.metrics) else {}
+    if not math.isnan(row.get("win_rate_pool", math.nan)):
+        games = config.eval_games + config.eval_games % 2
+        yield (
+            "Against random play it won {win_rate_random} and lost {loss_rate_random}; "
+            "against the pool, {win_rate_pool} and {loss_rate_pool}."
+        ).format_map({name: rate_with_margin(row[name], games) for name in RATES})
+    yield from (f"Advice:  {advice}" for advice in run.advice)
+
+
+def _time(run: Run, quiet: bool) -> Iterator[str]:
+    split = run.clock.split()
+    whole, parts = sum(split.values()), sorted(split, key=split.__getitem__, reverse=True)
+    shares = (f"{TIME_LABELS.get(part, part)} {split[part] / whole:.0%}" for part in parts)
+    yield f"Time:    {duration(whole)} in all: {', '.join(shares)}."
+    if not quiet:  # as a run of a set is, whose workers are not the user's choice
+        yield from (f"Faster:  {way}" for way in ways_to_save(run, split))
+
+
+def _next_steps(run: Run) -> Iterator[str]:
+    yield f"Saved in {run.dir}"
     if run.status in ("paused", "stopped"):
-        lines.append(f"Resume:  {resume_command(run.dir)}")
+        yield f"Resume:  {resume_command(run.dir)}"
     settings, draws = record(run.config), _may_draw(run)
     verb = "Watch" if draws else "Score"
     if PLACEHOLDER in repr(
         [named_code(settings), settings["env"], settings["env_kwargs"], settings["policy_kwargs"]]
     ):
-        lines.append(f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})")
+        yield f"{verb}:   ppo.evaluate(run.policy, env{', render=True' * draws})"
     elif run.config.env is not None:
         is_doubted = named_code(settings) and not is_own_run(run.dir, describe_policy(run.policy))
         trust = ["--trust"] if is_doubted else []
-        lines.append(f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}")
-    return "\n".join(lines)
-
-
-def _latest_rates(run: Run) -> str | None:
-    row = run.metrics[-1] if run.config.self_play and len(run.metrics) else {}
-    if math.isnan(row.get("win_rate_pool", math.nan)):
-        return None
-    return (
-        "Against random play it won {win_rate_random:.0%} and lost {loss_rate_random:.0%}; "
-        "against the pool, {win_rate_pool:.0%} and {loss_rate_pool:.0%}."
-    ).format_map(row)
+        yield f"{verb}:   {command('evaluate', run.dir, *['--render'] * draws, *trust)}"
 
 
 def _may_draw(run: Run) -> bool:

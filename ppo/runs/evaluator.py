@@ -16,6 +16,7 @@ from ppo.nn.choosing import SamplingError
 from ppo.nn.provenance import check_spaces
 from ppo.nn.random_state import keeping_random_state
 from ppo.nn.state import set_switches, switches_of
+from ppo.report.metrics import margin_of
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.env_setup import open_envs
 from ppo.runs.run import Run
@@ -64,6 +65,7 @@ class Evaluator(StockCallback):
         with self._guard.interruptible():
             evaluation = run.ranks.share(Evaluation("") if run.ranks.rank else self.score(run))
         run.metrics.set_last("eval_return", evaluation.mean)
+        run.margins["eval_return"] = margin_of(evaluation.returns)
         return evaluation
 
     def on_finish(self, run: Run) -> None:
@@ -83,8 +85,11 @@ class Evaluator(StockCallback):
     def score(self, run: Run, policy: UserCode = None, seed: int | None = None) -> Evaluation:
         """Whatever playing does to a policy of the user's, or to the random streams, is undone."""
         seed = derive_seed(run.config.seed, "evaluation during training") if seed is None else seed
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(keeping_random_state())
+        with (
+            run.clock.timing("evaluation"),
+            keeping_random_state(),
+            contextlib.ExitStack() as stack,
+        ):
             if self.envs is run.envs:
                 stack.enter_context(_borrowing(run.envs.tracker))
             if policy is None:

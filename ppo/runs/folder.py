@@ -16,6 +16,7 @@ from ppo.storage.locations import (
     CONFIG,
     CURVE,
     LAST,
+    LAUNCHES,
     METRICS,
     RUNS,
     SEEDS,
@@ -28,7 +29,7 @@ from ppo.storage.locations import (
 )
 from ppo.utils.files import PARTIAL, expand_path
 
-RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST, SEEDS, STUDY
+RUN_FILES = CONFIG, METRICS, CURVE, LAST, BEST, SEEDS, STUDY, LAUNCHES
 LOCK = ".lock"
 NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL  # as on some clusters
 
@@ -48,7 +49,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"can't write in {path}: {error.strerror}.") from None
         for leftover in self._path.glob(f".*{PARTIAL}"):
-            if leftover.name[1:].startswith((*RUN_FILES, "step-", "events.out.")):
+            if leftover.name[1:].startswith((*RUN_FILES, "step-", "source-", "events.out.")):
                 leftover.unlink()
 
     @property
@@ -56,16 +57,21 @@ class RunFolder:
         self.check()
         return self._path
 
+    def is_in_place(self) -> bool:
+        """False once it is deleted or moved. Another may have taken its name."""
+        try:
+            return self._handle is None or os.path.samestat(
+                os.stat(self._path), os.fstat(self._handle)
+            )
+        except OSError:
+            return False
+
     def check(self) -> None:
-        """Raises OSError if it is no longer in its place, which another may have taken."""
-        if self._handle is not None and not self._is_at(self._path):
+        if not self.is_in_place():
             raise FileNotFoundError(errno.ENOENT, "the run's folder was deleted or moved")
 
     def holds(self, name: str) -> bool:
-        try:
-            return (self.path / name).is_file()
-        except OSError:
-            return False
+        return self.is_in_place() and os.path.isfile(self._path / name)
 
     @classmethod
     def create(cls, out: PathLike | None, env: EnvSource) -> "RunFolder":
@@ -127,12 +133,6 @@ class RunFolder:
             if isinstance(error, OSError) and error.errno not in NO_LOCKS:
                 raise
             notice(f"warning: {self.name} can't be locked here: start no other run in it.")
-
-    def _is_at(self, path: Path) -> bool:
-        try:
-            return os.path.samestat(os.stat(path), os.fstat(self._handle or 0))
-        except OSError:
-            return False
 
 
 @contextlib.contextmanager

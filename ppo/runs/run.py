@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 
 from ppo.config.files import record, shown
 from ppo.config.settings import Config
-from ppo.errors import InputError, notice_once
+from ppo.errors import InputError, notice_once, transcript
 from ppo.interfaces import Learner, Numbers, PathLike, Settings, State
 from ppo.nn.provenance import provenance_of
-from ppo.report.metrics import Metrics, mean, mean_by_key
+from ppo.report.metrics import Metrics, margin_of, mean, mean_by_key, rate_margin
+from ppo.report.timing import COLUMNS, Clock
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 RESERVED = re.compile(
     "steps|seconds|episode_(return|length)|(policy|value)_loss|entropy|kl|clip_fraction|grad_norm"
-    "|explained_variance|lr"
+    f"|explained_variance|lr|{'|'.join(COLUMNS.values())}"
 )
 # The fewest episodes behind the recent mean return. A rollout in which more end counts them all.
 RECENT_EPISODES = 20
@@ -70,6 +71,19 @@ class History:
         means = mean_by_key([episode.numbers for episode in self.recent])
         return {f"info_{key}": value for key, value in means.items()}
 
+    def margins(self) -> Numbers:
+        """Of the 95% intervals of the means that a progress line shows."""
+        margins = {
+            "episode_return": margin_of([episode.earned for episode in self.recent]),
+            "episode_length": margin_of([episode.length for episode in self.recent]),
+        }
+        for key in self._keys.keys() & {"success", "is_success"}:
+            values = [episode.numbers[key] for episode in self.recent if key in episode.numbers]
+            is_rate = values and {*values} <= {0, 1}
+            margin = rate_margin(mean(values), len(values)) if is_rate else margin_of(values)
+            margins[f"info_{key}"] = margin
+        return margins
+
     def settled_return(self) -> float | None:
         """The recent mean return, once it has enough episodes: the first to end are the short."""
         return self.means()["episode_return"] if len(self.recent) >= RECENT_EPISODES else None
@@ -118,11 +132,13 @@ class Run:
         self.workers: int = envs.stepper.workers
         self.metrics = Metrics()
         self.steps, self.seconds = 0, 0.0
+        self.clock = Clock(transcript().began)
         self.saved_steps = 0  # at which its folder would resume it
         self.status = "running"
         self.stop_reason = "by a callback"  # of another rank, unless `stop` says
         self.eval_return: float | None = None
         self.eval_returns: list[float] = []  # of the episodes behind it
+        self.margins: Numbers = {}  # of the 95% intervals of the latest scores, by their columns
         # What is logged before an update waits for its row. None once that row is there.
         self._early_logs: Numbers | None = {}
         self.history = History()
@@ -133,6 +149,11 @@ class Run:
     @property
     def engine(self) -> str:
         return self.learner.engine
+
+    @property
+    def parameters(self) -> int:
+        """How many the policy has, frozen ones included."""
+        return sum(weights.numel() for weights in getattr(self.policy, "parameters", list)())
 
     @property
     def total_steps(self) -> int:
@@ -167,6 +188,12 @@ class Run:
             return self.metrics[-1]["episode_return"]
         scores = self.metrics["eval_return"] if "eval_return" in self.metrics.columns else []
         return next((score for score in reversed(scores) if not math.isnan(score)), math.nan)
+
+    def shown_margins(self) -> Numbers:
+        """By their columns, and as "return" that of `shown_return`."""
+        margins = self.history.margins() | self.margins
+        shown = "eval_return" if self.config.self_play else "episode_return"
+        return margins | {"return": margins.get(shown, math.nan)}
 
     def shown_settings(self) -> Settings:
         """What ran, as config.toml and a tracker have it."""

@@ -1,5 +1,7 @@
 """Where runs and their checkpoints are."""
 
+import itertools
+import os
 import re
 from pathlib import Path
 
@@ -12,7 +14,7 @@ CHECKPOINT = "checkpoint"  # the kind of archive
 RUNS = Path("checkpoints")
 LAST, BEST = "last.safetensors", "best.safetensors"
 CONFIG, METRICS, CURVE = "config.toml", "metrics.csv", "curve.png"
-LAUNCHES, LOG, SOURCES = "launches.json", "output.log", "sources"  # what ran
+LAUNCHES, LOG = "launches.json", "output.log"  # what ran
 FIRST_SAVE = ".first-save"  # there until a run's first save is whole
 POLICY = "policy.safetensors"  # a policy alone, as it is handed to others
 TRACKED = "tracker.json"  # which run of a tracker's this one is
@@ -59,6 +61,13 @@ def newest_run(root: Path = RUNS) -> Path | None:
     """The run under `root` that was saved last."""
     files = [file for depth in range(4) for file in root.glob("*/" * depth + LAST)]
     return max(files, key=lambda file: file.stat().st_mtime).parent if files else None
+
+
+def set_aside(file: Path) -> Path:
+    """Move a file to a name that nothing has, such as metrics.old.csv, and return that."""
+    endings = itertools.chain([".old"], (f".old-{k}" for k in itertools.count(2)))
+    names = (file.with_suffix(ending + file.suffix) for ending in endings)
+    return file.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def is_set(folder: Path) -> bool:

@@ -158,7 +158,9 @@ class EnvGroup(Stepper):
             last = [leaf[t + 1, i, ...].copy() for leaf in buffer.obs]
             ending = Ending(t, i, last, numbers_in(info))
             if restart:
+                began = time.perf_counter()
                 first_info = self._begin_episode(i, buffer, t + 1)
+                buffer.events.reset_seconds += time.perf_counter() - began
                 if infos:
                     buffer.events.infos[i] = own_info(first_info)
             buffer.events.endings.append(ending)

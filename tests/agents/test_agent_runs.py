@@ -41,7 +41,7 @@ def nim_obs(stones):
 
 
 def rows(run):
-    return [{k: v for k, v in row.items() if k != "seconds" and v == v} for row in run.metrics]
+    return [{k: v for k, v in r.items() if "seconds" not in k and v == v} for r in run.metrics]
 
 
 @pytest.fixture(scope="module")

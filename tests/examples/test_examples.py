@@ -19,7 +19,7 @@ QUICK = {"num_envs": 4, "rollout_length": 64, "epochs": 2, "eval_episodes": 2, "
 
 
 def rows(run):
-    return [repr(row | {"seconds": 0}) for row in run.metrics]
+    return [repr({k: v for k, v in row.items() if "seconds" not in k}) for row in run.metrics]
 
 
 @pytest.mark.slow

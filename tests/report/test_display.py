@@ -37,14 +37,16 @@ def write_run(folder, last):
 def test_a_line_and_the_picture_show_the_runs_health(capsys, monkeypatch):
     run = train(quiet=False)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("100%")]
-    shown = dict(part.rsplit(" ", 1) for part in line.partition(" left  ")[2].split("  "))
+    parts = line.partition(" left  ")[2].split("  ")
+    shown = dict(part.partition(" ± ")[0].rsplit(" ", 1) for part in parts)
+    assert all(" ± " in part for part in [line.split("  ")[2], *parts[:3]])
     last = run.metrics[-1] | {"eval_return": run.metrics[1]["eval_return"]}
     names = ["eval_return", "episode_length", "info_is_success"]
     names += ["kl", "entropy", "explained_variance"]
     labels = ["evaluation", "length", "success", "KL", "entropy", "explained variance", OWN]
     assert list(shown) == labels
     due = [last[name] for name in (*names, OWN)]
-    assert list(map(float, shown.values())) == pytest.approx(due, rel=0.01)
+    assert list(map(float, shown.values())) == pytest.approx(due, rel=0.01, abs=0.05)
 
     drawn = []
     monkeypatch.setattr("ppo.report.chart.Chart.write", lambda self, *_, **__: drawn.append(self))

@@ -21,7 +21,7 @@ SPACES = toys.Match.observation_space, toys.Match.action_space
 
 
 def rows(run):
-    return [repr(row | {"seconds": 0}) for row in run.metrics]
+    return [repr({k: v for k, v in row.items() if "seconds" not in k}) for row in run.metrics]
 
 
 def test_a_module_with_only_act_learns_and_predicts():

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.usefixtures("no_curve")
 
 def rows(folder):
     with Path(folder, "metrics.csv").open() as file:
-        return [row | {"seconds": None} for row in csv.DictReader(file)]
+        return [
+            {k: v for k, v in row.items() if "seconds" not in k} for row in csv.DictReader(file)
+        ]
 
 
 def assert_same_run(first, second):

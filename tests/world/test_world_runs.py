@@ -52,6 +52,7 @@ def test_the_plan_command_has_trains_keys_and_its_run_can_be_watched():
     status, output, errors = finish(start(*words))
     assert status == 0, errors
     keys = "run_dir steps seconds steps_per_second engine workers eval_return"
+    keys += " eval_return_margin time advice"
     assert list(json.loads(output)) == keys.split() and json.loads(output)["eval_return"] == 5
     assert ppo.evaluate("run", episodes=1, video="plan.gif").lengths == [5]
 

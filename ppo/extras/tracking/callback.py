@@ -1,11 +1,13 @@
 """`--track`: a run's settings, rows and final policy, sent to a tracker beside the training."""
 
 import contextlib
+import contextvars
 import json
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -50,7 +52,8 @@ class Tracking(StockCallback):
             about = About(env_label(run.config.subject), str(run.dir), group, run.shown_settings())
             tracker = TRACKERS[self._name](about, earlier)
             self._queue(run)
-            self._thread = threading.Thread(target=self._serve, args=[tracker], daemon=True)
+            serve = partial(contextvars.copy_context().run, self._serve, tracker)  # for the log
+            self._thread = threading.Thread(target=serve, daemon=True)
             self._thread.start()
 
     def on_report(self, run: Run) -> None:

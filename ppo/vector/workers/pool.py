@@ -5,6 +5,7 @@ import functools
 import mmap
 import operator
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import sizeof
@@ -27,7 +28,7 @@ from ppo.vector.status import IDLE, Status
 from ppo.vector.stepper import FinishStep, Seeds, Stepper
 from ppo.vector.workers.process import WorkerProcess, close_workers, end_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
-from ppo.vector.workers.worker import Replayed, Request, Service, request
+from ppo.vector.workers.worker import Ran, Replayed, Request, Service, request
 
 # How long an interrupted command may take to stop before its worker is replaced.
 SETTLE_SECONDS = 5.0
@@ -108,11 +109,14 @@ class WorkerPool(Stepper):
         self._copy_states(1, buffer, t + 1, only)
         for mine, shared in zip(buffer.outcomes, self._shared.outcomes, strict=True):
             mine[t] = shared[0]
+        resets = 0.0  # workers reset side by side, so the step waits for the slowest alone
         for worker, events in zip(self.processes, replies, strict=True):
             if isinstance(events, WorkerLostError):
                 self._recover(worker.index, events, buffer, slice(t, t + 1))
             elif events:
                 buffer.events.merge(events, t, worker.envs.start)
+                resets = max(resets, events.reset_seconds)
+        buffer.events.reset_seconds += resets
         self._check_restarts()
 
     def run(
@@ -123,6 +127,7 @@ class WorkerPool(Stepper):
             return super().run(buffer, actor, noise, infos)
         self.settle()
         self._set_clocks()
+        began = time.perf_counter()
         for worker in self.processes:
             rollout = request(
                 Service.run,
@@ -133,15 +138,16 @@ class WorkerPool(Stepper):
                 infos=infos,
             )
             worker.send(dumps(rollout))
-        replies = self._gather(self.processes, recover=True)
+        replies: list[Ran | WorkerLostError] = self._gather(self.processes, recover=True)
         self.step_count += buffer.length
-        for worker, filled in zip(self.processes, replies, strict=True):
-            if isinstance(filled, WorkerLostError):
-                self._recover(worker.index, filled, buffer, slice(0, buffer.length))
+        _take_times(buffer, replies, time.perf_counter() - began)
+        for worker, ran in zip(self.processes, replies, strict=True):
+            if isinstance(ran, WorkerLostError):
+                self._recover(worker.index, ran, buffer, slice(0, buffer.length))
                 continue
-            for mine, theirs in zip(buffer.arrays, filled.arrays, strict=True):
+            for mine, theirs in zip(buffer.arrays, ran.buffer.arrays, strict=True):
                 mine[:, worker.envs] = theirs
-            buffer.events.merge(filled.events, 0, worker.envs.start)
+            buffer.events.merge(ran.buffer.events, 0, worker.envs.start)
         self._check_restarts()
 
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
@@ -262,6 +268,14 @@ class WorkerPool(Stepper):
                 f"{self.describe_step(self.step_count)}, as shown above, and "
                 f"--max-restarts is {self.max_restarts}."
             )
+
+
+def _take_times(buffer: StepBuffer, replies: Sequence[object], waited: float) -> None:
+    """The wait was for the slowest worker, so it is split as that one's own time was."""
+    if rans := [reply for reply in replies if isinstance(reply, Ran)]:
+        slowest, seconds = max(rans, key=lambda ran: ran.seconds)
+        buffer.step_seconds = [step * waited / seconds for step in slowest.step_seconds]
+        buffer.events.reset_seconds = slowest.events.reset_seconds * waited / seconds
 
 
 def _part(only: Flags, envs: slice) -> Flags:

@@ -7,11 +7,19 @@ import socket
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from ppo.errors import transcript
 from ppo.utils.processes import Child, await_ends
 from ppo.vector.status import Status
 from ppo.vector.workers import ending
+
+
+class Told(NamedTuple):
+    """A reply, with what its worker has told the user meanwhile, for the run's log."""
+
+    lines: list[str]
+    reply: bytes
 
 
 class WorkerProcess(Child):
@@ -34,9 +42,12 @@ class WorkerProcess(Child):
     def receive(self) -> Any:
         """The next reply. Raises EOFError if the worker has died."""
         self.intact = False
-        reply = self.channel.receive()
+        message = self.channel.receive()
         self.owes_reply, self.intact = False, True
-        return pickle.loads(reply)
+        if type(reply := pickle.loads(message)) is not Told:
+            return reply
+        transcript().lines += reply.lines
+        return pickle.loads(reply.reply)
 
     def is_busy(self) -> bool:
         return self.status.env != ending.ALL_CLOSED

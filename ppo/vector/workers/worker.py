@@ -11,6 +11,7 @@ import pickle
 import random
 import select
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import sizeof
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypedDict
 
 import numpy as np
 
+from ppo.errors import transcribing, transcript
 from ppo.interfaces import Actor, Info
 from ppo.utils.child import connect_to_parent, exit_child, reply_of
 from ppo.utils.importing import exit_on_import
@@ -30,6 +32,7 @@ from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import CLOSING, IDLE, Status
 from ppo.vector.stepper import Seeds
 from ppo.vector.workers.ending import end_with_parent, heed_countdown
+from ppo.vector.workers.process import Told
 from ppo.vector.workers.waiting import SpinWait
 
 P = ParamSpec("P")
@@ -45,6 +48,11 @@ def request(
 ) -> Request:
     """Arguments go by name, and a type checker holds them to the command's signature."""
     return Request(command=command.__name__, kwargs=kwargs)
+
+
+class Ran(NamedTuple):
+    buffer: StepBuffer
+    seconds: float
 
 
 class Replayed(NamedTuple):
@@ -95,12 +103,12 @@ class Service:
         actor: Actor[StepBuffer],
         noise: np.ndarray,
         infos: bool,
-    ) -> StepBuffer:
-        self.group.step_count = self.status.step
+    ) -> Ran:
+        self.group.step_count, began = self.status.step, time.perf_counter()
         buffer = self.group.next_buffer(states, len(noise))
         buffer.playing, buffer.events = playing, self.events
         self.group.run(buffer, actor, noise, infos)
-        return buffer
+        return Ran(buffer, time.perf_counter() - began)
 
     def replay(self, episodes: Sequence[History | None]) -> Replayed:
         self.buffer.events = self.events
@@ -165,10 +173,11 @@ def _serve(service: Service, channel: Channel, has_own_core: bool) -> None:
     """Answer requests until the parent hangs up or dies."""
     spin_wait, poller, status = SpinWait(), select.poll(), service.status
     poller.register(channel.source, select.POLLIN)
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError), transcribing():
+        said = transcript()
         while True:
             reply = reply_of(partial(service.answer, channel.receive()), "a worker")
             status.phase = IDLE
-            channel.send(reply)
+            channel.send(dumps(Told(said.take(), reply)) if said.lines else reply)
             if service.command == "step" and has_own_core:
                 spin_wait.watch(poller)
