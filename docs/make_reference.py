@@ -21,10 +21,11 @@ MEMBERS = {
     "ActionHead": "forward",
     "ActorCritic": "predict reset act value_loss update_normalizers",
     "Callback": "on_start on_rollout on_evaluation on_update on_end",
+    "Comparison": "markdown latex csv",
     "Encoder": "forward",
     "Ensemble": "predict uncertainty save load",
     "EnvSampler": "sample close",
-    "Evaluation": "mean std",
+    "Evaluation": "mean std interval infos",
     "MBAgent": "update predict reset",
     "ModelEnv": "reset step",
     "MPCPolicy": "predict get_action act reset calculate_sum_of_rewards",
@@ -41,7 +42,7 @@ MEMBERS = {
     "TrajectoryAccumulator": "add_step finish_trajectory add_rollout",
     "ValueHead": "forward loss update",
 }
-NOT_CONSTRUCTED = "Batch Callback Evaluation InputError Rollout Run RunError RunSet"
+NOT_CONSTRUCTED = "Batch Callback Comparison Evaluation InputError Rollout Run RunError RunSet"
 
 
 def reference() -> str:

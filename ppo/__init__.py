@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ppo.runs.run import Run as Run
     from ppo.storage.checkpoint import load as load
     from ppo.storage.checkpoint import save as save
+    from ppo.studies.comparison import Comparison as Comparison
+    from ppo.studies.comparison import compare as compare
     from ppo.studies.results import RunSet as RunSet
     from ppo.studies.tuning import tune as tune
     from ppo.vector.parallel import parallelEnv as parallelEnv
@@ -39,6 +41,7 @@ _HOMES = {
     "ActorCritic": "nn.actor_critic",
     "Batch": "engines.base",
     "Callback": "runs.callbacks",
+    "Comparison": "studies.comparison",
     "Evaluation": "evaluation.scores",
     "InputError": "errors",
     "ProcessVectorEnv": "vector.process_env",
@@ -47,6 +50,7 @@ _HOMES = {
     "RunError": "errors",
     "RunSet": "studies.results",
     "collect_trajectories": "algorithm.rollout",
+    "compare": "studies.comparison",
     "compute_gae": "algorithm.gae",
     "evaluate": "evaluation.scores",
     "export": "extras.onnx.export",

@@ -3,8 +3,8 @@ score. Nothing is uploaded.
 """
 
 from ppo.cli.output import interruptible, reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags, chosen_checkpoint, chosen_policy
-from ppo.report.progress import say, score
+from ppo.cli.parser import Parser, Picker, add_playing_flags
+from ppo.report.progress import mean_with_margin, say
 from ppo.utils.files import expand_path
 
 
@@ -21,13 +21,15 @@ def make_parser(prog: str) -> Parser:
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
-    path = chosen_checkpoint(given)
+    policy = Picker(given)(given.pop("run"))
     out = expand_path(given.pop("out"))
 
     from ppo.extras.hub import write_card
 
     with interruptible():
-        result, files = write_card(chosen_policy(path, given), out, **given)
-    say(f"Wrote {', '.join(files)} in {out}. The mean return is {score(result.mean)}.")
+        result, files = write_card(policy, out, **given)
+    earned = mean_with_margin(result.returns)
+    say(f"Wrote {', '.join(files)} in {out}. The mean return is {earned} (95% interval).")
     if print_result:
-        print_result({"dir": str(out), "files": files, "mean": result.mean, "std": result.std})
+        scores = {name: getattr(result, name) for name in ("mean", "std", "interval")}
+        print_result({"dir": str(out), "files": files, **scores})

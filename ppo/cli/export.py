@@ -1,6 +1,6 @@
 """Write a policy as one ONNX file that takes raw observations and gives valid actions."""
 
-from ppo.cli.parser import Parser, chosen_checkpoint, chosen_policy
+from ppo.cli.parser import Parser, Picker
 from ppo.report.progress import say
 
 
@@ -19,9 +19,9 @@ def make_parser(prog: str) -> Parser:
 
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
-    path = chosen_checkpoint(given)
+    policy = Picker(given)(given.pop("run"))
 
     from ppo.extras.onnx.export import describe_model, export
 
-    written = export(chosen_policy(path, given), given["out"], trust=given.get("trust", False))
+    written = export(policy, given["out"], trust=given.get("trust", False))
     say(f"Wrote {written}, and checked it against the policy.\n{describe_model(written)}")

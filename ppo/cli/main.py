@@ -19,6 +19,7 @@ COMMANDS = {
     "evaluate": "score a saved policy, watch it, or record a video",
     "record": "store a policy's episodes in a file",
     "plan": "learn a model of the environment, and plan in it",
+    "compare": "compare runs in a table: their scores, and all that differs",
     "plot": "compare runs in a picture",
     "tune": "search for good settings",
     "export": "write a policy as an ONNX model",

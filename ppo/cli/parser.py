@@ -3,12 +3,11 @@
 import argparse
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ppo.config.settings import OTHER_NAMES, RUN, SETTINGS, flag
 from ppo.errors import InputError, suggest
-from ppo.interfaces import Settings, UserCode
+from ppo.interfaces import PathLike, Settings, UserCode
 from ppo.storage.locations import find_checkpoint
 
 # The flags that several commands have.
@@ -96,17 +95,18 @@ def add_playing_flags(parser: Parser) -> None:
     add("--json")
 
 
-def chosen_checkpoint(given: Settings) -> Path:
-    return find_checkpoint(given.pop("run"), given.pop("best", False))
+class Picker:
+    """Takes from `given` the flags that choose a run's checkpoint, and shape its policy."""
 
+    def __init__(self, given: Settings) -> None:
+        self.best, self._trust = given.pop("best", False), given.get("trust", False)
+        self._shape = {k: given.pop(k) for k in ("policy", "policy_kwargs", "agent") if k in given}
 
-def chosen_policy(path: Path, given: Settings) -> UserCode:
-    """The checkpoint's path, or with a flag that shapes it, the policy itself."""
-    from ppo.storage.checkpoint import load
+    def __call__(self, run: PathLike) -> UserCode:
+        path = find_checkpoint(run, self.best)  # a wrong name is refused before torch is loaded
+        from ppo.storage.checkpoint import load
 
-    names = "policy", "policy_kwargs", "agent"
-    chosen = {name: given.pop(name) for name in names if name in given}
-    return load(path, **chosen, trust=given.get("trust", False)) if chosen else path
+        return load(path, **self._shape, trust=self._trust) if self._shape else path
 
 
 def _tidy(words: list[str]) -> list[str]:

@@ -1,5 +1,5 @@
 """Draw a line for each run. A set of seeds, or any folder of runs, gives their interquartile mean
-with a 95% bootstrap band. A folder of sets gives a line for each.
+with its 95% interval as a band. A folder of sets gives a line for each.
 """
 
 from ppo.cli.parser import Parser

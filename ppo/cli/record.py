@@ -4,10 +4,9 @@ import os
 import time
 
 from ppo.cli.output import reserve_stdout
-from ppo.cli.parser import Parser, add_playing_flags, chosen_checkpoint, chosen_policy
+from ppo.cli.parser import Parser, Picker, add_playing_flags
 from ppo.errors import InputError, RunError, notice
-from ppo.report.metrics import mean
-from ppo.report.progress import say, score
+from ppo.report.progress import say
 from ppo.runs.signals import SignalGuard
 from ppo.utils.files import check_writable, expand_path
 
@@ -27,19 +26,20 @@ def make_parser(prog: str) -> Parser:
 def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
-    path = chosen_checkpoint(given)
+    policy = Picker(given)(given.pop("run"))
     out, quiet = expand_path(given.pop("out")), given.pop("quiet", False)
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
     check_writable(out)
 
     from ppo.episodes import Episodes, record, save_episodes
+    from ppo.report.estimates import mean_estimate
 
     episodes, began = Episodes(), time.perf_counter()
     with SignalGuard() as guard:
         try:
             with guard.interruptible():
-                record(chosen_policy(path, given), into=episodes, quiet=quiet, **given)
+                record(policy, into=episodes, quiet=quiet, **given)
         except (KeyboardInterrupt, RunError) as error:
             if episodes:
                 save_episodes(episodes, out)
@@ -49,10 +49,18 @@ def main(prog: str, words: list[str]) -> None:
             guard.exit()
         save_episodes(episodes, out)
     steps, seconds = sum(map(len, episodes)), time.perf_counter() - began
-    earned = mean([float(episode.rews.sum()) for episode in episodes])
+    earned = mean_estimate([float(episode.rews.sum()) for episode in episodes])
     if not quiet:
         size = f"{len(episodes):,} episodes, {steps:,} steps"
-        say(f"Wrote {out}: {size}, mean return {score(earned)}.")
+        say(f"Wrote {out}: {size}, mean return {earned} (95% interval).")
     if print_result:
         counts = {"episodes": len(episodes), "steps": steps, "seconds": seconds}
-        print_result({"file": str(out), "env": episodes.env, **counts, "mean": earned})
+        print_result(
+            {
+                "file": str(out),
+                "env": episodes.env,
+                **counts,
+                "mean": earned.value,
+                "interval": earned.interval,
+            }
+        )

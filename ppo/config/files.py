@@ -53,13 +53,13 @@ def record_chosen(chosen: Settings) -> Settings:
 
 def shown(settings: Settings, actions: ActionLayout | None = None) -> Settings:
     """Those of a record that bear on its run, without secrets. TOML has "none" for its null."""
-    plain, idle = record(DEFAULTS), _idle(settings, actions)
+    plain, idle = record(DEFAULTS), idle_settings(settings, actions)
     names = [name for name in SETTINGS if name in settings]
     names = [name for name in names if name not in idle or settings[name] != plain[name]]
     return for_files({name: "none" if settings[name] is None else settings[name] for name in names})
 
 
-def _idle(settings: Mapping[str, object], actions: ActionLayout | None) -> set[str]:
+def idle_settings(settings: Mapping[str, object], actions: ActionLayout | None) -> set[str]:
     """The settings whose defaults say nothing about this run."""
     planner, offline = settings.get("planner"), settings.get("offline")
     has_model = planner or offline or settings.get("model_based")

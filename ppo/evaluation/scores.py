@@ -2,9 +2,12 @@
 
 import contextlib
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +26,11 @@ from ppo.nn.acting import eval_mode
 from ppo.nn.provenance import provenance_of, spaces_of
 from ppo.nn.random_state import own_random_state
 from ppo.nn.threads import torch_threads
+from ppo.report.estimates import iqm_estimate, mean_estimate
 from ppo.report.metrics import mean, mean_by_key
+from ppo.storage.locations import is_set
+from ppo.storage.saved_run import read_set
+from ppo.utils.files import expand_path
 from ppo.utils.importing import name_of
 from ppo.utils.machine import available_cores
 from ppo.vector.adapter import has_many_agents
@@ -35,8 +42,8 @@ from ppo.vector.parallel import parallelEnv
 class Evaluation:
     """What `evaluate` returns: the `returns` and `lengths` of its episodes in `env`.
 
-    `capped` counts those that were cut because they didn't end. `infos` has the means of the
-    numbers in their last infos. Against an opponent, `wins`, `draws` and `losses` count the games
+    `capped` counts those that were cut because they didn't end. `last_infos` has the numbers in
+    each one's last info. Against an opponent, `wins`, `draws` and `losses` count the games
     in which the policy's side earned more, as much, and less.
     """
 
@@ -44,7 +51,7 @@ class Evaluation:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     capped: int = 0
-    infos: Numbers = field(default_factory=dict)
+    last_infos: list[Numbers] = field(default_factory=list, repr=False)
     wins: int | None = None
     draws: int | None = None
     losses: int | None = None
@@ -63,6 +70,33 @@ class Evaluation:
     @property
     def std(self) -> float:
         return float(np.std(self.returns)) if self.returns else math.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `mean`, over episodes. One episode has none."""
+        return mean_estimate(self.returns).interval
+
+    @property
+    def infos(self) -> Numbers:
+        """The mean of each number in `last_infos`."""
+        return mean_by_key(self.last_infos)
+
+
+@dataclass
+class SetEvaluation(Evaluation):
+    """That of a set of seeds: all their episodes, and in `seeds` each one's own."""
+
+    seeds: dict[int, Evaluation] = field(default_factory=dict, repr=False)
+
+    @property
+    def iqm(self) -> float:
+        """The interquartile mean of the seeds' mean returns."""
+        return iqm_estimate([one.mean for one in self.seeds.values()]).value
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `iqm`, over seeds."""
+        return iqm_estimate([one.mean for one in self.seeds.values()]).interval
 
 
 def evaluate(
@@ -87,7 +121,17 @@ def evaluate(
     It may also be an environment that is already made, which is left open. In a game of two sides,
     `opponent` is "random" or another policy, against which it plays each seat equally often.
     Two players that would repeat one game get random openings.
+
+    Of a set of seeds, each plays so many episodes, and the next goes on from where it ended.
     """
+    if not (hasattr(policy, "predict") or hasattr(policy, "act")):
+        policy = getattr(policy, "dir", policy)  # of a `Run` or a `RunSet`
+    if isinstance(policy, str | os.PathLike) and is_set(folder := expand_path(policy)):
+        return evaluate_set(
+            folder, episodes, seed, video, env=env, env_kwargs=env_kwargs, wrapper=wrapper,
+            max_episode_steps=max_episode_steps, deterministic=deterministic, render=render,
+            trust=trust, opponent=opponent,
+        )  # fmt: skip
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
     is_random = isinstance(opponent, str) and opponent.lower() == "random"
@@ -132,8 +176,41 @@ def evaluate(
             "were cut there. --max-episode-steps sets another cap."
         )
     if screen and screen.failure:
-        raise RunError(f"the mean return is {result.mean:g}, but {screen.failure}")
+        raise RunError(f"the mean return is {mean_estimate(result.returns)}, but {screen.failure}")
     return result
+
+
+def evaluate_set(
+    folder: Path,
+    episodes: int,
+    seed: int | None = None,
+    video: PathLike | None = None,
+    pick: Callable[[Path], UserCode] = Path,
+    **options: Any,
+) -> SetEvaluation:
+    """`pick` gives the policy in a seed's folder.
+
+    Seeds don't share episodes: the luck of shared ones would be missing from the interval.
+    """
+    episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
+    runs, left_out = read_set(folder)
+    for note in left_out:
+        notice(f"warning: {note}")
+    total = SetEvaluation("")
+    for k, run in enumerate(runs):
+        home = run.file.parent
+        film = video and Path(video).with_stem(f"{Path(video).stem}-{home.name}")
+        one = evaluate(
+            pick(home), episodes=episodes, seed=seed + k * episodes, video=film, **options
+        )
+        if one.returns:
+            total.env, total.seeds[run.config.seed or 0] = one.env, one
+        for name in ("returns", "lengths", "capped", "last_infos", "wins", "draws", "losses"):
+            before, more = getattr(total, name), getattr(one, name)
+            setattr(total, name, more if before is None else before + more)
+        if len(one.returns) < episodes:  # the window was closed
+            break
+    return total
 
 
 def _score(env: str, segments: Iterator[Segment]) -> Evaluation:
@@ -150,7 +227,7 @@ def _score(env: str, segments: Iterator[Segment]) -> Evaluation:
                 last_numbers[k] = next(endings, {})
                 capped += not segment.of(buffer.dones)[-1]
     ended = sorted(last_numbers)
-    infos = mean_by_key([last_numbers[k] for k in ended])
+    infos = [last_numbers[k] for k in ended]
     return Evaluation(env, [returns[k] for k in ended], [lengths[k] for k in ended], capped, infos)
 
 
@@ -161,7 +238,7 @@ def _score_match(
 
     games = list(play_match(player, opponent, rules, watch))
     returns, lengths = [game.ours for game in games], [len(g.record.movers) for g in games]
-    capped, infos = sum(g.is_capped for g in games), mean_by_key([g.numbers for g in games])
+    capped, infos = sum(g.is_capped for g in games), [g.numbers for g in games]
     wins, losses = sum(g.ours > g.theirs for g in games), sum(g.ours < g.theirs for g in games)
     draws = len(games) - wins - losses
     return Evaluation(env, returns, lengths, capped, infos, wins, draws, losses)

@@ -16,9 +16,10 @@ from gymnasium.envs.registration import load_env_creator
 from ppo.errors import InputError, RunError, describe, notice
 from ppo.evaluation.playing import Watch
 from ppo.evaluation.saved_env import EnvSettings
-from ppo.evaluation.video import AddFrame, check_video_path, open_video
+from ppo.evaluation.video import AddFrame, open_video
 from ppo.interfaces import PathLike
 from ppo.report.progress import in_notebook
+from ppo.utils.files import output_file
 from ppo.utils.importing import accepts
 from ppo.vector.making.factory import EnvFactory
 from ppo.vector.making.registry import find_env
@@ -54,7 +55,7 @@ class Screen:
         can_show = has_display() or os.environ.get("SDL_VIDEODRIVER", UNSEEN) != UNSEEN
         if self._viewer is _window and not can_show:
             raise InputError(f"there is no display for --render. {USE_VIDEO}")
-        self.video = check_video_path(video) if video else None
+        self.video = output_file(video, (".gif", ".mp4"), "--video") if video else None
         self.failure: str | None = None
         self._size: tuple[int, ...] | None = None
 

@@ -10,9 +10,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from ppo.errors import InputError, RunError, notice
-from ppo.interfaces import PathLike
-from ppo.utils.files import check_writable, expand_path, replacing
+from ppo.errors import RunError, notice
+from ppo.utils.files import replacing
 
 # Browsers slow a quicker GIF down, and its frames are held in memory until the end.
 GIF_FPS, GIF_FRAMES = 25, 1500
@@ -20,14 +19,6 @@ GIF_FPS, GIF_FRAMES = 25, 1500
 TINY_SIDE, ENLARGED_SIDE = 128, 400
 
 AddFrame = Callable[[np.ndarray], None]
-
-
-def check_video_path(video: PathLike) -> Path:
-    path = expand_path(video)
-    if path.suffix.lower() not in (".gif", ".mp4"):
-        raise InputError(f"--video needs a name that ends in .gif or .mp4, not {str(video)!r}.")
-    check_writable(path)
-    return path
 
 
 @contextlib.contextmanager

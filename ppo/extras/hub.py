@@ -21,7 +21,7 @@ from ppo.evaluation.screen import NothingToShowError
 from ppo.interfaces import Settings, State, UserCode
 from ppo.nn.provenance import provenance_of
 from ppo.redaction import missing_secrets
-from ppo.report.progress import score
+from ppo.report.progress import mean_with_margin, score
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.serial import decode_space
 from ppo.storage.checkpoint import describe_policy
@@ -174,7 +174,8 @@ def _result(content: State, trial: Trial) -> str:
     count, actions = len(result.returns), "deterministic" if trial.deterministic else "sampled"
     games = " Against random play it won {0.wins}, drew {0.draws} and lost {0.losses}."
     return (
-        f"**Mean return {score(result.mean)}**, with a standard deviation of {score(result.std)}, "
+        f"**Mean return {mean_with_margin(result.returns)}** (95% interval), with a standard "
+        f"deviation of {score(result.std)}, "
         f"over {count:,} fresh episode{'s' * (count > 1)} with {actions} actions."
         + (games.format(result) if result.wins is not None else "")
         + (f" {result.capped:,} of them had not ended, and were cut." if result.capped else "")

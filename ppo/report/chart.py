@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 
 # Not pyplot, which would choose a backend and keep every figure alive.
@@ -46,6 +47,9 @@ class Chart(Figure):
         image = io.BytesIO()
         self.savefig(image, format="png", dpi=110)
         return image.getvalue()
+
+    def add_caption(self, text: str) -> None:
+        self.suptitle(text, fontsize=8, color="dimgray")
 
     def write(self, path: Path, dpi: int = 300) -> None:
         try:
@@ -137,6 +141,14 @@ def draw_evaluations(axes: Axes, series: list[Series]) -> dict[str, Line2D]:
         "training": Line2D([], [], color=color, lw=1.5),
         "evaluation": Line2D([], [], color=color, **EVALUATION_STYLE),
     }
+
+
+def limit_bands(axes: Axes) -> None:
+    """Two or three seeds have bands so wide that they would flatten the lines."""
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if len(values) and (room := np.ptp(values) / 2):
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, values.min() - room), min(high, values.max() + room))
 
 
 def add_legend(

@@ -1,7 +1,6 @@
 """Compare runs and sets of seeds in one picture."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,22 +11,31 @@ from ppo.config.parsing import choice, count
 from ppo.config.settings import parse_value
 from ppo.errors import InputError
 from ppo.interfaces import PathLike
-from ppo.report.chart import Chart, add_legend, draw_evaluations, draw_series, new_chart
+from ppo.report.chart import (
+    Chart,
+    add_legend,
+    draw_evaluations,
+    draw_series,
+    limit_bands,
+    new_chart,
+)
 from ppo.report.series import (
     TRAINING,
     combine,
-    folder_of,
+    labels_for,
     line_folders,
+    paths_of,
     read_columns,
     read_evaluations,
     run_folders,
 )
 from ppo.storage.locations import CONFIG, env_label
 from ppo.storage.settings_file import read_settings
-from ppo.utils.files import check_writable, expand_path
+from ppo.utils.files import output_file
 
 FORMATS = ".png", ".svg", ".pdf"
 METRIC_NAMES = {"return": "episode_return", "reward": "episode_return", "length": "episode_length"}
+BAND = "Line: interquartile mean of {} runs. Band: its 95% confidence interval."
 LEGEND_INSIDE = 4  # with more entries it would cover the curves
 
 
@@ -42,20 +50,21 @@ def plot(
 ) -> Chart:
     """A matplotlib figure with a line for each run, and a panel for each metric.
 
-    A set of seeds, or any folder of runs, gives their interquartile mean with a 95% bootstrap band.
-    A folder of sets gives a line for each.
+    A set of seeds, or any folder of runs, gives their interquartile mean, with its 95% interval as
+    a band. A folder of sets gives a line for each.
     Scores from `eval_every` are drawn beside the training return.
     `smooth` averages over so many updates. `out` names a PNG, SVG or PDF file to write.
     """
-    sources = [one for run in runs for one in (run if isinstance(run, list | tuple) else [run])]
-    if not sources:
-        raise InputError("name at least one run to plot.")
     x = parse_value("x", x, choice("steps", "seconds"))
     smooth = parse_value("smooth", smooth, count(1))
-    path = None if out is None else _checked_path(out)
-    folders = [line for top in map(folder_of, sources) for line in line_folders(top) or [top]]
+    path = None if out is None else output_file(out, FORMATS)
+    tops = [path.parent if path.is_file() else path for path in paths_of(runs, "plot")]
+    folders = [line for top in tops for line in line_folders(top) or [top]]
     groups = [run_folders(folder) for folder in folders]
-    names = _labels(folders, groups, labels)
+    names = labels_for(folders, labels)
+    if labels is None:
+        pairs = zip(names, map(len, groups), strict=True)
+        names = [name + f" ({size} runs)" * (size > 1) for name, size in pairs]
     asked = [metric] if isinstance(metric, str) else metric
     metrics = [METRIC_NAMES.get(name, name) for name in asked]
     columns = min(len(metrics), 3)
@@ -67,6 +76,7 @@ def plot(
         lines = draw_series(axes, series, x, name, heading)
         if name == TRAINING:
             kinds = draw_evaluations(axes, [read_evaluations(group, x) for group in groups])
+        limit_bands(axes)
     for axes in panels[len(metrics) :]:
         axes.remove()
     if not (labels or len(names) > 1 or len(groups[0]) > 1):
@@ -78,34 +88,11 @@ def plot(
         add_legend(figure, *entries, loc="outside lower center", ncols=2 * columns)
     elif names or kinds:
         add_legend(panels[metrics.index(TRAINING) if kinds else 0], *entries)
+    if sizes := sorted({len(group) for group in groups} - {1}):
+        figure.add_caption(BAND.format(" or ".join(map(str, sizes))))
     if path:
         figure.write(path)
     return figure
-
-
-def _checked_path(out: PathLike) -> Path:
-    path = expand_path(out)
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"--out needs a name that ends in {' or '.join(FORMATS)}, not {out!s}.")
-    check_writable(path)
-    return path
-
-
-def _labels(
-    folders: list[Path], groups: list[list[Path]], given: Sequence[str] | None
-) -> list[str]:
-    if given is not None:
-        given = [given] if isinstance(given, str) else list(given)
-        if len(given) != len(folders):
-            listed = ", ".join(map(str, folders))
-            raise InputError(f"got {len(given)} labels for {len(folders)} runs: {listed:.300}.")
-        return list(map(str, given))
-    full = [folder.resolve() for folder in folders]
-    shared = os.path.commonpath([folder.parent for folder in full])
-    return [
-        str(folder.relative_to(shared)) + (f" ({len(group)} runs)" if len(group) > 1 else "")
-        for folder, group in zip(full, groups, strict=True)
-    ]
 
 
 def _shared_env(groups: list[list[Path]]) -> str:

@@ -1,21 +1,22 @@
 """Read one metric of runs, and sum up several seeds so that no single one sways the result."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from ppo.config import parsing
+from ppo.config.settings import parse_value
 from ppo.errors import InputError, suggest
+from ppo.report.estimates import iqm_estimate
 from ppo.report.metrics import column_name, read_table
 from ppo.storage.locations import METRICS, holds_no, is_set, no_such_run, seed_folders
 from ppo.utils.files import expand_path
 
 BAND_POINTS = 200
 TRAINING, EVALUATION = "episode_return", "eval_return"
-
-RESAMPLES, CONFIDENCE = 2000, 0.95
 
 
 class Series(NamedTuple):
@@ -24,12 +25,32 @@ class Series(NamedTuple):
     band: tuple[np.ndarray, np.ndarray] | None
 
 
-def folder_of(source: Any) -> Path:
-    """The folder of a `Run`, a `RunSet`, a path, or a file in a run's folder."""
-    path = expand_path(source if isinstance(source, str | os.PathLike) else source.dir)
-    if not path.exists():
-        raise no_such_run(path)
-    return path.parent if path.is_file() else path
+def flattened(runs: Sequence[Any]) -> list[Any]:
+    return [one for run in runs for one in (run if isinstance(run, list | tuple) else [run])]
+
+
+def paths_of(runs: Sequence[Any], purpose: str) -> list[Path]:
+    """Each of `runs` is a `Run`, a `RunSet`, a path, or a list of these."""
+    paths = [expand_path(parse_value("a run", source, parsing.path)) for source in flattened(runs)]
+    if not paths:
+        raise InputError(f"name at least one run to {purpose}.")
+    for path in paths:
+        if not path.exists():
+            raise no_such_run(path)
+    return paths
+
+
+def labels_for(paths: list[Path], given: Sequence[str] | None) -> list[str]:
+    """Those given, or else the paths without the folders that they share."""
+    if given is None:
+        full = [path.resolve() for path in paths]
+        shared = os.path.commonpath([path.parent for path in full])
+        return [str(path.relative_to(shared)) for path in full]
+    labels = [given] if isinstance(given, str) else list(map(str, given))
+    if len(labels) != len(paths):
+        listed = ", ".join(map(str, paths))
+        raise InputError(f"got {len(labels)} labels for {len(paths)} runs: {listed:.300}.")
+    return labels
 
 
 def line_folders(folder: Path, depth: int = 3) -> list[Path]:
@@ -81,31 +102,14 @@ def combine(curves: list[tuple[np.ndarray, np.ndarray]], smooth: int) -> Series:
         x, y = known[0] if known else np.zeros((2, 0))
         return Series(x, y, None)
     first, last = max(x[0] for x, _ in known), min(x[-1] for x, _ in known)
-    points = min(BAND_POINTS, max(len(x) for x, _ in known)) if first <= last else 0
-    grid = np.linspace(first, last, points)
+    if first > last:
+        return Series(np.zeros(0), np.zeros(0), None)
+    grid = np.linspace(first, last, min(BAND_POINTS, max(len(x) for x, _ in known)))
     table = np.stack([np.interp(grid, x, y) for x, y in known], axis=1)
-    band = bootstrap_interval(table) if points else None
-    return Series(grid, interquartile_mean(table), band)
+    middle, margin = np.transpose(list(map(iqm_estimate, table.tolist())))
+    return Series(grid, middle, (middle - margin, middle + margin))
 
 
 def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
     counts = np.minimum(np.arange(1, len(values) + 1), window)
     return np.convolve(values, np.ones(counts[-1]))[: len(values)] / counts
-
-
-def interquartile_mean(values: ArrayLike) -> np.ndarray:
-    """The mean over the last axis, less the lowest and highest quarter, rounded down."""
-    ordered = np.sort(values, axis=-1)
-    cut = ordered.shape[-1] // 4
-    return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
-
-
-def bootstrap_interval(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The percentile interval of the interquartile mean. The same values give the same one."""
-    values = np.asarray(values, float)
-    count = values.shape[-1]
-    picks = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
-    rows = [interquartile_mean(row[picks]) for row in values.reshape(-1, count)]
-    tail = (1 - CONFIDENCE) / 2
-    low, high = np.quantile(rows, [tail, 1 - tail], axis=-1).reshape(2, *values.shape[:-1])
-    return low, high

@@ -1,6 +1,7 @@
-"""Settings in files: a user's, and the config.toml that a run writes."""
+"""Settings in files: a user's, a run's config.toml, and a set's seeds.json."""
 
 import io
+import json
 import re
 import tomllib
 from collections.abc import Iterable
@@ -9,15 +10,17 @@ from pathlib import Path
 import tomli_w
 
 from ppo.config.files import SCHEDULES
-from ppo.config.parsing import revived
+from ppo.config.parsing import count, revived
 from ppo.config.settings import over, parse_settings, setting_name
 from ppo.config.zoo import read_yaml
 from ppo.errors import InputError
 from ppo.interfaces import PathLike, Settings
+from ppo.storage.locations import SEEDS
 from ppo.storage.migrate import lifted_settings
 from ppo.utils.files import expand_path, write_atomically
 
 MAX_BYTES = 2**20
+MAX_SEEDS, SEEDS_VERSION = 1000, 1
 ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"  # as editors, PowerShell and Excel write
 
 
@@ -44,6 +47,21 @@ def write_settings(path: Path, settings: Settings, changes: Iterable[str] = ()) 
     """`settings` are as `shown` gives them."""
     comments = "".join(f"# {' '.join(change.splitlines())}\n" for change in changes)
     write_atomically(path, (comments + tomli_w.dumps(settings)).encode())
+
+
+def read_seed_count(folder: Path) -> int:
+    try:
+        content = json.loads((folder / SEEDS).read_bytes())
+        if content["format_version"] > SEEDS_VERSION:
+            raise ValueError("it is from a newer release")
+        return count(1, MAX_SEEDS)(content["seeds"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"can't read {folder / SEEDS}: {error}.") from None
+
+
+def write_seed_count(folder: Path, seeds: int) -> None:
+    content = {"format_version": SEEDS_VERSION, "seeds": seeds}
+    write_atomically(folder / SEEDS, json.dumps(content).encode())
 
 
 def decode(data: bytes) -> str:

@@ -2,10 +2,11 @@
 
 import math
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class SeedResult:
     eval_return: float | None = None
     advice: tuple[str, ...] = ()
     error: str | None = None
+    eval_returns: tuple[float, ...] = ()  # of the episodes behind `eval_return`
 
 
 class Reporter(StockCallback):
@@ -65,16 +67,19 @@ class Reporter(StockCallback):
 class TrainingJob:
     keywords: Settings
     by_stages: bool = False  # whether it reports by them, and not by the clock
+    command: list[str] = field(default_factory=lambda: sys.orig_argv)
 
     def __call__(self, report: Callable[[Report], object]) -> SeedResult:
+        sys.orig_argv = self.command  # the user's, for the run's record, and not this process's
         given, reporter = dict(self.keywords), Reporter(report, self.by_stages)
         out, resume, pause_at = (given.pop(name, None) for name in ("out", "resume", "pause_at"))
         request = Request(parse_settings(given), out, resume or False, False, pause_at, quiet=True)
         run = train_one(request, reporter)
-        earned = None if reporter.has_stopped else run.eval_return
-        return SeedResult(
-            given["seed"], run.dir, run.status, run.steps, run.seconds, earned, tuple(run.advice)
-        )
+        result = SeedResult(given["seed"], run.dir, run.status, run.steps, run.seconds)
+        result.advice = tuple(run.advice)
+        if not reporter.has_stopped:
+            result.eval_return, result.eval_returns = run.eval_return, tuple(run.eval_returns)
+        return result
 
 
 def score_settings(
@@ -84,8 +89,8 @@ def score_settings(
     seed: int,
     label: Path,
     answer: Callable[[Report], object] = lambda _: False,
-) -> float | None:
-    """The closing evaluation of a run that is not kept, or None if `answer` stopped it.
+) -> SeedResult:
+    """Train a run that is not kept. It has no closing score if `answer` stopped it.
 
     A tracker names a run after its folder, so a tracked one trains in the study's, under `label`.
     """
@@ -95,7 +100,7 @@ def score_settings(
     with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
         out = home / Path(folder).name if home else folder
         keywords |= {"seed": seed, "out": out, "tensorboard": False}
-        return pool.run(TrainingJob(keywords, by_stages=True), answer).eval_return
+        return pool.run(TrainingJob(keywords, by_stages=True), answer)
 
 
 def share_of_workers(config: Config, cores: int) -> Settings:

@@ -1,12 +1,11 @@
 """What a set of seeds comes to."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ppo.report.progress import duration, in_notebook, score
-from ppo.report.series import bootstrap_interval, interquartile_mean
+from ppo.report.estimates import iqm_estimate, over_seeds
+from ppo.report.progress import duration, in_notebook, mean_with_margin
 from ppo.runs.commands import command, resume_command
 from ppo.studies.jobs import SeedResult
 
@@ -29,15 +28,12 @@ class RunSet:
     @property
     def iqm(self) -> float:
         """The interquartile mean of `returns`."""
-        return float(interquartile_mean(self.returns)) if self.returns else math.nan
+        return iqm_estimate(self.returns).value
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% bootstrap interval of `iqm`. One seed has none."""
-        if len(self.returns) < 2:
-            return math.nan, math.nan
-        low, high = bootstrap_interval(self.returns)
-        return float(low), float(high)
+        """The 95% interval of `iqm`, over seeds. One seed has none."""
+        return iqm_estimate(self.returns).interval
 
     def plot(self, *others: object, **options: Any) -> "Chart":
         """`ppo.plot` of this set, and of any others."""
@@ -49,16 +45,12 @@ class RunSet:
 def summary(results: RunSet) -> str:
     lines = []
     for run in results.runs:
-        earned = "" if run.eval_return is None else f"return {score(run.eval_return)}, "
+        earned = "" if run.eval_return is None else f"return {mean_with_margin(run.eval_returns)}, "
         ending = f"{earned}{run.status} at {run.steps:,} steps in {duration(run.seconds)}"
         lines.append(f"Seed {run.seed}: {'failed' if run.error else ending}")
         lines += [f"  Advice: {advice}" for advice in run.advice]
     if len(results.returns) > 1:
-        low, high = map(score, results.interval)
-        lines.append(
-            f"Interquartile mean of {len(results.returns)} seeds: {score(results.iqm)} "
-            f"(95% bootstrap interval {low} to {high})"
-        )
+        lines.append(over_seeds(results.returns))
     lines.append(f"Saved in {results.dir}")
     if any(run.status in ("failed", "paused", "stopped") for run in results.runs):
         lines.append(f"Resume:  {resume_command(results.dir)}")

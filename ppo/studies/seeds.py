@@ -1,7 +1,6 @@
 """The same run on several seeds, side by side."""
 
 import contextlib
-import json
 import math
 from pathlib import Path
 
@@ -15,17 +14,13 @@ from ppo.runs.commands import resume_command
 from ppo.runs.folder import RunFolder, writing_in
 from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
 from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
-from ppo.storage.locations import CONFIG, SEEDS, is_set, seed_folder
-from ppo.storage.settings_file import read_settings
+from ppo.storage.locations import CONFIG, is_set, seed_folder
+from ppo.storage.settings_file import MAX_SEEDS, read_seed_count, read_settings, write_seed_count
 from ppo.studies.folders import create_folder, refuse_live_envs, stopping_on_signals, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import Report, SeedResult, TrainingJob, share_of_workers
 from ppo.studies.results import RunSet, summary
-from ppo.utils.files import write_atomically
 from ppo.utils.importing import name_of
-
-MAX_SEEDS = 1000
-FORMAT_VERSION = 1
 
 
 def train_seeds(request: Request, seeds: object) -> RunSet:
@@ -46,8 +41,7 @@ def train_seeds(request: Request, seeds: object) -> RunSet:
         config = spec.config
         stack.enter_context(stopping_on_signals(resume_command(folder.name)))
         with writing_in(folder.name):
-            text = json.dumps({"format_version": FORMAT_VERSION, "seeds": total})
-            write_atomically(folder.path / SEEDS, text.encode())
+            write_seed_count(folder.path, total)
         pool = stack.enter_context(JobPool(total))
         if not quiet:
             say(f"Training {total} seeds on {name_of(config.subject)}, {pool.size} at a time.")
@@ -64,7 +58,7 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Run
     """The settings and the number of seeds that a set goes on with."""
     if not is_set(folder.path):
         raise InputError(f"{folder.name} is a single run: resume it without --seeds.")
-    before, written = _read_count(folder.path / SEEDS), read_settings(folder.path / CONFIG)
+    before, written = read_seed_count(folder.path), read_settings(folder.path / CONFIG)
     if total is not None and total < before:
         raise InputError(f"--seeds is the total, and this set already has {before}.")
     spec = RunSpec(over(written, given))
@@ -84,16 +78,6 @@ def _resumed(folder: RunFolder, given: Settings, total: int | None) -> tuple[Run
 def _settings(spec: RunSpec) -> Settings:
     # An offline run finds its environment's name in its file.
     return {name: value for name, value in spec.chosen.items() if name != "env" or value}
-
-
-def _read_count(path: Path) -> int:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-        if content["format_version"] > FORMAT_VERSION:
-            raise ValueError("it is from a newer release")
-        return count(1, MAX_SEEDS)(content["seeds"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"can't read {path}: {error}.") from None
 
 
 def _place(folder: Path, seed: int) -> Settings:

@@ -13,7 +13,7 @@ from ppo.config.settings import flag, parse_settings, parse_value
 from ppo.errors import InputError, RunError, missing_package, notice
 from ppo.interfaces import EnvSource, Numbers, PathLike
 from ppo.report.metrics import mean
-from ppo.report.progress import say, score
+from ppo.report.progress import mean_with_margin, say, score
 from ppo.runs.commands import command
 from ppo.runs.spec import Request
 from ppo.storage.locations import TUNED
@@ -96,7 +96,7 @@ def _search(study: "Study", pool: JobPool, total: int, quiet: bool) -> None:
         seed = derive_seed(study.base.seed, "trial", trial.number)
         label, answer = study.folder.name / f"trial-{trial.number}", partial(study.is_behind, trial)
         try:
-            earned = score_settings(pool, study.spec, values, seed, label, answer)
+            run = score_settings(pool, study.spec, values, seed, label, answer)
         except (InputError, RunError) as error:
             # The baseline's failure is the environment's or the user's, and would be every trial's.
             if not values:
@@ -104,8 +104,8 @@ def _search(study: "Study", pool: JobPool, total: int, quiet: bool) -> None:
             study.tell(trial, values, math.nan)
             notice(f"warning: trial {trial.number} failed: {error}")
             return f"Trial {trial.number}: failed  {_flags(values)}"
-        study.tell(trial, values, earned)
-        outcome = "pruned" if earned is None else f"return {score(earned)}"
+        study.tell(trial, values, run.eval_return)
+        outcome = f"return {mean_with_margin(run.eval_returns)}" if run.eval_returns else "pruned"
         return f"Trial {trial.number}: {outcome}  {_flags(values)}"
 
     for _, line in pool.each(run_trial, range(total - study.done())):
@@ -123,7 +123,9 @@ def _check(study: "Study", pool: JobPool, winner: Numbers, repeats: int) -> list
         for values in ({}, winner)
         for label in [study.folder.name / ("check-best" if values else "check-untuned")]
     }
-    earned = dict(pool.each(lambda name: study.remembered(name, jobs[name]), jobs))
+    earned = dict(
+        pool.each(lambda name: study.remembered(name, lambda: jobs[name]().eval_return), jobs)
+    )
     scores = cast(Numbers, earned)  # only a pruned trial has no score
     return [[scores[key(_flags(values), seed)] for seed in seeds] for values in (winner, {})]
 
@@ -134,9 +136,12 @@ def _flags(values: Numbers) -> str:
 
 
 def _summary(result: Tuning) -> str:
-    lines = [f"Best of {result.trials} trials: {_flags(result.settings)}", "On fresh seeds:"]
+    lines = [
+        f"Best of {result.trials} trials: {_flags(result.settings)}",
+        "On fresh seeds (95% intervals):",
+    ]
     for name, returns in [("best", result.returns), ("untuned", result.baseline_returns)]:
-        lines.append(f"  {name:8} {score(mean(returns))}  ({'  '.join(map(score, returns))})")
+        lines.append(f"  {name:8} {mean_with_margin(returns)}  ({'  '.join(map(score, returns))})")
     if mean(result.returns) < mean(result.baseline_returns):
         lines.append("The best trial did not hold up, so the file keeps the untuned settings.")
     return "\n".join([*lines, f"Train:   {command('train', '--config', result.config)}"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ppo.errors import InputError
@@ -45,6 +45,17 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)
+
+
+def output_file(
+    out: str | os.PathLike[str], suffixes: Collection[str], flag: str = "--out"
+) -> Path:
+    """The path of a file to write, whose name says its format."""
+    path = expand_path(out)
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{flag} needs a name that ends in {' or '.join(suffixes)}, not {out!s}.")
+    check_writable(path)
+    return path
 
 
 def check_writable(path: Path) -> None:

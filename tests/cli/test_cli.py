@@ -20,6 +20,7 @@ import ppo
 from ppo.cli.main import main
 from ppo.evaluation.scores import Evaluation
 from ppo.runs.commands import resume_command
+from ppo.studies.jobs import SeedResult
 
 FIXTURES = ROOT / "tests/fixtures"
 SAMPLE = ROOT / "checkpoints/cartpole.safetensors"
@@ -186,9 +187,9 @@ def test_a_printed_command_works_for_any_folder(ppo_command, no_curve, name):
 
 
 def test_any_info_key_gets_one_line_of_the_report(ppo_command, monkeypatch):
-    result = Evaluation("Toy", [1], [1], infos={"a\nb\udc80": 2})
+    result = Evaluation("Toy", [1], [1], last_infos=[{"a\nb\udc80": 2}])
     monkeypatch.setattr("ppo.evaluation.scores.evaluate", lambda *_, **__: result)
-    assert ppo_command(f"evaluate {SAMPLE}")[1].splitlines()[-1] == r"a\nb\udc80: 2"
+    assert ppo_command(f"evaluate {SAMPLE}")[1].splitlines()[-1] == r"a\nb\udc80: 2 ± ?"
 
 
 def spoil_rows(path):
@@ -222,7 +223,7 @@ def test_a_study_damaged_in_mid_search_is_named_and_its_folder_kept(
 ):
     def score(*_):
         spoil(Path("study/study.db"))
-        return 1.0
+        return SeedResult(0, Path(), eval_return=1.0, eval_returns=(1.0,))
 
     monkeypatch.setattr("ppo.studies.tuning.score_settings", score)
     status, text = ppo_command("tune CartPole-v1 --trials 1 --out study")

@@ -133,7 +133,7 @@ def test_a_video_that_cannot_be_made_says_why(monkeypatch):
     with pytest.raises(InputError, match="draws nothing"):
         evaluate(policy, toys.Match, video="a.gif")
     monkeypatch.setattr("imageio_ffmpeg.get_ffmpeg_exe", lambda *_, **__: 1 / 0)
-    with pytest.raises(RunError, match="mean return is 5, but a.mp4 could not be written"):
+    with pytest.raises(RunError, match=r"mean return is 5 ± \?, but a.mp4 could not be written"):
         evaluate(SAMPLE, episodes=1, max_episode_steps=5, video="a.mp4")
     assert not list(Path().iterdir())
 

@@ -57,7 +57,9 @@ def test_the_folder_has_a_policy_a_replay_and_a_score_that_its_command_repeats(
     capsys.readouterr()
     assert command(*shlex.split(shell)[1:]) == 0
     mean = float(result["metrics"][0]["value"].partition(" +/- ")[0])
-    assert f"mean return {mean:g}," in capsys.readouterr().out
+    printed = capsys.readouterr().out.partition("mean return ")[2].partition(", std")[0]
+    assert float(printed.split()[0]) == pytest.approx(mean, abs=0.5)
+    assert printed.replace(" (", "** (") in Path("README.md").read_text()
 
 
 def test_a_users_text_stays_text_and_no_folder_is_named(command, monkeypatch, capsys, tmp_path):

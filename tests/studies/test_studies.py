@@ -18,28 +18,12 @@ from toys import Match
 import ppo
 from ppo import InputError
 from ppo.config.settings import Config
-from ppo.report.series import bootstrap_interval, interquartile_mean
 from ppo.runs.spec import Request
 from ppo.storage.settings_file import read_settings
 from ppo.studies.jobs import Report
 from ppo.studies.study import open_study
 
 UNSEEDED = {name: value for name, value in SMALL.items() if name != "seed"}
-
-
-@pytest.mark.parametrize("count", [1, 3, 4, 5, 8, 11])
-def test_the_interquartile_mean_is_scipys(count):
-    values = np.random.default_rng(count).normal(size=(3, count))
-    assert interquartile_mean(values) == pytest.approx(stats.trim_mean(values, 0.25, axis=1))
-
-
-def test_the_interval_is_scipys():
-    values = np.random.default_rng(0).normal(size=20)
-    theirs = stats.bootstrap(
-        [values], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile",
-        random_state=0,
-    )  # fmt: skip
-    assert bootstrap_interval(values) == pytest.approx(theirs.confidence_interval, abs=0.06)
 
 
 @pytest.mark.slow
@@ -88,9 +72,8 @@ def test_the_stored_set_of_format_1_resumes_from_the_command_line():
     assert status == 0, errors
     result = json.loads(output)
     assert [(run["seed"], run["steps"]) for run in result["runs"]] == [(0, 128), (1, 128)]
-    # Of two seeds, a quarter of the resamples hold only the lower, and a quarter the higher.
     returns = sorted(run["eval_return"] for run in result["runs"])
-    assert result["interval"] == pytest.approx(returns)
+    assert result["interval"] == pytest.approx(stats.ttest_1samp(returns, 0).confidence_interval())
     assert result["iqm"] == pytest.approx(np.mean(returns))
 
 
