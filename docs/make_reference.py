@@ -36,7 +36,7 @@ MEMBERS = {
     "ProcessVectorEnv": "reset step step_async step_wait call get_attr set_attr render",
     "ReplayBuffer": "push push_batch push_rollout push_episodes sample all",
     "Rollout": "sequences",
-    "Run": "total_steps advice log stop plot",
+    "Run": "total_steps log stop plot",
     "RunSet": "returns iqm interval plot",
     "SinglePathSimulator": "sample_trajectories close",
     "TrajectoryAccumulator": "add_step finish_trajectory add_rollout",

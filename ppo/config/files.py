@@ -22,7 +22,7 @@ from ppo.interfaces import Settings
 from ppo.spaces.actions import ActionLayout
 from ppo.utils.importing import PLACEHOLDER, name_of
 
-SCHEDULES = "lr", "clip", "entropy_coef"
+SCHEDULES = "lr", "clip", "entropy_coef", "teacher_coef"
 PLANNER_TAKES = "rollout_length", "device"  # of the settings for learning and for the network
 FOR_CONTINUOUS_ACTIONS = "initial_std", "min_std", "distribution"
 
@@ -32,6 +32,8 @@ def record(config: Config) -> Settings:
     settings = dict(config)
     for name in ("env", "eval_env", "policy", "learner", "encoder", "reward"):
         settings[name] = settings[name] if settings[name] is None else name_of(settings[name])
+    if not isinstance(teacher := config.teacher, str | None):
+        settings["teacher"] = str(getattr(teacher, "dir", None) or name_of(teacher))
     for name in SCHEDULES:
         if callable(value := settings[name]):
             settings[name] = str(value) if isinstance(value, Linear) else f"{PLACEHOLDER}function>"
@@ -67,6 +69,7 @@ def idle_settings(settings: Mapping[str, object], actions: ActionLayout | None) 
         (True, ["auto_defaults"]),
         (not has_model, settings_in(MODEL)),
         (not planner, settings_in(PLANNER)),
+        (not settings.get("teacher"), ["teacher", "teacher_coef"]),
         (planner, {*settings_in(LEARNING), *settings_in(NETWORK)} - {*PLANNER_TAKES}),
         (planner or offline, ["model_updates"]),
         (not settings.get("self_play"), settings_in(SELF_PLAY)),

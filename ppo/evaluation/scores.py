@@ -18,7 +18,7 @@ from ppo.config.settings import parse_argument, parse_value
 from ppo.engines.select import useful_threads
 from ppo.errors import InputError, RunError, notice
 from ppo.evaluation.players import Player, player_for
-from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, Watch, first_seed, play
+from ppo.evaluation.playing import Rules, Segment, Watch, first_seed, play, rules_for
 from ppo.evaluation.saved_env import copies_for, env_settings, loaded
 from ppo.evaluation.screen import Screen, WindowClosedError, renderable
 from ppo.interfaces import EnvSource, Numbers, PathLike, Settings, UserCode
@@ -147,22 +147,17 @@ def evaluate(
             settings = renderable(settings, screen) if screen else settings
             copies = 1 if screen else copies_for(policy, episodes)
             env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
-        cap = limit or envs.stepper.env_info.time_limit or EPISODE_CAP
         stack.enter_context(torch_threads(useful_threads(policy, available_cores())))
         stack.enter_context(envs.tracker.keeping_episodes())
         stack.enter_context(eval_mode(policy))
-        rules = Rules(episodes, seed, cap)
+        rules = rules_for(envs, episodes, seed, limit)
         if wrappers := provenance_of(policy).wrappers:
             envs.tracker.load_wrapper_state(wrappers)
             stack.enter_context(envs.tracker.frozen_wrappers())
-        if agents := envs.stepper.env_info.agents:
+        if envs.stepper.env_info.agents:
             from ppo.evaluation.matches import game_player
 
             player = game_player(policy, envs, deterministic)
-            if limit:  # which the game applies itself, unless its copies came ready made
-                rules = rules._replace(cap=cap * len(agents["agents"]))
-            else:
-                rules = rules._replace(cap_is_per_agent=True)
         else:
             player = player_for(policy, envs, deterministic)
         watch = stack.enter_context(screen.showing(envs)) if screen else None
@@ -172,8 +167,8 @@ def evaluate(
             result = _score_match(name_of(env), player, opponent, rules, watch)
     if result.capped and not limit:
         notice(
-            f"note: {result.capped} of {episodes} episodes had not ended after {cap:,} steps, and "
-            "were cut there. --max-episode-steps sets another cap."
+            f"note: {result.capped} of {episodes} episodes had not ended after {rules.cap:,} steps, "
+            "and were cut there. --max-episode-steps sets another cap."
         )
     if screen and screen.failure:
         raise RunError(f"the mean return is {mean_estimate(result.returns)}, but {screen.failure}")
@@ -220,7 +215,7 @@ def _score(env: str, segments: Iterator[Segment]) -> Evaluation:
     with contextlib.suppress(WindowClosedError):
         for segment in segments:
             k, buffer = segment.episode, segment.buffer
-            returns[k] = sum(segment.of(buffer.rewards).tolist(), returns[k])
+            returns[k] = sum(segment.rewards, returns[k])
             lengths[k] += segment.steps
             if segment.is_last:
                 endings = (e.numbers for e in buffer.events.endings if e.env == segment.column)
