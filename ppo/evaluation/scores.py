@@ -167,8 +167,8 @@ def evaluate(
             result = _score_match(name_of(env), player, opponent, rules, watch)
     if result.capped and not limit:
         notice(
-            f"note: {result.capped} of {episodes} episodes had not ended after {rules.cap:,} steps, "
-            "and were cut there. --max-episode-steps sets another cap."
+            f"note: {result.capped} of {episodes} episodes had not ended after {rules.cap:,} "
+            "steps, and were cut there. --max-episode-steps sets another cap."
         )
     if screen and screen.failure:
         raise RunError(f"the mean return is {mean_estimate(result.returns)}, but {screen.failure}")

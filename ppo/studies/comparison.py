@@ -16,7 +16,7 @@ from ppo.report.estimates import chance_of_beating, iqm_estimate, mean_estimate
 from ppo.report.metrics import mean
 from ppo.report.progress import say, with_margin
 from ppo.report.series import flattened, labels_for, paths_of
-from ppo.storage.locations import LAST, METRICS, SOURCES, is_set
+from ppo.storage.locations import LAST, METRICS, is_set
 from ppo.storage.saved_run import SavedRun, read_set
 from ppo.storage.trust import named_code, require_trust
 from ppo.utils.files import output_file, write_atomically
@@ -306,7 +306,7 @@ def _doubts(
             "--env-kwargs, all play in the same."
         )
     if any(name.startswith("file ") for name in differences):
-        yield f"The files that differ are in each run's {SOURCES}/."
+        yield "Each run's folder has copies of the files that differ."
     alike = {name: str(each) for name, each in values.items() if name not in differences}
     signs = PLACEHOLDER, SECRET, "(dirty)"
     if unsure := [name for name, text in alike.items() if any(sign in text for sign in signs)]:

@@ -76,7 +76,7 @@ def test_an_environment_already_made_is_played_and_left_open():
 
 
 def test_episodes_that_never_end_are_capped_and_reported(monkeypatch, capsys):
-    monkeypatch.setattr("ppo.evaluation.scores.EPISODE_CAP", 6)
+    monkeypatch.setattr("ppo.evaluation.playing.EPISODE_CAP", 6)
     policy = ActorCritic(toys.Counter.observation_space, toys.Counter.action_space)
     result = evaluate(policy, toys.Counter, 2, env_kwargs={"length": -1})
     assert (result.lengths, result.capped) == ([6, 6], 2)
