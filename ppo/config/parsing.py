@@ -119,18 +119,26 @@ def sizes(value: object) -> tuple[int, ...]:
 
 
 def keys(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(ordered_keys(value)))
+
+
+def ordered_keys(value: object) -> tuple[str, ...]:
     """A list of names, or one text with commas between them."""
     items = value.split(",") if isinstance(value, str) else [] if value is None else value
     if not isinstance(items, list | tuple | set) or not all(isinstance(key, str) for key in items):
         raise ValueError("a list of keys")
     names = [key.strip() for key in (sorted(items) if isinstance(items, set) else items)]
-    return () if names == ["none"] else tuple(dict.fromkeys(filter(None, names)))
+    return () if names == ["none"] else tuple(filter(None, names))
 
 
-def truth_or_keys(value: object) -> bool | tuple[str, ...]:
+def truth_or_keys(value: object, parse: Parser[tuple[str, ...]] = keys) -> bool | tuple[str, ...]:
     """True for all keys. False is the same as none."""
     word = str(value).strip().lower()
-    return (TRUTHS[word] or ()) if word in TRUTHS else keys(value)
+    return (TRUTHS[word] or ()) if word in TRUTHS else parse(value)
+
+
+def truth_or_ordered_keys(value: object) -> bool | tuple[str, ...]:
+    return truth_or_keys(value, ordered_keys)
 
 
 def or_function(parser: Parser[float]) -> Parser[UserCode]:

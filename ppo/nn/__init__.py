@@ -21,17 +21,20 @@ Statistics change only in a part's `update`, and are in its `state_dict`. PPO ca
 """
 
 from ppo.nn.distributions import ActionDistribution
-from ppo.nn.encoders import Encoder
-from ppo.nn.heads import ActionHead, ValueHead
+from ppo.nn.encoders import ElementEncoder, Encoder
+from ppo.nn.heads import ActionHead, ElementHead, PairHead, ValueHead
 from ppo.nn.inputs import ObservationNormalizer
 from ppo.nn.normalizers import Normalizer, ValueNormalizer
 
 __all__ = [
     "ActionDistribution",
     "ActionHead",
+    "ElementEncoder",
+    "ElementHead",
     "Encoder",
     "Normalizer",
     "ObservationNormalizer",
+    "PairHead",
     "ValueHead",
     "ValueNormalizer",
 ]

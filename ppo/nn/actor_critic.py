@@ -13,18 +13,19 @@ from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, Settings, UserCode
 from ppo.nn.batches import ArrayLike, module_list, on_device
 from ppo.nn.bounded import DISTRIBUTIONS
-from ppo.nn.encoders import Encoder, UserEncoder, initialize
-from ppo.nn.heads import ACTION_GAIN, VALUE_GAIN
+from ppo.nn.encoders import ELEMENT_FEATURES, ElementEncoder, Encoder, initialize
+from ppo.nn.heads import ACTION_GAIN, VALUE_GAIN, ElementHead
 from ppo.nn.inputs import ObservationNormalizer
 from ppo.nn.normalizers import ValueNormalizer, holding_updates
 from ppo.nn.predictor import Predictor
 from ppo.nn.provenance import SAVED_DEFAULTS, Provenance
 from ppo.nn.threads import seeded
 from ppo.nn.trunk import Trunk
+from ppo.nn.user_encoder import UserEncoder
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
-from ppo.utils.nested import Nested, map_leaves
+from ppo.utils.nested import KeyPath, Nested, map_leaves, pick
 from ppo.utils.seeds import derive_seed
 
 
@@ -49,6 +50,7 @@ class ActorCritic(nn.Module):
         critic_only: Sequence[str] = (),
         raw_observations: bool | Sequence[str] = False,
         distribution: str = DEFAULTS.distribution,
+        choose_from: bool | Sequence[str] = False,
         recurrent: bool = False,
         encoder: UserCode = None,
         encoder_kwargs: Mapping[str, object] | str | None = None,
@@ -65,6 +67,7 @@ class ActorCritic(nn.Module):
             separate_critic=separate_critic, critic_hidden=critic_hidden, critic_only=critic_only,
             raw_observations=raw_observations, distribution=distribution, recurrent=recurrent,
             encoder=encoder, encoder_kwargs=encoder_kwargs, initial_std=initial_std,
+            **{"choose_from": choose_from} if choose_from else {},
         )  # fmt: skip
         subclass = {} if type(self) is ActorCritic else {"policy": type(self)}
         config = resolve(SAVED_DEFAULTS.get({}) | chosen | subclass, Task(observations, actions))
@@ -127,7 +130,8 @@ class ActorCritic(nn.Module):
         outputs, values, memory = self(states, memory, starts)
         if mask is None and self.predictor.reads_mask:
             mask = self.predictor.mask_in(map_leaves(torch.as_tensor, states))
-        result = self.head(outputs, actions, mask=mask, noise=noise) | {"v": values}
+        inputs = (outputs, self._elements(states)) if self.chosen_sets else (outputs,)
+        result = self.head(*inputs, actions, mask=mask, noise=noise) | {"v": values}
         return result if memory is None else result | {"memory": memory}
 
     def predict(
@@ -171,14 +175,36 @@ class ActorCritic(nn.Module):
             widths = config.hidden if config.critic_hidden is None else config.critic_hidden
             trunks.append(self._make_trunk(config, self.observation_layout, widths))
         self.trunks = module_list(trunks)
-        self.actor = nn.Linear(trunks[0].size, self.action_layout.num_outputs)
+        self.actor: UserCode = nn.Linear(trunks[0].size, self.action_layout.num_outputs)
         self.critic = nn.Linear(trunks[-1].size, 1)
         for layer in [layer for trunk in trunks for layer in trunk.layers]:
             initialize(layer)
         initialize(self.actor, ACTION_GAIN)
         initialize(self.critic, VALUE_GAIN)
-        self.head = DISTRIBUTIONS[config.distribution](self.action_space, config.initial_std)
+        self.head: UserCode = DISTRIBUTIONS[config.distribution](
+            self.action_space, config.initial_std
+        )
         self.value_normalizer = ValueNormalizer()
+        self.chosen_sets: list[KeyPath] = []  # that of each choice among elements
+        if config.get("choose_from"):
+            self._make_element_head(config, seen)
+
+    def _make_element_head(self, config: Config, seen: ObservationLayout) -> None:
+        """It has encoders of its own, so it serves behind any trunk."""
+        keys: Nested = [True] if config["choose_from"] is True else config["choose_from"]
+        sets = [None if key == "none" else seen.named_set("choose_from", key) for key in keys]
+        self.chosen_sets = [one.path for one in sets if one]
+        self.choosers = module_list(ElementEncoder(one.space) for one in sets if one)
+        self.actor = nn.Identity()
+        sizes = [ELEMENT_FEATURES if one else None for one in sets]
+        self.head = ElementHead(
+            self.trunks[0].size, sizes, self.action_space,
+            distribution=config.distribution, initial_std=config.initial_std,
+        )  # fmt: skip
+
+    def _elements(self, states: Observation) -> list[Nested]:
+        obs, pairs = self.inputs(states), zip(self.choosers, self.chosen_sets, strict=True)
+        return [encode(pick(obs, "observation", path)) for encode, path in pairs]
 
     def _make_trunk(self, config: Config, seen: ObservationLayout, widths: Sequence[int]) -> Trunk:
         encoder: Encoder | UserEncoder

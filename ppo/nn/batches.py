@@ -64,19 +64,13 @@ def assign(tensor: Tensor, values: ArrayLike | float) -> None:
 def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Observation:
     """Raw observations for a network: long for categories, uint8 for its images, else float32."""
     pairs = zip(layout.leaves, arrays, strict=True)
-    tensors = [torch.from_numpy(np.ascontiguousarray(a, state_dtype(leaf))) for leaf, a in pairs]
+    tensors = [torch.from_numpy(np.ascontiguousarray(a, leaf.state_dtype)) for leaf, a in pairs]
     return nest(layout.space, tensors, batch=True)
 
 
-def state_dtype(leaf: Leaf) -> type:
-    if leaf.is_categorical:
-        return np.int64
-    return np.uint8 if leaf.is_image and leaf.dtype == np.uint8 else np.float32
-
-
 def blank(leaf: Leaf, rows: int) -> Tensor:
-    """A batch of a leaf that is in its space if zero is, for what nobody is going to look at."""
-    one: np.ndarray = np.full(leaf.shape, getattr(leaf, "start", 0), state_dtype(leaf))
+    """A batch of a leaf, for what nobody is going to look at."""
+    one: np.ndarray = leaf.blank(leaf.shape).astype(leaf.state_dtype)
     return torch.as_tensor(one).expand(rows, *leaf.shape)
 
 

@@ -24,6 +24,7 @@ class ActionDistribution(nn.Module):
 
     Each number of an action is a categorical choice or a Gaussian. Sampling is a function of
     `noise`, one draw for each, so that all engines and any number of workers choose alike.
+    Under a mask over pairs, the second choice and its entropy are those given the first.
     """
 
     # A subclass changes the continuous columns: the "numbers", with their bounds mapped to [-1, 1].
@@ -36,6 +37,7 @@ class ActionDistribution(nn.Module):
     mask_entries: Tensor
     exists: Tensor
     is_choice: Tensor
+    offset: Tensor
     start: Tensor
     center: Tensor
     scale: Tensor
@@ -58,7 +60,11 @@ class ActionDistribution(nn.Module):
         slots = np.arange(layout.choices.max())
         exists = slots < layout.choices[categorical, None]
         self._is_dense = bool(exists.all()) and not layout.num_gaussian
+        # As Python's numbers, which a compiler takes for constants.
+        self._choices, self._mask_widths = layout.choices.tolist(), layout.mask_widths.tolist()
+        self._paired = layout.paired
         tables = {
+            "offset": layout.offset,
             "gaussian": gaussian,
             "categorical": categorical,
             "order": np.argsort(np.concatenate([categorical, gaussian])),
@@ -83,17 +89,53 @@ class ActionDistribution(nn.Module):
         noise: ArrayLike | None = None,
     ) -> dict[str, Nested]:
         """`a`, `log_pi_a` and `ent`, of the `actions` given or else of those that `noise` picks."""
-        device = outputs.device
-        allowed = None if mask is None else on_device(mask, device).bool()
-        if actions is None:
-            draws = self._noise(outputs) if noise is None else on_device(noise, device)
-            flat = self._choose(outputs.detach(), allowed, draws).detach()
-            actions = actions_tensor(self.layout, flat)
-        else:
-            flat = on_device(flat_actions(self.layout, actions, outputs.shape[0]), device)
+        flat, allowed = self._settle(outputs, actions, mask, self.draws(outputs, actions, noise))
+        actions = actions_tensor(self.layout, flat) if actions is None else actions
         # Always of the action as it is stored, so that the update finds the same log-prob.
         log_prob, entropy = self._score(outputs, allowed, flat)
         return {"a": actions, "log_pi_a": log_prob, "ent": entropy}
+
+    def draws(self, like: Tensor, actions: Action, noise: ArrayLike | None) -> Tensor | None:
+        """The noise that picks the actions of these rows, or None if they are given."""
+        if actions is not None:
+            return None
+        return self._noise(like) if noise is None else on_device(noise, like.device)
+
+    def index_in(
+        self, column: int, outputs: Tensor, actions: Action, mask: Nested, draws: Tensor | None
+    ) -> Tensor:
+        """(rows,): what one choice comes to be, whatever the outputs of the columns after it."""
+        return self._index(self._settle(outputs, actions, mask, draws)[0], column)
+
+    def _index(self, flat: Tensor, column: int) -> Tensor:
+        return (flat[:, column] - self.offset[column]).long()
+
+    def _settle(
+        self, outputs: Tensor, actions: Action, mask: Nested, draws: Nested
+    ) -> tuple[Tensor, Tensor | None]:
+        """The flat actions, and the mask of each choice given those before it."""
+        device, outputs = outputs.device, outputs.detach()
+        mask = None if mask is None else on_device(mask, device).bool()
+        if actions is not None:
+            flat = on_device(flat_actions(self.layout, actions, outputs.shape[0]), device)
+        else:
+            flat = self._choose(outputs, self._by_choice(mask, None), draws).detach()
+        allowed = self._by_choice(mask, flat)
+        if actions is None and allowed is not mask:  # now that the first of each pair is known
+            flat = self._choose(outputs, allowed, draws).detach()
+        return flat, allowed
+
+    def _by_choice(self, mask: Tensor | None, flat: Tensor | None) -> Tensor | None:
+        """A table of pairs allows any first choice that has a second, and then that one's row."""
+        if mask is None or not (self._paired or mask.ndim == 3):
+            return mask
+        widths = self._mask_widths if self._paired else [math.prod(self._choices), 0]
+        parts = list(mask.flatten(1).split(widths, dim=1))
+        for column in self._paired or [0]:
+            table = parts[column].unflatten(1, self._choices[column : column + 2])
+            second = table.any(1) if flat is None else row_at(table, self._index(flat, column))
+            parts[column : column + 2] = table.any(2), second
+        return torch.cat([part for part in parts if part.shape[1]], dim=1)
 
     def _noise(self, outputs: Tensor) -> Tensor:
         """Drawn by torch: uniform for a choice, and standard normal for a number."""
@@ -170,6 +212,11 @@ def raise_noise(policy: nn.Module, least: float) -> None:
     for log_std in found:
         if log_std.requires_grad:
             log_std.data.clamp_(min=math.log(least))
+
+
+def row_at(table: Tensor, index: Tensor) -> Tensor:
+    """(rows, k) from (rows, n, k), by an index for each row."""
+    return table.gather(1, index[:, None, None].expand(-1, 1, table.shape[2]))[:, 0]
 
 
 def _columns(x: Tensor, ascending: Tensor) -> Tensor:

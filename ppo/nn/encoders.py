@@ -1,28 +1,26 @@
 """From observations to the features that a trunk takes."""
 
 import contextlib
-import copy
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ppo.errors import InputError, suggest, user_code
-from ppo.interfaces import Observation, Settings, UserCode
+from ppo.config.parsing import count
+from ppo.config.settings import parse_value
+from ppo.errors import InputError
+from ppo.interfaces import Observation
 from ppo.nn import inputs
-from ppo.nn.batches import blank
+from ppo.nn.batches import device_of, module_list
 from ppo.spaces.observations import ObservationLayout
-from ppo.utils.importing import PLACEHOLDER, accepts, import_object
-from ppo.utils.nested import KeyPath, nest
+from ppo.spaces.padded import EDGE_PRESENT, EDGES, ELEMENTS, LINKS, NODES, PRESENT, Padded
+from ppo.utils.nested import map_leaves, nest, pick
 
 HIDDEN_GAIN = math.sqrt(2)
-LOOKUPS = nn.functional.embedding, nn.functional.embedding_bag, nn.functional.one_hot
-CASTS = Tensor.long, Tensor.int, Tensor.to, Tensor.type
+ELEMENT_FEATURES, ROUNDS = 64, 3
 
 
 def initialize(layer: nn.Linear | nn.Conv2d, gain: float = HIDDEN_GAIN) -> None:
@@ -36,7 +34,8 @@ class Encoder(nn.Module):
     """From a batch of observations, standardized or not, to (rows, `size`) features.
 
     Numbers are flattened, categories become one-hot, and each image passes through convolutions.
-    An image that is still bytes is first divided by its upper bound.
+    An image that is still bytes is first divided by its upper bound. A Sequence or Graph gives
+    the mean and the largest of its elements' features, and their number, whatever their order.
     """
 
     _empty: Tensor  # follows the module's device and dtype, where it has no weights to tell them
@@ -46,13 +45,15 @@ class Encoder(nn.Module):
         super().__init__()
         self.layout = layout = ObservationLayout(observation_space)
         layout.require_whole()
-        nets = [conv_net(*inputs.image_shape(leaf)) for leaf in layout.leaves if leaf.is_image]
+        nets = [conv_net(*inputs.image_shape(leaf)) for leaf in inputs.whole_images(layout)]
         self.convs = nn.ModuleList(net for net, _ in nets)
         self.size: int = layout.num_features + sum(size for _, size in nets)
+        self.sets = module_list(ElementEncoder(one.space) for one in layout.sets)
+        self.size += sum(2 * one.size + 1 for one in self.sets)
         self.autocasts = False
         self.register_buffer("_empty", torch.zeros(0), persistent=False)
         self.register_buffer("_offsets", inputs.one_hot_offsets(layout), persistent=False)
-        for module in self.modules():
+        for module in self.convs.modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
                 initialize(module)
 
@@ -62,9 +63,13 @@ class Encoder(nn.Module):
         if layout.is_vector:
             return leaves[0].to(like.dtype)
         vector = inputs.flat_features(layout, leaves, self._offsets, like.dtype)
+        if self.sets:
+            pairs = zip(self.sets, layout.sets, strict=True)
+            each = [encode(pick(states, "observation", one.path)) for encode, one in pairs]
+            vector = torch.cat([vector, *(elements.pooled() for elements in each)], dim=1)
         images = []
         for leaf, frames in zip(layout.leaves, leaves, strict=True):
-            if leaf.is_image:
+            if leaf.is_image and not leaf.set_axes:
                 image, is_bytes = inputs.for_convolutions(frames, leaf), frames.dtype == torch.uint8
                 image = image.to(like.dtype)
                 images.append(image / inputs.brightest(leaf) if is_bytes else image)
@@ -74,6 +79,97 @@ class Encoder(nn.Module):
         with torch.autocast(device, torch.bfloat16) if self.autocasts else contextlib.nullcontext():
             encoded = [conv(image) for conv, image in zip(self.convs, images, strict=True)]
         return torch.cat([vector, *encoded], dim=1)  # in the type of the vector
+
+
+class Elements(NamedTuple):
+    features: Tensor  # (rows, n, size), none below zero, and zero where there is no element
+    present: Tensor  # (rows, n), bool
+
+    def pooled(self) -> Tensor:
+        """(rows, 2 * size + 1). Unlike a sum, these keep their scale in a larger set."""
+        number = self.present.sum(1, keepdim=True).to(self.features.dtype)
+        mean = self.features.sum(1) / number.clamp(min=1)
+        return torch.cat([mean, self.features.amax(1), number.log1p()], dim=1)
+
+
+class ElementEncoder(nn.Module):
+    """From a padded batch of one Sequence or Graph to `size` features for each element or node.
+
+    It gives `features` (rows, n, size) and `present` (rows, n), where n may leave out padding.
+    All elements pass through the same layers. Nodes then exchange messages along their edges,
+    both ways, for as many `rounds`: so many edges away, a node has a part in another's features.
+    """
+
+    def __init__(
+        self, space: spaces.Space, size: int = ELEMENT_FEATURES, rounds: int = ROUNDS
+    ) -> None:
+        super().__init__()
+        self.layout, self.size = ObservationLayout(space), parse_value("size", size, count(1))
+        if not isinstance(padded := self.layout.space, Padded):
+            raise InputError(f"ElementEncoder takes a Sequence or Graph space, not {space}.")
+        self._key = NODES if padded.is_graph else ELEMENTS
+        self.encoders = nn.ModuleDict({k: Encoder(one) for k, one in padded.contents.items()})
+        sizes: dict[str, Any] = {key: encoder.size for key, encoder in self.encoders.items()}
+        layers = linear(sizes[self._key], size), nn.ReLU(), linear(size, size), nn.ReLU()
+        self.embed = nn.Sequential(*layers)
+        rounds = parse_value("rounds", rounds, count(0)) * padded.is_graph
+        self.rounds = module_list(Messages(size, sizes.get(EDGES)) for _ in range(rounds))
+
+    def forward(self, states: Observation) -> Elements:
+        leaves = inputs.checked_leaves(self.layout, states, device_of(self))
+        states = nest(self.layout.space, leaves)
+        present = _trimmed(states[PRESENT].bool())
+        x = self.embed(self._encoded(states, self._key, present))
+        if self.rounds:
+            links = states[LINKS].long()
+            has_ends = states[PRESENT].bool().gather(1, links.flatten(1)).view(links.shape).all(2)
+            linked = _trimmed(states[EDGE_PRESENT].bool() & has_ends)
+            links = links[:, : linked.shape[1]] * linked[..., None]
+            edges = self._encoded(states, EDGES, linked) if EDGES in self.encoders else None
+            for messages in self.rounds:
+                x = messages(x, edges, links, linked)
+        return Elements(x.masked_fill(~present[..., None], 0), present)
+
+    def _encoded(self, states: Observation, key: str, present: Tensor) -> Tensor:
+        each = map_leaves(lambda x: x[:, : present.shape[1]].flatten(0, 1), states[key])
+        return self.encoders[key](each).unflatten(0, present.shape)
+
+
+class Messages(nn.Module):
+    """One round. An edge's message goes to both its ends, which know it as coming or going."""
+
+    def __init__(self, size: int, edge_size: int | None) -> None:
+        super().__init__()
+        self.ends = linear(size, 2 * size, 1.0)
+        self.edge = linear(edge_size, size, 1.0) if edge_size else None
+        self.update = nn.Sequential(linear(3 * size, size), nn.LayerNorm(size), nn.ReLU())
+
+    def forward(self, x: Tensor, edges: Tensor | None, links: Tensor, linked: Tensor) -> Tensor:
+        ends = [index[..., None].expand(-1, -1, x.shape[2]) for index in links.unbind(2)]
+        as_source, as_target = self.ends(x).chunk(2, dim=2)
+        message = as_source.gather(1, ends[0]) + as_target.gather(1, ends[1])
+        message = message + self.edge(edges) if self.edge else message
+        message = message.relu().masked_fill(~linked[..., None], 0)
+        sums = [torch.zeros_like(x).scatter_add(1, index, message) for index in ends]
+        return x + self.update(torch.cat([x, *sums], dim=2))
+
+
+def may_read(values: Tensor) -> bool:
+    """Whether code may branch on them: a GPU would be waited for, and a trace would fix them."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def _trimmed(present: Tensor) -> Tensor:
+    """Without the last places that no row uses, so that a high limit costs little time."""
+    if not may_read(present):
+        return present
+    used = present.any(0).nonzero()
+    return present[:, : int(used[-1]) + 1 if len(used) else 1]
+
+
+def linear(in_features: int, out_features: int, gain: float = HIDDEN_GAIN) -> nn.Linear:
+    initialize(layer := nn.Linear(in_features, out_features), gain)
+    return layer
 
 
 def conv_net(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
@@ -117,130 +213,3 @@ def in_bfloat16(policy: object) -> Iterator[None]:
     finally:
         for encoder in encoders:
             encoder.autocasts = False
-
-
-class UserEncoder(nn.Module):
-    """The user's module in place of `Encoder`. It gets observations in the structure of its space.
-
-    Categories are long and start at 0. All else is float, but for `ids` that it looks up uncast.
-    """
-
-    _empty: Tensor  # as in `Encoder`
-
-    def __init__(self, layout: ObservationLayout, encoder: UserCode, kwargs: Settings) -> None:
-        super().__init__()
-        self.layout = layout
-        self.register_buffer("_empty", torch.zeros(0), persistent=False)
-        for k, leaf in enumerate(layout.leaves):
-            if leaf.is_categorical:
-                self.register_buffer(f"start_{k}", torch.tensor(leaf.start), persistent=False)
-        with user_code("the encoder"):
-            # Dropout or batch statistics would keep the update from reproducing the log-probs.
-            self.module = _build(encoder, layout.space, kwargs).eval()
-            self.ids = _find_ids(self.module, layout)
-            with torch.no_grad():
-                features = self(nest(layout.space, [blank(x, 2).clone() for x in layout.leaves]))
-        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-            found = tuple(features.shape) if isinstance(features, Tensor) else type(features)
-            raise InputError(f"the encoder gave {found} for 2 rows, where (2, features) is due.")
-        self.size = features.shape[1]
-
-    def forward(self, obs: Observation) -> Tensor:
-        leaves = self.layout.split(obs)
-        for k, leaf in enumerate(self.layout.leaves):
-            if leaf.is_categorical:
-                leaves[k] = leaves[k] - getattr(self, f"start_{k}")
-            else:
-                leaves[k] = leaves[k].to(
-                    torch.long if self.ids.get(leaf.path) else self._empty.dtype
-                )
-        return self.module(nest(self.layout.space, leaves, batch=True))
-
-
-def _build(encoder: UserCode, space: spaces.Space, kwargs: Settings) -> nn.Module:
-    if isinstance(encoder, str):
-        if encoder.startswith(PLACEHOLDER):
-            raise InputError(
-                f"this policy's encoder was an object in a Python program, {encoder}, and can't "
-                "be imported.\nPass it again as `encoder`."
-            )
-        encoder = import_object(encoder)
-    if isinstance(encoder, nn.Module):
-        if kwargs:
-            raise InputError(
-                "encoder_kwargs can't be applied to a module that is already made: pass its class."
-            )
-        return copy.deepcopy(encoder)
-    named = [
-        p
-        for p in inspect.signature(encoder).parameters.values()
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    kwargs = _usable(encoder, kwargs, [p.name for p in named])
-    takes_space = named and named[0].name not in kwargs and named[0].kind != named[0].KEYWORD_ONLY
-    module = encoder(space, **kwargs) if takes_space else encoder(**kwargs)
-    if not isinstance(module, nn.Module):
-        raise InputError(f"the encoder must be a torch.nn.Module, not {type(module).__name__}.")
-    return module
-
-
-def _usable(encoder: UserCode, kwargs: Settings, known: list[str]) -> Settings:
-    """The arguments, less those that a file couldn't hold and a `functools.partial` now brings."""
-    lost = [name for name, value in kwargs.items() if PLACEHOLDER in repr(value)]
-    for name in kwargs:
-        if not accepts(encoder, name):
-            raise InputError(
-                f"the encoder takes no {name!r}, which encoder_kwargs has.{suggest(name, known)}"
-            )
-        if name in lost and name not in getattr(encoder, "keywords", {}):
-            raise InputError(
-                f"the encoder's argument {name} was an object in a Python program, and wasn't "
-                f"saved.\nPass it again, as in encoder=functools.partial(MyEncoder, {name}=...)."
-            )
-    return {name: value for name, value in kwargs.items() if name not in lost}
-
-
-def _find_ids(encoder: nn.Module, layout: ObservationLayout) -> dict[KeyPath, bool]:
-    """The Boxes of integers that it casts back or looks up, and whether each must come as long.
-
-    Standardizing would ruin those. Each is filled with NaN in turn,
-    which marks all that is computed from it.
-    """
-    found = {}
-    for marked in layout.leaves:
-        if not isinstance(marked.space, spaces.Box) or marked.dtype.kind not in "iu":
-            continue
-        leaves = [
-            torch.zeros(2, *leaf.shape, dtype=torch.long)
-            if leaf.is_categorical
-            else torch.full((2, *leaf.shape), torch.nan if leaf is marked else 0.0)
-            for leaf in layout.leaves
-        ]
-        watch = _Watch()
-        # A fault of the encoder's own shows when it is next called.
-        with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
-            twin = copy.deepcopy(encoder)  # which may keep something of what it sees
-            with watch:
-                twin(nest(layout.space, leaves, batch=True))
-        if watch.uses:
-            found[marked.path] = any(use in LOOKUPS for use in watch.uses)
-    return found
-
-
-class _Watch(TorchFunctionMode):
-    """Lists the functions that take NaN for an index, and gives them 0 in its place."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.uses: list[object] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        dtype = getattr(func(*args, **kwargs), "dtype", None) if func in CASTS else None
-        if dtype in (torch.int32, torch.int64) or func in LOOKUPS:
-            if args[0].isnan().any():
-                self.uses.append(func)
-            args = args[0].nan_to_num().long(), *args[1:]
-        return func(*args, **kwargs)

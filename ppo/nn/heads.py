@@ -1,21 +1,29 @@
-"""The last layers of a policy: one linear layer each, and what gives its outputs their meaning."""
+"""The last layers of a policy, and what gives their outputs a meaning."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from ppo.config.parsing import count
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
-from ppo.errors import InputError
+from ppo.errors import InputError, notice_once
 from ppo.interfaces import Action
-from ppo.nn.batches import ArrayLike
+from ppo.nn.batches import ArrayLike, module_list
 from ppo.nn.bounded import DISTRIBUTIONS
-from ppo.nn.encoders import initialize
+from ppo.nn.distributions import ActionDistribution, row_at
+from ppo.nn.encoders import HIDDEN_GAIN, linear, may_read
 from ppo.nn.normalizers import ValueNormalizer
 from ppo.spaces.actions import ActionLayout
 from ppo.utils.nested import Nested
 
 # A policy starts out even in its actions, and with values of zero.
 ACTION_GAIN, VALUE_GAIN = 0.01, 0.0
+# The logit of an element that isn't there. It is above that of a forbidden one, so where a mask
+# allows none of those that are there, the mask still holds.
+ABSENT = -1e9
 
 
 class ActionHead(nn.Module):
@@ -51,6 +59,141 @@ class ActionHead(nn.Module):
         return self._distribution(outputs, actions, mask=mask, noise=noise)
 
 
+class PairHead(nn.Module):
+    """From (rows, `in_features`) to two choices, of which the second depends on the first.
+
+    It is called as `ActionHead` is. Both follow a mask over pairs, but this one also has logits of
+    the second choice for each first one.
+    """
+
+    def __init__(self, in_features: int, action_space: spaces.Space) -> None:
+        super().__init__()
+        self._distribution = ActionDistribution(action_space)
+        self._sizes = self._distribution.layout.choices.tolist()
+        if len(self._sizes) != 2 or not all(self._sizes):
+            raise InputError(f"PairHead takes a space of two choices, not {action_space}.")
+        self._linear = _linear(in_features, self._sizes[0] * (1 + self._sizes[1]), ACTION_GAIN)
+
+    def forward(
+        self,
+        features: Tensor,
+        actions: Action = None,
+        *,
+        mask: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> dict[str, Nested]:
+        table = self._linear(_checked(features, self._linear, "PairHead"))
+        table, distribution = table.unflatten(1, (self._sizes[0], -1)), self._distribution
+        first, seconds = table[..., 0], table[..., 1:]
+        draws = distribution.draws(features, actions, noise)
+        index = distribution.index_in(0, torch.cat([first, seconds[:, 0]], 1), actions, mask, draws)
+        outputs = torch.cat([first, row_at(seconds, index)], dim=1)
+        return distribution(outputs, actions, mask=mask, noise=draws)
+
+
+class ElementHead(nn.Module):
+    """To actions whose first choice is the index of an element. What follows it depends on that.
+
+    Each element is scored from its own `element_features` and the row's `in_features`, so no weight
+    depends on their number or order. For several choices, give a list with the size of each one's
+    elements, or None for one that is not among elements.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        element_features: int | Sequence[int | None],
+        action_space: spaces.Space,
+        *,
+        distribution: str = DEFAULTS.distribution,
+        initial_std: float = DEFAULTS.initial_std,
+    ) -> None:
+        super().__init__()
+        kind = DISTRIBUTIONS[parse_argument("distribution", distribution)]
+        self._distribution = kind(action_space, initial_std)
+        self._is_single = not isinstance(element_features, Sequence)
+        sizes: Nested = [element_features] if self._is_single else element_features
+        choices = self._distribution.layout.choices
+        if len(sizes) > np.count_nonzero(choices):
+            raise InputError(
+                f"{len(sizes)} of an action's choices are to be among elements, but {action_space} "
+                f"has {np.count_nonzero(choices)}.\n"
+                "Each takes a Discrete, or an entry of a MultiDiscrete."
+            )
+        columns = zip(np.flatnonzero(choices).tolist(), sizes, strict=False)
+        pointing = {column: size for column, size in columns if size is not None}
+        self._pointers = module_list(Pointer(in_features, size) for size in pointing.values())
+        self._columns, self._widths = list(pointing), np.maximum(choices, 1).tolist()
+        self._other_widths = [n * (k not in pointing) for k, n in enumerate(self._widths)]
+        self._others = _linear(in_features, max(sum(self._other_widths), 1), ACTION_GAIN)
+
+    def forward(
+        self,
+        features: Tensor,
+        elements: Nested,
+        actions: Action = None,
+        *,
+        mask: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+    ) -> dict[str, Nested]:
+        """As `ActionHead`. `elements` is what an `ElementEncoder` gives, or a list with such a pair
+        for each choice among elements: their features (rows, n, size), and `present` (rows, n).
+        """
+        distribution, context = self._distribution, _checked(features, self._others, "ElementHead")
+        draws, each = distribution.draws(features, actions, noise), self._other_outputs(context)
+        sets = [elements] if self._is_single else [one for one in elements if one is not None]
+        for column, pointer, (own, present) in zip(
+            self._columns, self._pointers, sets, strict=True
+        ):
+            each[column] = pointer(context, own, present.bool(), self._widths[column])
+            if column + 1 < len(each):
+                index = distribution.index_in(column, torch.cat(each, 1), actions, mask, draws)
+                context = pointer.given(context, own, present.bool(), index)
+                each[column + 1 :] = self._other_outputs(context)[column + 1 :]
+        return distribution(torch.cat(each, dim=1), actions, mask=mask, noise=draws)
+
+    def _other_outputs(self, context: Tensor) -> list[Tensor]:
+        """For each column. Those of a choice among elements are zeros, until it is scored."""
+        outputs, first, each = self._others(context), 0, []
+        for width, own in zip(self._widths, self._other_widths, strict=True):
+            each.append(
+                outputs[:, first : (first := first + own)]
+                if own
+                else context.new_zeros(context.shape[0], width)
+            )
+        return each
+
+
+class Pointer(nn.Module):
+    """One choice among elements (Vinyals et al., 2015)."""
+
+    def __init__(self, in_features: int, size: int) -> None:
+        super().__init__()
+        size = parse_value("element_features", size, count(1))
+        self.key, self.query = linear(size, size, 1.0), _linear(in_features, size, 1.0)
+        self.score = linear(size, 1, ACTION_GAIN)
+        self.chosen = linear(size, in_features, HIDDEN_GAIN)
+
+    def forward(self, context: Tensor, elements: Tensor, present: Tensor, width: int) -> Tensor:
+        """(rows, `width`) logits."""
+        if may_read(present) and present[:, width:].any():
+            notice_once(
+                f"warning: there are more elements than the {width} choices of the action space, "
+                f"so only the first {width} can be chosen."
+            )
+        logits = self.score((self.key(elements) + self.query(context)[:, None]).relu())[..., 0]
+        return nn.functional.pad(logits.masked_fill(~present, ABSENT), (0, width), value=ABSENT)[
+            :, :width
+        ]
+
+    def given(self, context: Tensor, elements: Tensor, present: Tensor, index: Tensor) -> Tensor:
+        """The context, once that element is chosen."""
+        is_chosen = present & (
+            torch.arange(present.shape[1], device=index.device) == index[:, None]
+        )
+        return (context + self.chosen(elements.masked_fill(~is_chosen[..., None], 0).sum(1))).relu()
+
+
 class ValueHead(nn.Module):
     """From (rows, `in_features`) to (rows,) values in reward units, through one linear layer.
 
@@ -75,9 +218,7 @@ class ValueHead(nn.Module):
 
 
 def _linear(in_features: int, out_features: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(parse_value("in_features", in_features, count(1)), out_features)
-    initialize(layer, gain)
-    return layer
+    return linear(parse_value("in_features", in_features, count(1)), out_features, gain)
 
 
 def _checked(features: Tensor, layer: nn.Linear, part: str) -> Tensor:

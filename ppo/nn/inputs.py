@@ -1,8 +1,9 @@
 """From raw observations to standardized ones."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ class ObservationNormalizer(nn.Module):
     """Standardizes a batch of observations, and keeps its structure and shapes.
 
     Each number of a Box is standardized on its own, and an image by channel; both are clipped to
-    ±10. Discrete and binary parts keep their values, as does all that `raw` names: True, or keys.
+    ±10. The elements of a Sequence or Graph share their statistics, in which padding has no part.
+    Discrete and binary parts keep their values, as does all that `raw` names: True, or keys.
     Name there any ids that an embedding is to look up. `for_encoder` gives images as an `Encoder`
     takes them quickest: not contiguous, and if raw, divided by their upper bound.
     """
@@ -43,7 +45,9 @@ class ObservationNormalizer(nn.Module):
         layout.require_whole()
         self.raw_paths = layout.named_paths("raw", parse_argument("raw_observations", raw))
         self.vector = RunningStatistics(layout.num_features)
-        self.images = module_list(ImageStatistics(leaf) for leaf in layout.leaves if leaf.is_image)
+        self.images = module_list(map(ImageStatistics, whole_images(layout)))
+        boxes = [x for x in layout.leaves if x.set_axes and isinstance(x.space, spaces.Box)]
+        self.elements = module_list(ElementStatistics(x) for x in boxes if not x.is_index)
         self._for_encoder, self._ids = for_encoder, frozenset[KeyPath]()
 
     def forward(self, states: Observation) -> Observation:
@@ -52,14 +56,16 @@ class ObservationNormalizer(nn.Module):
         leaves = checked_leaves(layout, states, like.device)
         if layout.is_vector and not self.raw_paths:
             return vector(leaves[0].to(like.dtype))
-        images, parts = iter(self.images), []
+        own, parts = {one.leaf.path: one for one in self._of_leaves()}, []
         for leaf, columns, x in zip(layout.leaves, layout.columns, leaves, strict=True):
-            if leaf.is_image:
-                parts.append(self._image(next(images), x))
-            elif leaf.is_categorical:
-                parts.append(x.long())
-            elif leaf.path in self.raw_paths:
-                parts.append(x.to(like.dtype))
+            if leaf.is_index:
+                parts.append(x.bool() if leaf.state_dtype is np.bool_ else x.long())
+            elif leaf.is_image and not leaf.set_axes:
+                parts.append(self._image(own[leaf.path], x))
+            elif leaf.path in self.raw_paths or not (leaf.width or leaf.path in own):
+                parts.append(x if leaf.is_image else x.to(like.dtype))
+            elif leaf.set_axes:
+                parts.append(own[leaf.path](x.to(like.dtype)))
             else:
                 flat = x.reshape(x.shape[0], leaf.size).to(like.dtype)
                 parts.append(vector(flat, columns).reshape(x.shape))
@@ -74,10 +80,13 @@ class ObservationNormalizer(nn.Module):
         if (scaled := self._scaled_features()).any():
             take_in = partial(self.vector.take_in, wanted=scaled)
             Update(self.vector, take_in, Moments.of(self._features(arrays))).submit()
-        frames = [a for leaf, a in zip(layout.leaves, arrays, strict=True) if leaf.is_image]
-        for image, rows in zip(self.images, frames, strict=True):
-            if image.leaf.path not in self.raw_paths:
-                Update(image, image.take_in, image.measure(rows)).submit()
+        by_path = {leaf.path: array for leaf, array in zip(layout.leaves, arrays, strict=True)}
+        for one in self._of_leaves():
+            if one.leaf.path not in self.raw_paths:
+                Update(one, one.take_in, one.measure(by_path)).submit()
+
+    def _of_leaves(self) -> list[Any]:
+        return [*self.images, *self.elements]
 
     def _image(self, statistics: "ImageStatistics", frames: Tensor) -> Tensor:
         is_raw = statistics.leaf.path in self.raw_paths
@@ -109,7 +118,7 @@ class ObservationNormalizer(nn.Module):
         """Ids were standardized if and only if the loaded statistics move them."""
         is_moved = to_numpy((self.vector.shift != 0) | (self.vector.scale != 1))
         moved = {path for path in self._ids if is_moved[self.layout.features_of([path])].any()}
-        moved |= {image.leaf.path for image in self.images if image.count > 0}
+        moved |= {one.leaf.path for one in self._of_leaves() if one.count > 0}
         self.raw_paths = (self.raw_paths | self._ids) - (moved & self._ids)
 
 
@@ -131,11 +140,32 @@ class ImageStatistics(RunningStatistics):
         """(C, 1, W), laid out as a row of pixels is. A few channels alone wouldn't vectorize."""
         return values.repeat(self.shape[2], 1).T[:, None]
 
-    def measure(self, rows: ArrayLike) -> Moments:
+    def measure(self, batch: Mapping[KeyPath, ArrayLike]) -> Moments:
+        rows = batch[self.leaf.path]
         count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
         sample = torch.as_tensor(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
         pixels = _channels_first(sample, self.leaf.shape).movedim(1, -1)
         return Moments.of(for_statistics(pixels.reshape(-1, self.shape[0])))
+
+
+class ElementStatistics(RunningStatistics):
+    """Of one Box in the elements of a set, whichever place an element has."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(math.prod(leaf.shape[leaf.set_axes :]))
+        self.leaf = leaf
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(x[..., None].flatten(1 + self.leaf.set_axes)).reshape(x.shape)
+
+    def measure(self, batch: Mapping[KeyPath, ArrayLike]) -> Moments:
+        there = batch[self.leaf.path][batch[self.leaf.flags] != 0]
+        return Moments.of(there.reshape(len(there), len(self.mean)))
+
+
+def whole_images(layout: ObservationLayout) -> list[Leaf]:
+    """Those that are in no set."""
+    return [leaf for leaf in layout.leaves if leaf.is_image and not leaf.set_axes]
 
 
 def checked_leaves(
@@ -145,7 +175,8 @@ def checked_leaves(
     tensors = []
     for leaf, values in zip(layout.leaves, layout.split(states), strict=True):
         tensor = torch.as_tensor(values, device=device)
-        if tensor.ndim == 0 or tensor.shape[1:] != leaf.shape:
+        free = leaf.set_axes
+        if tensor.ndim <= free or tensor.shape[1 + free :] != leaf.shape[free:]:
             raise InputError(
                 f"got {leaf.name} of shape {tuple(tensor.shape)}, where a batch of "
                 f"{leaf.shape} is due. For one observation, use predict()."
@@ -176,22 +207,22 @@ def usable_rows(leaf: Leaf, values: Tensor) -> Tensor:
         fine = values.isfinite()
     else:
         return values.new_ones(batch, dtype=torch.bool)
-    return fine.reshape(*batch, leaf.size).all(-1)
+    return fine[..., None].flatten(len(batch)).all(-1)
 
 
 def flat_features(
     layout: ObservationLayout, leaves: list[Tensor], offsets: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """(rows, features) of all that is no image, with categories one-hot."""
+    """(rows, features) of all that is no image and in no set, with categories one-hot."""
     rows = leaves[0].shape[0]  # never `len`, which would fix the batch size of an exported policy
     parts = []
     for leaf, values in zip(layout.leaves, leaves, strict=True):
-        if leaf.is_categorical:
+        if leaf.is_categorical and leaf.width:
             columns = values.reshape(rows, leaf.size).long() + offsets[: leaf.size]
             one_hot = torch.zeros(rows, leaf.width, dtype=dtype, device=values.device)
             parts.append(one_hot.scatter_(1, columns, 1.0))
             offsets = offsets[leaf.size :]
-        elif not leaf.is_image:
+        elif leaf.width:
             parts.append(values.reshape(rows, leaf.size).to(dtype))
     if not parts:
         return leaves[0].new_zeros(rows, 0, dtype=dtype)
@@ -202,7 +233,7 @@ def one_hot_offsets(layout: ObservationLayout) -> Tensor:
     """For each categorical number, the feature of its leaf that stands for a value of 0."""
     parts = [np.zeros(0, np.int64)]
     for leaf in layout.leaves:
-        if leaf.is_categorical:
+        if leaf.is_categorical and leaf.width:
             counts = leaf.counts.ravel().astype(np.int64)
             parts.append(counts.cumsum() - counts - leaf.start.ravel().astype(np.int64))
     return torch.as_tensor(np.concatenate(parts))  # unlike from_numpy, it heeds the default device

@@ -122,13 +122,11 @@ class Predictor(Chooser):
         layout = self.observations
         if isinstance(obs, Tensor | dict):
             obs = map_leaves(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, obs)
-        first = layout.split(obs)[0]
         try:
-            shape = np.shape(first)
+            batch = layout.batch_shape(obs)
         except ValueError:
             raise InputError("a ragged observation (is it the pair from reset()?)") from None
-        batch = shape[:1] if shape and shape[1:] == layout.leaves[0].shape else ()
-        leaves = layout.convert(obs, batch)
+        leaves = layout.convert(obs, batch, grows=True)
         if complaint := layout.complaint(leaves):
             raise InputError(complaint)
         return leaves if batch else [leaf[None] for leaf in leaves], batch

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ppo.interfaces import Observation
 from ppo.nn.batches import module_list
-from ppo.nn.encoders import Encoder, UserEncoder
+from ppo.nn.encoders import Encoder
+from ppo.nn.user_encoder import UserEncoder
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,

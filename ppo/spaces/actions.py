@@ -24,6 +24,7 @@ class ActionLayout:
     For each column, `choices` is its number of categories, or 0 if it is Gaussian. A categorical
     action is `offset + index`, and a Gaussian one `offset + scale * z` for the network's z.
     A column takes `max(choices, 1)` of the network's outputs, and `choices` entries of a mask.
+    But the two columns of `Pairs` have one part of a mask together, with an entry for each pair.
     """
 
     def __init__(self, space: spaces.Space) -> None:
@@ -38,9 +39,14 @@ class ActionLayout:
         )
         self.width = ends[-1]
         self.is_categorical = [bool(self.choices[leaf].all()) for leaf in self.slices]
-        self.mask_size = sum(self.choices.tolist())
+        leaves = zip(self.leaves, self.slices, strict=True)
+        self.paired = [columns.start for leaf, columns in leaves if isinstance(leaf, tree.Pairs)]
+        self.mask_widths = self.choices.copy()  # of each column
+        for first in self.paired:
+            self.mask_widths[first : first + 2] = self.choices[first : first + 2].prod(), 0
+        self.mask_size = sum(self.mask_widths.tolist())
         self.num_gaussian = int((self.choices == 0).sum())
-        self.num_outputs = self.mask_size + self.num_gaussian
+        self.num_outputs = sum(self.choices.tolist()) + self.num_gaussian
         self._rounds = bool((self.whole & (self.choices == 0)).any())
 
     def bound(self, flat: np.ndarray) -> np.ndarray:
@@ -141,6 +147,8 @@ class ActionLayout:
                 mask = np.concatenate(self._mask_parts(mask, batch), axis=-1)
             except (LookupError, TypeError, ValueError):
                 raise InputError("an action mask whose parts aren't those of its space") from None
+        if self.paired and np.shape(mask) == (*batch, *self.choices):
+            mask = np.reshape(mask, (*batch, -1))
         return tree.as_numbers(mask, (*batch, self.mask_size), "an action mask") != 0
 
     def _mask_parts(self, mask: nested.Nested, batch: tuple[int, ...]) -> list[np.ndarray]:
@@ -149,15 +157,25 @@ class ActionLayout:
             part = mask
             for key in path:
                 part = part.get(key) if isinstance(part, Mapping) else part and part[key]
-            size = int(self.choices[columns].sum())
+            size = int(self.mask_widths[columns].sum())
             parts += _arrays_in(part, batch) if size and part is not None else []
             parts += [np.ones((*batch, size))] if part is None else []
         return parts
 
     def has_choice(self, masks: np.ndarray) -> np.ndarray:
         """Whether each mask leaves every categorical column at least one action."""
-        counts = self.choices[self.choices > 0]
+        counts = self.mask_widths[self.mask_widths > 0]
         return np.asarray(np.logical_or.reduceat(masks, counts.cumsum() - counts, axis=-1).all(-1))
+
+    def choose_evenly(self, flat: np.ndarray, masks: np.ndarray, uniform: np.ndarray) -> None:
+        """Put into `flat` choices among all that the masks allow, by a draw for each column."""
+        parts = np.split(masks, self.mask_widths.cumsum()[:-1], axis=1)
+        for column in np.flatnonzero(self.mask_widths):
+            counts = parts[column].cumsum(axis=1)
+            draws = np.floor(uniform[:, column].astype(float) * counts[:, -1])
+            columns = slice(column, column + 1 + (column in self.paired))
+            index = np.unravel_index((counts <= draws[:, None]).sum(axis=1), self.choices[columns])
+            flat[:, columns] = self.offset[columns] + np.transpose(index)
 
 
 def _has_parts(mask: object, space: spaces.Space) -> bool:

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from ppo.interfaces import State
 from ppo.spaces import tree
-from ppo.utils import nested
+from ppo.spaces.padded import Padded, units
 
 
 def encode_space(space: spaces.Space) -> State:
@@ -16,7 +16,8 @@ def encode_space(space: spaces.Space) -> State:
         case spaces.Discrete():
             return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}
         case spaces.MultiDiscrete():
-            return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
+            kind = "Pairs" if isinstance(space, tree.Pairs) else "MultiDiscrete"
+            return {"kind": kind, "nvec": space.nvec, "start": space.start}
         case spaces.MultiBinary():
             # A whole array and not its shape, so that a file can't claim more than it holds.
             return {"kind": "MultiBinary", "zeros": np.zeros(space.shape, np.int8)}
@@ -24,6 +25,8 @@ def encode_space(space: spaces.Space) -> State:
             return {"kind": "Tuple", "parts": [encode_space(part) for part in space.spaces]}
         case spaces.Dict():
             parts = [[key, encode_space(part)] for key, part in space.spaces.items()]
+            if isinstance(space, Padded):
+                return {"kind": "Padded", "parts": parts, "stack": space.stack}
             return {"kind": "Dict", "parts": parts}
     raise TypeError(f"can't store {space}")
 
@@ -36,24 +39,28 @@ def decode_space(data: State) -> spaces.Space:
             return spaces.Discrete(
                 data["n"].item(), start=data["start"].item(), **tree.dtype_keyword(data["n"])
             )
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiDiscrete" | "Pairs":
+            kind = tree.Pairs if data["kind"] == "Pairs" else spaces.MultiDiscrete
+            return kind(data["nvec"], data["nvec"].dtype, start=data["start"])
         case "MultiBinary":
             zeros = data["zeros"]
             return spaces.MultiBinary(zeros.size if zeros.ndim == 1 else zeros.shape)
         case "Tuple":
             return spaces.Tuple([decode_space(part) for part in data["parts"]])
-        case "Dict":
-            return spaces.Dict([(key, decode_space(part)) for key, part in data["parts"]])
+        case "Dict" | "Padded":
+            parts = [(key, decode_space(part)) for key, part in data["parts"]]
+            return Padded(parts, data["stack"]) if "stack" in data else spaces.Dict(parts)
     raise ValueError(f"unknown kind of space {data['kind']!r}")
 
 
 def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[object, ...]]:
     """What must be equal for one policy to fit two spaces."""
-    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in nested.walk(space)]
+    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in units(space)]
 
 
 def _extent(leaf: spaces.Space, bounds: bool) -> list[object]:
+    if isinstance(leaf, Padded):  # to any size
+        return [(key, outline(one, bounds=bounds)) for key, one in leaf.contents.items()]
     if isinstance(leaf, spaces.Box) and not bounds:
         return ["Box"]
     return [np.asarray(value).tolist() for value in encode_space(leaf).values()]

@@ -1,29 +1,48 @@
 """Rebuild a space from Gymnasium's own classes, and check the numbers that go in one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError
+from ppo.spaces import padded
 from ppo.utils.nested import KeyPath, label
 
 LARGEST_FLOAT32 = np.finfo(np.float32).max
 
 
 class UnsupportedSpaceError(InputError):
-    """A space that holds no fixed-size array of numbers."""
+    """A space that can't be laid out as arrays of numbers."""
+
+
+class Pairs(spaces.MultiDiscrete):
+    """Two choices whose mask has an entry for each pair, so that the first limits the second."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} with masks over pairs"
 
 
 def plain_space(
-    space: Any, root: str, left_out: list[str] | None = None, path: KeyPath = ()
+    space: Any,
+    root: str,
+    left_out: list[str] | None = None,
+    limits: padded.Limits | None = None,
+    path: KeyPath = (),
 ) -> spaces.Space:
     """`space`, rebuilt from Gymnasium's own classes. Subclasses and old Gym's are known by name.
 
     With `left_out`, a Dict's entries that can't be learned from are dropped. Those that can vary
-    are listed there.
+    are listed there. An observation's Sequence or Graph is padded, unless it already is.
     """
     kinds = {cls.__name__ for cls in type(space).__mro__}
+
+    def inner(key: object, part: Any) -> spaces.Space:
+        return plain_space(part, root, left_out, limits, (*path, key))
+
+    if isinstance(space, padded.Padded | Pairs):
+        return space
     if "Box" in kinds:
         low = _true_low(space) if root == "observation" else space.low
         return spaces.Box(low, space.high, space.shape, space.dtype)
@@ -34,15 +53,24 @@ def plain_space(
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(space.n)
     if "Tuple" in kinds and len(space.spaces):
-        parts = enumerate(space.spaces)
-        return spaces.Tuple([plain_space(part, root, left_out, (*path, i)) for i, part in parts])
+        return spaces.Tuple([inner(*item) for item in enumerate(space.spaces)])
     if "Dict" in kinds and len(space.spaces):
-        return _plain_dict(space, root, left_out, path)
+        return _plain_dict(space, inner, left_out, label(root, path))
+    limits = limits or padded.DEFAULT_LIMITS
+    if kinds & {"Sequence", "Graph"} and root.startswith("observation") and limits.max_elements:
+        contents = {key: inner(key, part) for key, part in _contents(space) if part is not None}
+        return padded.padded(contents, limits, getattr(space, "stack", "Graph" in kinds))
     raise UnsupportedSpaceError(
         f"{label(root, path)} is a {type(space).__name__} space, which holds no fixed-size array "
         "of numbers.\nConvert it to a Box, Discrete, MultiDiscrete or MultiBinary space in a "
         "wrapper, and pass that with --wrapper."
     )
+
+
+def _contents(space: Any) -> list[tuple[str, Any]]:
+    if hasattr(space, "node_space"):
+        return [(padded.NODES, space.node_space), (padded.EDGES, space.edge_space)]
+    return [(padded.ELEMENTS, space.feature_space)]
 
 
 def _true_low(box: Any) -> np.ndarray:
@@ -59,17 +87,17 @@ def dtype_keyword(space: spaces.Space | np.ndarray) -> dict[str, Any]:
 
 
 def _plain_dict(
-    space: spaces.Dict, root: str, left_out: list[str] | None, path: KeyPath
+    space: spaces.Dict, plain: Callable[..., spaces.Space], left_out: list[str] | None, name: str
 ) -> spaces.Dict:
     kept, refused = [], []
     for key, part in space.spaces.items():
         try:
-            kept.append((key, plain_space(part, root, left_out, (*path, key))))
+            kept.append((key, plain(key, part)))
         except UnsupportedSpaceError as error:
             if left_out is None:
                 raise
             if not _is_constant(part):
-                left_out.append(f"{label(root, (*path, key))} ({type(part).__name__})")
+                left_out.append(f"{name}[{key!r}] ({type(part).__name__})")
             refused.append(error)
     if not kept:
         raise refused[0]

@@ -1,6 +1,6 @@
 """What is known of an environment once it is built, and whether its rollouts fit in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -10,9 +10,11 @@ from ppo.errors import InputError
 from ppo.interfaces import Info, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.padded import Limits
 from ppo.spaces.serial import outline
 from ppo.utils.machine import total_memory
 from ppo.vector.buffer import buffer_bytes
+from ppo.vector.masks import masked_actions
 
 # Beside the buffer, a row has its noise, advantage, return, index and the like.
 BYTES_BESIDE_BUFFER = 100
@@ -31,9 +33,15 @@ class EnvInfo(NamedTuple):
 
 
 def info_of(
-    env: gym.Env | VectorEnv, observations: gym.Space, actions: gym.Space, limit: int | None
+    env: gym.Env | VectorEnv,
+    observations: gym.Space,
+    actions: gym.Space,
+    limit: int | None,
+    limits: Limits | None = None,
+    first_mask: Callable[[], object] = lambda: None,
 ) -> EnvInfo:
-    layouts = ObservationLayout(observations), ActionLayout(actions)
+    seen = ObservationLayout(observations, limits)
+    layouts = seen, masked_actions(seen, actions, first_mask)
     return EnvInfo(*layouts, dict(env.metadata), getattr(env, "render_mode", None), limit)
 
 

@@ -1,10 +1,16 @@
 """Where action masks are found: from a method, or else in the info, or else in the observation."""
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
+from gymnasium import spaces
 
 from ppo.interfaces import Array
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.tree import Pairs
 from ppo.utils.nested import Nested
 
 MASK_METHOD = "action_masks"
@@ -32,6 +38,37 @@ def mask_leaf(observations: ObservationLayout, actions: ActionLayout) -> int | N
         if leaf.path[-1] in MASK_KEYS and leaf.size == actions.mask_size:
             return k
     return None
+
+
+def masked_actions(
+    observations: ObservationLayout, space: spaces.Space, first_mask: Callable[[], Nested]
+) -> ActionLayout:
+    """Whether two choices are masked in pairs decides the size of a buffer, and only a mask tells.
+
+    So for such a space, `first_mask` resets the environment and gives that of one copy.
+    """
+    actions = ActionLayout(space)
+    if actions.width != 2 or type(actions.space) is not spaces.MultiDiscrete:
+        return actions
+    paired = ActionLayout(as_pairs(actions.space))
+    if mask_leaf(observations, actions) is not None:
+        return actions
+    if mask_leaf(observations, paired) is not None:
+        return paired
+    with contextlib.suppress(Exception, SystemExit):  # the run's first reset reports any fault
+        return paired if is_over_pairs(first_mask(), actions) else actions
+    return actions
+
+
+def as_pairs(space: Nested) -> Pairs:
+    return Pairs(space.nvec, space.dtype, start=space.start)
+
+
+def is_over_pairs(mask: Nested, actions: ActionLayout) -> bool:
+    """Whether one mask is a table, or is flat and can only be one. For 2 x 2, a list has parts."""
+    if math.prod(table := tuple(actions.choices)) == sum(table):
+        return getattr(mask, "shape", None) == table
+    return np.shape(mask) in (table, (math.prod(table),))
 
 
 def as_masks(values: Nested) -> Nested:

@@ -52,6 +52,8 @@ def unsupported_reason(policy: object, learner: PPO | None = None) -> str | None
         "it has a module attached": provenance.attached,
         "it has memory": policy.memory_size,
         "it takes images": policy.observation_layout.has_image,
+        "it takes a Sequence or Graph": policy.observation_layout.sets,
+        "its masks are over pairs": policy.action_layout.paired,
         "it has a custom encoder": provenance.architecture["encoder"],
         "it ignores the mask in its observation": provenance.ignores_masks,
         f"its distribution is {distribution}": distribution != "normal",

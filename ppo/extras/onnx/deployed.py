@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ppo.interfaces import UserCode
 from ppo.nn.acting import parts_in
-from ppo.nn.batches import flat_actions, state_dtype
+from ppo.nn.batches import flat_actions
 from ppo.nn.predictor import Predictor
 from ppo.nn.provenance import provenance_of
 from ppo.nn.trunk import Trunk
@@ -43,7 +43,7 @@ class Deployed(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, layout = dict(zip(self.inputs, tensors, strict=True)), self.layout
         pairs, rows = zip(self.leaves, tensors, strict=False), tensors[0].shape[0]
-        leaves = [x.to(_torch_dtype(state_dtype(leaf))) for leaf, x in pairs]
+        leaves = [x.to(_torch_dtype(leaf.state_dtype)) for leaf, x in pairs]
         seen, predictor = nest(self.observations.space, leaves, batch=True), self.predictor
         mask = given["mask"] if "mask" in given else predictor.mask_in(seen)
         noise = torch.from_numpy(layout.no_noise((1,))).expand(rows, -1)
