@@ -139,7 +139,7 @@ def test_an_error_on_import_shows_the_users_traceback(tmp_path):
 
 @pytest.mark.parametrize(
     "part",
-    [spaces.Text(4), spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)],
+    [spaces.Text(4), spaces.Sequence(spaces.Text(2)), spaces.OneOf([spaces.Discrete(2)])],
 )
 def test_no_part_of_an_observation_is_dropped_unless_the_user_says_so(part):
     number = spaces.Discrete(2)
@@ -161,11 +161,8 @@ def test_no_part_of_an_observation_is_dropped_unless_the_user_says_so(part):
 def test_spaces_without_numbers_are_refused():
     text, number = spaces.Text(4), spaces.Discrete(2)
     for observations, actions, message in [
-        (
-            spaces.Tuple([number, spaces.Sequence(number)]),
-            number,
-            r"observation\[1\] is a Sequence",
-        ),
+        (spaces.Tuple([number, text]), number, r"observation\[1\] is a Text"),
+        (number, spaces.Sequence(number), "action is a Sequence"),
         (spaces.Dict(words=text), number, r"(?s)observation\['words'\] is a Text.*--wrapper"),
         (number, spaces.Dict(say=text, n=number), r"action\['say'\] is a Text"),
     ]:
