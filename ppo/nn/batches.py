@@ -68,16 +68,18 @@ def states_tensor(layout: ObservationLayout, arrays: Sequence[np.ndarray]) -> Ob
     return nest(layout.space, tensors, batch=True)
 
 
-def blank(leaf: Leaf, rows: int) -> Tensor:
-    """A batch of a leaf, for what nobody is going to look at."""
-    one: np.ndarray = leaf.blank(leaf.shape).astype(leaf.state_dtype)
-    return torch.as_tensor(one).expand(rows, *leaf.shape)
+def blank(leaf: Leaf, *batch: int) -> Tensor:
+    """For what nobody is going to look at. `batch` is the rows, and may go on to a set's axes."""
+    one: np.ndarray = leaf.blank(leaf.shape[len(batch) - 1 :]).astype(leaf.state_dtype)
+    return torch.as_tensor(one).expand(*batch, *one.shape)
 
 
 def completed(layout: ObservationLayout, given: Mapping[KeyPath, Tensor], rows: int) -> Observation:
     """A batch as a rollout would have it, from some of its leaves. The others are blank."""
-    blanks = {leaf.path: blank(leaf, rows) for leaf in layout.leaves}
-    parts = [given[path].to(x.dtype) if path in given else x for path, x in blanks.items()]
+    parts = []
+    for leaf in layout.leaves:
+        x = blank(leaf, *(given[leaf.flags].shape if leaf.flags in given else [rows]))
+        parts.append(given[leaf.path].to(x.dtype) if leaf.path in given else x)
     return nest(layout.space, parts, batch=True)
 
 

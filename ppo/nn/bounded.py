@@ -56,6 +56,9 @@ class BoundedDistribution(ActionDistribution):
     def _target_for(self, z: Tensor) -> Tensor:
         return z
 
+    def _likeliest(self, means: Tensor) -> Tensor:
+        return means.tanh()
+
     def _unit(self, actions: Tensor) -> Tensor:
         """Actions in [-1, 1], of which those at or past a bound are on its edge."""
         z = (actions.double() - self.center) / self.scale

@@ -36,6 +36,7 @@ class ActionDistribution(nn.Module):
     logit_outputs: Tensor
     mask_entries: Tensor
     exists: Tensor
+    real_choices: Tensor
     is_choice: Tensor
     offset: Tensor
     start: Tensor
@@ -72,6 +73,7 @@ class ActionDistribution(nn.Module):
             "logit_outputs": (first_output[categorical, None] + slots) * exists,
             "mask_entries": (first_mask[categorical, None] + slots) * exists,
             "exists": exists,
+            "real_choices": np.flatnonzero(exists),
             "is_choice": layout.choices > 0,
             "start": layout.offset[categorical],
             "center": layout.offset[gaussian],
@@ -88,12 +90,31 @@ class ActionDistribution(nn.Module):
         mask: ArrayLike | None = None,
         noise: ArrayLike | None = None,
     ) -> dict[str, Nested]:
-        """`a`, `log_pi_a` and `ent`, of the `actions` given or else of those that `noise` picks."""
+        """`a`, `log_pi_a` and `ent`, of the `actions` given or else of those that `noise` picks.
+
+        With actions given, as in a loss, it adds its parameters. For choices those are `logits`:
+        the log-probabilities of all, end to end. For numbers they are `mean` and `std`, (rows,
+        numbers) in the environment's units.
+        """
         flat, allowed = self._settle(outputs, actions, mask, self.draws(outputs, actions, noise))
-        actions = actions_tensor(self.layout, flat) if actions is None else actions
+        log_p = self._log_softmax(outputs, allowed) if self.layout.mask_size else None
         # Always of the action as it is stored, so that the update finds the same log-prob.
-        log_prob, entropy = self._score(outputs, allowed, flat)
-        return {"a": actions, "log_pi_a": log_prob, "ent": entropy}
+        log_prob, entropy = self._score(outputs, log_p, flat)
+        scores = {"log_pi_a": log_prob, "ent": entropy}
+        if actions is None:
+            return {"a": actions_tensor(self.layout, flat)} | scores
+        return {"a": actions} | scores | self._parameters_of(outputs, log_p)
+
+    def _parameters_of(self, outputs: Tensor, log_p: Tensor | None) -> dict[str, Tensor]:
+        found = {} if log_p is None else {"logits": _columns(log_p.flatten(1), self.real_choices)}
+        if self.layout.num_gaussian:
+            means = self._likeliest(_columns(outputs, self.mean_outputs))
+            found["mean"] = torch.addcmul(self.center, self.scale, means)
+            found["std"] = (self.scale * self.log_std.exp()).expand_as(means)
+        return found
+
+    def _likeliest(self, means: Tensor) -> Tensor:
+        return means
 
     def draws(self, like: Tensor, actions: Action, noise: ArrayLike | None) -> Tensor | None:
         """The noise that picks the actions of these rows, or None if they are given."""
@@ -160,12 +181,11 @@ class ActionDistribution(nn.Module):
         return self._join(parts)
 
     def _score(
-        self, outputs: Tensor, mask: Tensor | None, actions: Tensor
+        self, outputs: Tensor, log_p: Tensor | None, actions: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The log-prob of flat `actions` and the entropy, both (rows,)."""
         log_prob = entropy = outputs.new_zeros(outputs.shape[0])
-        if self.layout.mask_size:
-            log_p = self._log_softmax(outputs, mask)
+        if log_p is not None:
             index = (_columns(actions, self.categorical) - self.start).long()
             log_prob = log_p.gather(2, index[..., None]).sum((1, 2))
             entropy = -(log_p.exp() * log_p).sum((1, 2))

@@ -10,6 +10,7 @@ from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Observation, UserCode
 from ppo.nn.batches import completed, states_tensor, to_numpy
 from ppo.nn.choosing import Chooser
+from ppo.nn.memory import Memory
 from ppo.nn.provenance import provenance_of
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
@@ -27,7 +28,7 @@ class Predictor(Chooser):
         super().__init__(policy, ActionLayout(spaces[1]))
         self._whole = ObservationLayout(spaces[0])
         self.observations = self._whole.for_actor(provenance_of(policy).critic_only)
-        self.memory: Tensor | None = None
+        self.memory: Memory | None = None
         self._mask_leaf = mask_leaf(self.observations, self.actions)
         self._agents: dict[str, Predictor] = {}  # in a game of many
         self.reseed(seed)
@@ -52,19 +53,18 @@ class Predictor(Chooser):
         except InputError as error:
             raise InputError(f"predict() got {error}.") from None
         rows, layout = len(leaves[0]), self.actions
-        if self.memory is not None and len(self.memory) != rows:
-            raise InputError(
-                f"the policy remembers {len(self.memory)} episodes and got {rows} observations: "
-                "call reset() first."
-            )
+        memory = self._memory_for(rows)
         seen = states_tensor(self.observations, leaves)
         allowed = self.mask_in(seen) if allowed is None else allowed
         noise = layout.no_noise((rows,)) if deterministic else layout.draw_noise(self._rng, (rows,))
-        flat, memory = self.choose(
-            self.whole(seen, rows), allowed, self.memory, noise, deterministic
+        states = self.whole(seen, rows)
+        flat, kept = self.choose(
+            states, allowed, memory.read(seen) if memory else None, noise, deterministic
         )
         if np.isnan(flat).any():
             raise RunError("the policy's output is not finite: its weights have diverged.")
+        if memory and kept is not None:
+            memory.write(seen, kept)
         self.memory, flat = memory, layout.bound(flat)
         return layout.to_batch(flat) if batch else layout.to_list(flat)[0]
 
@@ -90,6 +90,17 @@ class Predictor(Chooser):
         if self.observations is self._whole:
             return seen
         return completed(self._whole, dict(walk(seen)), rows)
+
+    def _memory_for(self, rows: int) -> Memory | None:
+        if self.memory is None and (size := getattr(self.policy, "memory_size", 0)):
+            game = provenance_of(self.policy).agents
+            return Memory(size, rows, len(game["agents"]) if game else 1)
+        if self.memory and len(self.memory.table) != rows:
+            raise InputError(
+                f"the policy remembers {len(self.memory.table)} episodes and got {rows} "
+                "observations: call reset() first."
+            )
+        return self.memory
 
     def _check_call(self, obs: Observation, mask: object) -> None:
         provenance = provenance_of(self.policy)

@@ -66,7 +66,11 @@ class Leaf:
         """This leaf of an element, as that of the set which has it at `path`."""
         leaf, key = copy.copy(self), path[0]
         leaf.path, leaf.name = owner.path + path, nested.label(owner.name, path)
-        flags = (key, *self.flags) if self.flags else (FLAGS_OF.get(key, key),)
+        flags = (
+            (key, *self.flags)
+            if self.flags
+            else (EDGE_PRESENT if key == LINKS else FLAGS_OF.get(key, key),)
+        )
         leaf.space, leaf.set_axes, leaf.flags = space, self.set_axes + 1, owner.path + flags
         leaf.shape, leaf.size, leaf.width = space.shape, math.prod(space.shape), 0
         return leaf

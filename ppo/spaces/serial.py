@@ -5,7 +5,8 @@ from gymnasium import spaces
 
 from ppo.interfaces import State
 from ppo.spaces import tree
-from ppo.spaces.padded import Padded, units
+from ppo.spaces.padded import FLAGS_OF, Padded, units
+from ppo.utils.nested import KeyPath
 
 
 def encode_space(space: spaces.Space) -> State:
@@ -53,14 +54,20 @@ def decode_space(data: State) -> spaces.Space:
     raise ValueError(f"unknown kind of space {data['kind']!r}")
 
 
-def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[object, ...]]:
-    """What must be equal for one policy to fit two spaces."""
-    return [(path, leaf.shape, *_extent(leaf, bounds)) for path, leaf in units(space)]
+def outline(space: spaces.Space, *, bounds: bool) -> list[tuple[KeyPath, object]]:
+    """What must be equal for one policy to fit two spaces, by leaf. A set may have any limit."""
+    found: list[tuple[KeyPath, object]] = []
+    for path, part in units(space):
+        if not isinstance(part, Padded):
+            found.append((path, (part.shape, *_extent(part, bounds))))
+            continue
+        for key in part:
+            each = outline(part.contents[key], bounds=bounds) if key in FLAGS_OF else [((), key)]
+            found += [((*path, key, *inner), ("each", kind)) for inner, kind in each]
+    return found
 
 
 def _extent(leaf: spaces.Space, bounds: bool) -> list[object]:
-    if isinstance(leaf, Padded):  # to any size
-        return [(key, outline(one, bounds=bounds)) for key, one in leaf.contents.items()]
     if isinstance(leaf, spaces.Box) and not bounds:
         return ["Box"]
     return [np.asarray(value).tolist() for value in encode_space(leaf).values()]

@@ -128,7 +128,7 @@ def test_memory_in_the_update_is_that_of_collection_and_ends_with_the_episode():
         policy.reset()
         for obs in ([1.0], [0.0]):
             policy.predict(obs)
-        return policy.predictor.memory
+        return policy.predictor.memory.table
 
     assert torch.equal(episode(), episode())
     with pytest.raises(InputError, match="call reset"):

@@ -20,6 +20,7 @@ from ppo.interfaces import PathLike, UserCode
 from ppo.nn.acting import parts_in
 from ppo.nn.batches import to_numpy
 from ppo.nn.inputs import ObservationNormalizer
+from ppo.nn.memory import Memory
 from ppo.nn.predictor import Predictor, predicts_by_act
 from ppo.nn.provenance import provenance_of, spaces_of
 from ppo.spaces.observations import Leaf
@@ -189,10 +190,12 @@ def _play(model: bytes, deployed: Deployed) -> list[tuple[Arrays, Arrays]]:
 
 def _predicted(twin: Predictor, given: Arrays) -> list[np.ndarray]:
     """What `predict` gives for the model's inputs, in the order of the model's outputs."""
-    twin.memory = torch.tensor(given["memory"]) if "memory" in given else None
+    if "memory" in given:
+        twin.memory = Memory(*given["memory"].shape[::-1])
+        twin.memory.table[:] = torch.tensor(given["memory"])
     obs = twin.observations.nest(list(given.values())[: len(twin.observations.leaves)])
     actions = twin.actions.split(twin(obs, mask=given.get("mask")))
-    return [*actions, to_numpy(twin.memory)] if "memory" in given else actions
+    return [*actions, to_numpy(twin.memory.table)] if twin.memory else actions
 
 
 def _compare(given: Arrays, results: Arrays, expected: list[np.ndarray]) -> None:
