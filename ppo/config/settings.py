@@ -11,6 +11,7 @@ from ppo.config.parsing import Parser, T, choice, count, name_or_object, or_func
 from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, Schedule, Settings, UserCode
 from ppo.redaction import SECRET, missing_secrets, redacted, with_secrets
+from ppo.spaces.padded import DEFAULT_LIMITS
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
 MODEL, PLANNER, SELF_PLAY = "learned model", "planner", "self-play"
@@ -77,7 +78,14 @@ class Config(Mapping[str, Any]):
     )
     max_restarts: int = setting(0, count(0), ENVIRONMENT, "times to rebuild failed environments")
     ignore_unsupported_keys: bool = setting(
-        False, truth, ENVIRONMENT, "leave out a Dict observation's Text, Graph or Sequence"
+        False, truth, ENVIRONMENT, "leave out a Dict observation's Text or OneOf"
+    )
+    max_elements: int = setting(
+        DEFAULT_LIMITS.max_elements, count(0, 10**6), ENVIRONMENT,
+        "most elements of a Sequence observation, or nodes of a Graph",
+    )  # fmt: skip
+    max_edges: int = setting(
+        DEFAULT_LIMITS.max_edges, count(1, 10**7), ENVIRONMENT, "most edges of a Graph observation"
     )
     info_keys: tuple[str, ...] = setting(
         (), parsing.keys, ENVIRONMENT, "numbers in the infos to keep for each step, as extras"
@@ -149,6 +157,10 @@ class Config(Mapping[str, Any]):
     distribution: str = setting(
         "normal", choice("normal", "beta", "squashed"), NETWORK,
         "of continuous actions: normal, or for bounded ones beta or squashed",
+    )  # fmt: skip
+    choose_from: bool | tuple[str, ...] = setting(
+        (), parsing.truth_or_ordered_keys, NETWORK,
+        "the action is the index of an element of the Sequence or Graph, or of the one at this key",
     )  # fmt: skip
     recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
     initial_std: float = setting(
@@ -253,7 +265,7 @@ POOL_SETTINGS = settings_in(SELF_PLAY)
 # The keywords of `ActorCritic` that a checkpoint needs to make it again.
 ARCHITECTURE = (
     *("hidden", "activation", "layer_norm", "separate_critic", "critic_hidden", "critic_only"),
-    *("raw_observations", "distribution", "recurrent", "encoder", "encoder_kwargs"),
+    *("raw_observations", "distribution", "recurrent", "encoder", "encoder_kwargs", "choose_from"),
 )
 
 # Flags of `train` that say what to do with a run, and that no settings file holds.

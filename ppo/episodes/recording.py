@@ -38,6 +38,8 @@ def record(
     env_kwargs: Mapping[str, object] | None = None,
     wrapper: Sequence[UserCode] | None = None,
     max_episode_steps: int | None = None,
+    max_elements: int | None = None,
+    max_edges: int | None = None,
     workers: int | None = None,
     trust: bool = False,
     quiet: bool = True,
@@ -51,6 +53,7 @@ def record(
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, kept = loaded(policy, trust), Episodes() if into is None else into
     given = {"env_kwargs": env_kwargs, "wrapper": wrapper, "max_episode_steps": max_episode_steps}
+    given |= {"max_elements": max_elements, "max_edges": max_edges}
     settings = env_settings(policy, trust, env=env, **given)
     with _open_envs(policy, settings, episodes, seed, workers) as envs:
         kept.env = name_of(settings.env)

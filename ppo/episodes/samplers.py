@@ -167,8 +167,5 @@ class EnvSampler:
         if mask is None:
             return space.sample()
         flat = layout.flatten(as_batch(space.sample()), 1)
-        parts = np.split(mask, layout.choices.cumsum()[:-1])
-        for column in np.flatnonzero(layout.choices):
-            allowed = np.flatnonzero(parts[column])
-            flat[0, column] = layout.low[column] + space.np_random.choice(allowed)
+        layout.choose_evenly(flat, mask[None], space.np_random.random(flat.shape))
         return layout.to_list(flat)[0]

@@ -77,14 +77,11 @@ class RandomPlayer(Player):
     """Each choice that the mask allows is as likely. Numbers are uniform, or else normal."""
 
     def choose(self, turn: Turn) -> np.ndarray:
-        layout, noise, first = self.actions, turn.noise, 0
+        layout, noise = self.actions, turn.noise
         is_bounded = layout.high - layout.low <= 2.001 * layout.scale
         flat = layout.offset + layout.scale * np.where(is_bounded, 2 * ndtr(noise) - 1, noise)
         masks = np.ones((len(noise), layout.mask_size), bool) if turn.mask is None else turn.mask
-        for column in np.flatnonzero(layout.choices):
-            counts = masks[:, first : (first := first + layout.choices[column])].cumsum(axis=1)
-            passed = counts <= np.floor(noise[:, column].astype(float) * counts[:, -1])[:, None]
-            flat[:, column] = layout.offset[column] + passed.sum(axis=1)
+        layout.choose_evenly(flat, masks, noise)
         return flat
 
 

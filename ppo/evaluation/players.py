@@ -18,6 +18,7 @@ from ppo.nn.memory import Memory
 from ppo.nn.predictor import predicts_by_act
 from ppo.nn.provenance import check_fit, provenance_of, spaces_of
 from ppo.nn.views import view_to_play
+from ppo.spaces.padded import unpadded
 from ppo.utils.nested import map_leaves, pick, rows
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
@@ -150,6 +151,7 @@ class PredictPlayer(Player):
 
     def _choose_one(self, turn: Turn, row: int) -> np.ndarray:
         obs, mask = self.observations.nest([x[row, ...] for x in turn.leaves]), rows(turn.mask, row)
+        obs = unpadded(self.observations.space, obs)
         if self.per_agent:
             return self._choose_for_agent(obs, mask)
         action = predict(self.policy, obs, self.deterministic, mask)

@@ -86,7 +86,7 @@ def _matches(policy: object, observations: Space) -> list[Sources]:
 
 
 def _outlines(space: Space) -> dict[KeyPath, object]:
-    return {path: outline(leaf, bounds=False) for path, leaf in walk(space)}
+    return dict(outline(space, bounds=False))
 
 
 def _branches(paths: Iterable[KeyPath]) -> list[KeyPath]:

@@ -59,7 +59,9 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
         envs.tracker.load_wrapper_state(wrappers)
         envs.tracker.freeze_wrappers(False)
     learner.ranks = ranks
-    learner.compiler.is_worth_it = repays_compiling(config)  # a checkpoint's choice replaces it
+    # On a CPU only the plain step skips padding. A checkpoint's choice replaces this one.
+    skips_padding = envs.stepper.env_info.observations.sets and config.device == "cpu"
+    learner.compiler.is_worth_it = repays_compiling(config) and not skips_padding
     if config.compile == "on" and learner.engine != "torch":
         notice("warning: compile has no effect, since it is for --engine torch.")
     make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be

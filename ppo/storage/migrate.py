@@ -40,13 +40,19 @@ def lifted_settings(settings: Settings) -> Settings:
     """Those of a settings file, or of a checkpoint."""
     settings = _with_todays_paths(settings)
     if settings.keys() >= OF_A_RECORD and SINCE_VERSION_3 not in settings:
-        return {"auto_defaults": False, "ignore_unsupported_keys": True} | settings
+        settings = {"auto_defaults": False, "ignore_unsupported_keys": True} | settings
+    if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
+        return {
+            "max_elements": 0
+        } | settings  # with no such setting, a Sequence or Graph was left out
     return settings
 
 
 def lifted_checkpoint(content: State) -> State:
     if content.get("format_version", 3) < 3:
         _lift_to_version_3(content)
+    if content.get("config"):
+        content["config"] = lifted_settings(content["config"])
     return content
 
 

@@ -1,5 +1,6 @@
 """The Gymnasium environment that stands for one copy of a PettingZoo environment."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,15 +10,15 @@ import numpy as np
 
 from ppo.errors import InputError
 from ppo.interfaces import Action, Info, Numbers, Observation, UserCode
-from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.padded import Limits
 from ppo.spaces.tree import LARGEST_FLOAT32, as_numbers
 from ppo.vector.adapter import Adapter, has_many_agents
 from ppo.vector.agents.roster import MASK, Agent, Roster
 from ppo.vector.agents.turns import Sequential, Simultaneous, Turn
 from ppo.vector.buffer import NUMBER, own_info
 from ppo.vector.infos import numbers_in
-from ppo.vector.masks import MASK_KEYS, MASK_METHOD, mask_in
+from ppo.vector.masks import MASK_KEYS, MASK_METHOD, mask_in, masked_actions
 
 CREDITS = "ppo_credits"  # the key of a step's info
 RETURNS = "ppo_returns"  # an attribute: the latest game's, by the index of each agent in it
@@ -60,9 +61,11 @@ class Game(Adapter):
     environment, or moves of one agent in a turn-based one.
     """
 
-    def __init__(self, env: UserCode, limit: int | None, with_state: bool) -> None:
+    def __init__(
+        self, env: UserCode, limit: int | None, with_state: bool, limits: Limits | None = None
+    ) -> None:
         super().__init__(env)
-        self.roster = roster_of(env, _state_space(env) if with_state else None)
+        self.roster = roster_of(env, _state_space(env) if with_state else None, limits)
         self.agents, self.left_out = self.roster.as_plain(), self.roster.left_out
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
@@ -223,19 +226,26 @@ def _checked_reward(reward: object) -> float:
     return number
 
 
-def roster_of(env: UserCode, state: gym.Space | None) -> Roster:
+def roster_of(env: UserCode, state: gym.Space | None, limits: Limits | None = None) -> Roster:
     if not getattr(env, "possible_agents", None):
         raise InputError(
             "the environment has no possible_agents: list there every agent that may take part."
         )
-    agents = []
+    agents, first_mask = [], functools.cache(functools.partial(_first_mask, env))
     for agent in env.possible_agents:
         sees, does = env.observation_space(agent), env.action_space(agent)
         try:
-            agents.append(Agent(str(agent), ObservationLayout(sees), ActionLayout(does)))
+            seen = ObservationLayout(sees, limits)
+            agents.append(Agent(str(agent), seen, masked_actions(seen, does, first_mask)))
         except InputError as error:
             raise InputError(f"agent {agent!r}: {error}") from None
-    return Roster(agents, state)
+    return Roster(agents, state, limits)
+
+
+def _first_mask(env: UserCode) -> object:
+    result = env.reset(seed=0)
+    infos = env.infos if hasattr(env, "last") else result[1]
+    return next((mask for mask in map(mask_in, infos.values()) if mask is not None), None)
 
 
 def _state_space(env: UserCode) -> gym.Space:

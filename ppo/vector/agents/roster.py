@@ -11,6 +11,7 @@ from ppo.errors import InputError, suggest
 from ppo.interfaces import Action, Observation, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.padded import Limits
 from ppo.spaces.serial import decode_space, encode_space, outline
 from ppo.utils.nested import KeyPath, Nested
 from ppo.vector.masks import MASK_KEYS, as_masks, mask_leaf
@@ -33,9 +34,11 @@ class Roster:
     own slot of an action counts.
     """
 
-    def __init__(self, agents: Sequence[Agent], state: spaces.Space | None) -> None:
+    def __init__(
+        self, agents: Sequence[Agent], state: spaces.Space | None, limits: Limits | None = None
+    ) -> None:
         self.agents, self.names = agents, [agent.name for agent in agents]
-        self.state = None if state is None else ObservationLayout(state)
+        self.state = None if state is None else ObservationLayout(state, limits)
         self._sees = _slots(self.names, [a.observations.space for a in agents], bounds=False)
         self._does = _slots(self.names, [a.actions.space for a in agents], bounds=True)
         seen = {slot: agents[self.index(slot)].observations for slot in self._sees}
@@ -152,7 +155,7 @@ class Roster:
         """The other slots get one choice each, which adds nothing to a log-prob or a gradient."""
         parts = []
         for slot, layout in self._actions.items():
-            counts = layout.choices[layout.choices > 0]
+            counts = layout.mask_widths[layout.mask_widths > 0]
             parts.append(np.full(layout.mask_size, slot == own))
             parts[-1][counts.cumsum() - counts] = True
         return np.concatenate(parts)
@@ -179,8 +182,7 @@ def _joined(slots: Mapping[str, spaces.Space]) -> spaces.Space:
 
 
 def _blank(layout: ObservationLayout) -> Observation:
-    leaves = [np.full(x.shape, getattr(x, "start", 0), x.dtype) for x in layout.leaves]
-    return layout.nest(leaves)
+    return layout.nest([leaf.blank(leaf.shape) for leaf in layout.leaves])
 
 
 def _checked(layout: ObservationLayout, obs: Observation) -> list[np.ndarray]:
