@@ -11,7 +11,7 @@ from ppo.runs.best import Best, Stopping
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.checkpointer import Checkpointer
 from ppo.runs.diagnosis import Diagnosis
-from ppo.runs.display import Announcement
+from ppo.runs.display import Announcement, ProgressDisplay, Summary
 from ppo.runs.evaluator import Evaluator
 from ppo.runs.folder import RunFolder
 from ppo.runs.learner_setup import make_learner, share_weights
