@@ -16,6 +16,7 @@ from ppo.nn.choosing import SamplingError
 from ppo.nn.provenance import check_spaces
 from ppo.nn.random_state import keeping_random_state
 from ppo.nn.state import set_switches, switches_of
+from ppo.nn.views import view_to_play
 from ppo.report.metrics import margin_of
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.env_setup import open_envs
@@ -140,5 +141,7 @@ def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     )
     envs = stack.enter_context(open_envs(replace(held_out, engine="torch"), ProcessGroup()))
     trained = run.envs.observation_space, run.envs.action_space
-    check_spaces(trained, (envs.observation_space, envs.action_space))
+    held = envs.observation_space, envs.action_space
+    if not view_to_play(run.policy, *held).sources:  # a student may do without its critic's keys
+        check_spaces(trained, held)
     return envs

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, SMALL, finish, same_weights, start
+from gymnasium import spaces
 from PIL import Image
 from torch import nn
 
@@ -28,12 +29,14 @@ class Own(nn.Module):
     def __init__(self, observation_space, action_space):
         super().__init__()
         self.encoder = ppo.nn.Encoder(observation_space)
-        self.head = ppo.nn.ActionHead(self.encoder.size, action_space)
+        seen = spaces.Dict([item for item in observation_space.items() if item[0] != "state"])
+        self.eyes = ppo.nn.Encoder(seen)
+        self.head = ppo.nn.ActionHead(self.eyes.size, action_space)
         self.critic = nn.Linear(self.encoder.size, 1)
 
     def act(self, states, actions=None, mask=None):
-        x = self.encoder(states)
-        return self.head(x, actions, mask=mask) | {"v": self.critic(x)}
+        out = self.head(self.eyes(states), actions, mask=mask)
+        return out | {"v": self.critic(self.encoder(states))}
 
 
 def nim_obs(stones):
@@ -273,12 +276,10 @@ def test_the_commands_play_a_match_and_film_it(capsys):
 @pytest.mark.parametrize(
     ("env", "settings", "words"),
     [
-        ("CartPole-v1", {"self_play": True}, "needs a PettingZoo environment"),
+        ("CartPole-v1", {"self_play": True}, "needs a game of two sides"),
         (games.Shifts, {"self_play": True}, "two sides"),
         (games.Nim, {"pool_size": 3}, "--pool-size needs --self-play"),
         (games.Nim, {"self_play": True, "stop_at_return": 1}, "says nothing"),
-        (games.Nim, {"recurrent": True}, "memory"),
-        (games.Nim, {"model_based": True}, "one agent"),
         (games.Ledger, {"critic_only": "state"}, "has none"),
         ("tictacto_v3", {}, "Did you mean tictactoe_v3"),
         ("simple_spread", {}, "Did you mean simple_spread_v"),

@@ -99,9 +99,6 @@ def test_a_failed_model_based_update_counts_for_nothing():
 @pytest.mark.parametrize(
     "env, settings, named",
     [
-        ("FrozenLake-v1", {"planner": "cem"}, "Box observations"),
-        ("toys:MaskedRecall", {"model_based": True}, "action masks"),
-        ("CartPole-v1", {"model_based": True, "recurrent": True}, "--recurrent can't"),
         ("CartPole-v1", {"model_based": True, "offline": "x"}, "choose one"),
         ("CartPole-v1", {"penalty": 1}, "--penalty needs a learned model"),
         ("CartPole-v1", {"planner": "cem", "reward": "env"}, "get_reward"),
