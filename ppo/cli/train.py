@@ -64,6 +64,7 @@ def _set_as_json(results: "RunSet") -> dict[str, object]:
     names = "seed", "status", "steps", "seconds", "eval_return", "advice", "error"
     runs = [
         {"run_dir": str(run.dir), **{name: getattr(run, name) for name in names}}
+        | {"eval_return_margin": margin_of(run.eval_returns)}
         for run in results.runs
     ]
     interval = results.interval if len(results.returns) > 1 else None
