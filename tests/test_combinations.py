@@ -177,7 +177,7 @@ ENGINES = {
 def cells():
     for env, policy, engine in itertools.product(ENVIRONMENTS, POLICIES, ENGINES):
         has_no_kernels = engine == "compiled" and (policy != "stock" or env == "images")
-        if not (has_no_kernels or (env, policy) == ("game", "memory")):
+        if not has_no_kernels:
             is_slow = env == "workers" or (engine == "gpu" and policy != "own")
             yield pytest.param(env, policy, engine, marks=[pytest.mark.slow] * is_slow)
 

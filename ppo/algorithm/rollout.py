@@ -95,7 +95,7 @@ class Rollout:
     def next_states(self) -> Observation:
         """The observation that each row's action led to: an episode's last, and not the next's."""
         source, _ = self._source_with_last_states()
-        return as_states(source.env_info.observations, source.next_obs())
+        return as_states(source.env_info.observations, source.next_states()[:-1])
 
     def _source_with_last_states(self) -> tuple[Collected, int]:
         """And the number of episodes that ended."""

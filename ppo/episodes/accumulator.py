@@ -59,7 +59,7 @@ class TrajectoryAccumulator:
         source = source_of(rollout)
         observations, actions = source.env_info.observations, source.env_info.actions
         host, (rewards, terminated, *_) = source.buffer.as_numpy(), map(np.ravel, source.outcomes)
-        obs, after = list(map(rows_of, host.obs)), list(map(on_host, source.next_obs()))
+        obs, after = list(map(rows_of, host.obs)), list(map(on_host, source.next_states()[:-1]))
         acts = actions.to_batch(actions.bound(rows_of(host.actions)))
         endings = dict(zip(rollout.final_rows.tolist(), source.episode_infos, strict=True))
         # What is held is stale after a reset or a skipped rollout.

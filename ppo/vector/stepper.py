@@ -58,14 +58,14 @@ class Collected(NamedTuple):
     def masked(self) -> int:
         return self.buffer.events.masked
 
-    def next_obs(self) -> list[Array]:
-        """T * n rows of each leaf: what each step led to. Where that is unknown, what it saw."""
+    def next_states(self) -> list[Array]:
+        """T * n rows of each leaf and of the masks: what each step led to, or if unknown, saw."""
         _, terminated, truncated, _ = self.outcomes
         own = np.arange(terminated.size).reshape(terminated.shape)
         following = own + self.buffer.num_envs if self.next_rows is None else self.next_rows
         following = np.where(terminated | truncated | (following < 0), own, following).ravel()
-        leaves = [rows_of(array)[following] for array in self.buffer.obs]
-        for leaf, last in zip(leaves, self.last_obs, strict=True):
+        leaves = [rows_of(array)[following] for array in self.buffer.states]
+        for leaf, last in zip(leaves, self.last_obs, strict=False):
             leaf[self.last_rows] = last
         return leaves
 

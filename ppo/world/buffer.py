@@ -14,7 +14,9 @@ from ppo.episodes.trajectory import Trajectory, in_episode
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, State
 from ppo.nn.batches import to_numpy
-from ppo.world.spaces import NO_MASKS, finite
+from ppo.vector.buffer import on_host, rows_of
+from ppo.vector.masks import GIVEN
+from ppo.world.spaces import WorldSpaces, finite
 
 
 class Transitions(NamedTuple):
@@ -23,6 +25,23 @@ class Transitions(NamedTuple):
     rewards: np.ndarray
     next_obs: np.ndarray
     terminals: np.ndarray  # false at a time limit
+
+
+def transitions_of(rollout: Rollout) -> Transitions:
+    """Without the time limits of a simulator that doesn't say what they led to."""
+    source = source_of(rollout)
+    steps, info = source.buffer.as_numpy(), source.env_info
+    world = WorldSpaces(info.observations.space, info.actions.space, bool(source.masked & GIVEN))
+    _, terminated, truncated, invalid = map(np.ravel, source.outcomes)
+    is_known = terminated | ~truncated
+    is_known[source.last_rows] = True
+    kept, states = np.flatnonzero(is_known & ~invalid), []
+    for arrays in map(rows_of, steps.states), map(on_host, source.next_states()):
+        *leaves, masks = (array[kept] for array in arrays)
+        states.append(world.states_of(leaves, masks if world.masked else None))
+    actions = world.stored_actions(info.actions.bound(rows_of(steps.actions)[kept]))
+    rewards = to_numpy(rollout.rewards).ravel()[kept]
+    return Transitions(states[0], actions, rewards, states[1], terminated[kept])
 
 
 class ReplayBuffer:
@@ -57,24 +76,21 @@ class ReplayBuffer:
 
     def push_rollout(self, rollout: Rollout) -> None:
         """Add a rollout's steps, with the actions as the environments got them."""
-        if rollout.masks is not None:
-            raise InputError(NO_MASKS)
-        source = source_of(rollout)
-        steps, layout, valid = source.buffer, source.env_info.actions, rollout.valid
-        before, after = steps.obs[0][:-1], steps.obs[0][1:].copy()
-        for ending in steps.events.endings:
-            after[ending.t, ending.env] = ending.obs[0]
-        actions = layout.to_batch(layout.bound(steps.actions[valid]))
-        rewards, terminals = rollout.rewards[valid], steps.terminated[valid]
-        self.push_batch(before[valid], actions, rewards, after[valid], terminals)
+        self.push_batch(*transitions_of(rollout))
 
     def push_episodes(self, episodes: Iterable[Trajectory]) -> None:
+        """Those in other spaces than a Box must know them, as `Episodes` do."""
+        known = [getattr(episodes, name, None) for name in ("observation_space", "action_space")]
+        world = None if None in known else WorldSpaces(*known)  # type: ignore[arg-type]
         for index, episode in enumerate(episodes):
             terminals = np.zeros(len(episode), bool)
             terminals[-1:] = episode.terminal
             with in_episode(index):
-                obs = to_numpy(episode.obs)
-                self.push_batch(obs[:-1], episode.acts, episode.rews, obs[1:], terminals)
+                obs, actions = episode.obs, episode.acts
+                if world:
+                    obs = world.states_of(world.seen.convert(obs, (len(episode) + 1,)), None)
+                    actions = world.stored_actions(world.read_actions(actions, len(episode)))
+                self.push_batch(obs[:-1], actions, episode.rews, obs[1:], terminals)
 
     def sample(self, batch_size: int, rng: np.random.Generator | None = None) -> Transitions:
         """Rows drawn evenly, with replacement."""

@@ -51,6 +51,7 @@ class Ensemble(nn.Module):
     """`members` networks, evaluated as one batched product. The `elites` that fit best predict.
 
     Each gives a Gaussian over the change in state and the reward, and the odds of a termination.
+    `masked` is for environments that give action masks apart from their observations.
     """
 
     elites: Tensor
@@ -67,9 +68,10 @@ class Ensemble(nn.Module):
         elites: int | None = None,
         hidden: Sequence[int] = DEFAULTS.model_hidden,
         seed: int | None = None,
+        masked: bool = False,
     ) -> None:
         super().__init__()
-        self.spaces = world = WorldSpaces(observation_space, action_space)
+        self.spaces = world = WorldSpaces(observation_space, action_space, masked)
         self.observation_space, self.action_space = world.observations, world.actions
         self.members = parse_argument("members", members)
         elites = math.ceil(0.6 * self.members) if elites is None else elites
@@ -88,8 +90,8 @@ class Ensemble(nn.Module):
         self.outlook = TerminalValue(world.obs_size, derive_seed(rng.initial_seed(), "outlook"))
         self.register_buffer("elites", torch.arange(elites))
         self.register_buffer("fits", torch.zeros((), dtype=torch.int64))
-        for name, bound in ("lowest", world.observations.low), ("highest", world.observations.high):
-            self.register_buffer(name, torch.tensor(bound.ravel()).float(), persistent=False)
+        for name, bound in zip(("lowest", "highest"), world.bounds, strict=True):
+            self.register_buffer(name, torch.tensor(bound).float(), persistent=False)
 
     def forward(self, features: Tensor, layers: Layers | None = None) -> Tensor:
         """From standardized (members, rows, features) to means, log stds and a logit, joined."""
@@ -105,7 +107,7 @@ class Ensemble(nn.Module):
         states, outputs = elites.outputs_for(obs, actions)
         targets = elites.targets(outputs)
         next_obs = to_numpy(elites.advance(states, targets))
-        next_obs = next_obs.reshape(*next_obs.shape[:2], *self.observation_space.shape)
+        next_obs = next_obs.reshape(*next_obs.shape[:2], *self.spaces.state_shape)
         return Prediction(next_obs, *map(to_numpy, (targets[..., -1], outputs[..., -1].sigmoid())))
 
     @torch.no_grad()
@@ -131,6 +133,7 @@ class Ensemble(nn.Module):
         description = {
             "observation_space": encode_space(self.observation_space),
             "action_space": encode_space(self.action_space),
+            "masked": self.spaces.masked,
             "members": self.members,
             "hidden": list(self.hidden),
             "weights": describe_weights(self.state_dict()),
@@ -194,11 +197,13 @@ def _layer_shapes(world: WorldSpaces, hidden: Sequence[int]) -> Iterator[tuple[i
 def build_ensemble(description: State) -> Ensemble:
     weights, hidden, members = (description[name] for name in ("weights", "hidden", "members"))
     pair = [decode_space(description[name]) for name in ("observation_space", "action_space")]
+    masked = description.get("masked", False)
     # Sizes that the file's own weights don't bear out are refused before anything is allocated.
-    for k, shape in enumerate(_layer_shapes(WorldSpaces(*pair), hidden)):
+    for k, shape in enumerate(_layer_shapes(WorldSpaces(pair[0], pair[1], masked), hidden)):
         if np.shape(weights.get(f"weights.{k}")) != (members, *shape):
             raise InputError("the saved model is corrupt: its sizes are not those of its weights.")
-    model = Ensemble(*pair, members=members, elites=len(weights["elites"]), hidden=hidden, seed=0)
+    elites = len(weights["elites"])
+    model = Ensemble(*pair, members=members, elites=elites, hidden=hidden, seed=0, masked=masked)
     model.load_state_dict(map_leaves(torch.tensor, weights))
     return model
 

@@ -56,7 +56,7 @@ class ModelStepper:
             terminals |= known_ends
         if self.penalty:
             rewards = rewards - self.penalty * elites.disagreement(outputs)
-        return world.shape_obs(to_numpy(elites.advance(states, targets))), rewards, terminals
+        return world.snapped(to_numpy(elites.advance(states, targets))), rewards, terminals
 
 
 def checked_penalty(penalty: float, model: object) -> float:
@@ -86,16 +86,19 @@ def rollout_model(
     length = parse_value("rollout_length", rollout_length, count(1))
     stepper = ModelStepper(model, penalty, reward)
     rng = np.random.default_rng(parse_argument("seed", seed))
-    if getattr(agent, "memory_size", 0) and hasattr(agent, "trunks"):
-        raise InputError("a recurrent policy has no memory of the states that branches start from.")
     obs, added, world = env_pool.sample(batch_size, rng).obs, 0, model.spaces
+    alive = np.ones(len(obs), bool)  # the others stay in the batch, which a memory goes by
+    if getattr(agent, "memory_size", 0):
+        agent.reset()
     for _ in range(length):
-        chosen = predict(agent, obs, False, None) if hasattr(agent, "predict") else agent(obs)
-        actions = world.layout.to_batch(world.read_actions(chosen, len(obs)))
-        next_obs, rewards, terminals = stepper.step(obs, actions, rng)
-        model_pool.push_batch(obs, actions, rewards, next_obs, terminals)
-        added, obs = added + len(obs), next_obs[~terminals]
-        if not len(obs):
+        seen, mask = world.observe(obs), world.masks_in(obs) if world.has_masks else None
+        chosen = predict(agent, seen, False, mask) if hasattr(agent, "predict") else agent(seen)
+        actions = world.stored_actions(world.read_actions(chosen, len(obs)))[alive]
+        next_obs, rewards, terminals = stepper.step(obs[alive], actions, rng)
+        model_pool.push_batch(obs[alive], actions, rewards, next_obs, terminals)
+        obs[alive], added = next_obs, added + len(actions)
+        alive[alive] = ~terminals
+        if not alive.any():
             break
     return added
 
@@ -141,9 +144,13 @@ def _follow_ensemble(
     world, elites, shape = model.spaces, Elites(model), (horizon, len(model.elites), count)
     by_step = sequences.swapaxes(0, 1).reshape(horizon * count, *sequences.shape[2:])
     actions = world.read_actions(by_step, len(by_step)).reshape(horizon, 1, count, -1)
+    actions = actions.repeat(len(model.elites), axis=1)
     state = tensor_for(model, world.read_obs(first)).expand(*shape[1:], -1)
     states, steps = [], []
-    for codes in tensor_for(model, world.encode(actions)).expand(*shape, -1):
+    for t, codes in enumerate(tensor_for(model, world.encode(actions))):
+        if world.has_masks:
+            actions[t] = world.allowed(actions[t], to_numpy(state))
+            codes = tensor_for(model, world.encode(actions[t]))
         states.append(state)
         steps.append(elites.outputs(state, codes))
         state = elites.advance(state, elites.targets(steps[-1]))
@@ -152,7 +159,7 @@ def _follow_ensemble(
     # In float64, where a small risk still tells one sequence from another.
     ends = outputs[..., -1].cpu().double().sigmoid().numpy()
     if stepper.reward:
-        flat = to_numpy(torch.stack(states)), actions.repeat(len(model.elites), axis=1)
+        flat = to_numpy(torch.stack(states)), actions
         known = _known_rewards(stepper.reward, world, *(a.reshape(rewards.size, -1) for a in flat))
         rewards, ends = known[0].reshape(shape), np.maximum(ends, known[1].reshape(shape))
     if stepper.penalty:
@@ -187,7 +194,7 @@ def reward_function(source: UserCode) -> RewardFunction | None:
             )
         source = import_object(source)
     if isinstance(source, parallelEnv):
-        if all(source.call("has_wrapper_attr", METHOD)):
+        if source.stepper.names_in_place_of(METHOD) is None:
             return lambda obs, actions: source.stepper.call(METHOD, (obs, actions), {})[0]
     elif hasattr(source, METHOD):
         return getattr(source, METHOD)
@@ -222,7 +229,7 @@ def _known_rewards(
     function: RewardFunction, world: WorldSpaces, obs: np.ndarray, flat: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same of a learned model's flat rows. Those are finite, so their rewards must be."""
-    rewards, ends = _call_reward(function, world.shape_obs(obs.copy()), world.layout.to_batch(flat))
+    rewards, ends = _call_reward(function, world.observe(obs.copy()), world.layout.to_batch(flat))
     if not np.isfinite(rewards).all():
         raise InputError("the reward function gave NaN or infinity.")
     return rewards, ends != 0

@@ -38,10 +38,13 @@ class ModelEnv(VectorEnv):
         self.num_envs = parse_argument("num_envs", n)
         self.horizon = parse_argument("horizon", horizon)
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        shape = model.observation_space.shape
-        low, high = (to_numpy(bound).reshape(shape) for bound in (model.lowest, model.highest))
-        # A prediction falls between whole numbers.
-        self.single_observation_space = spaces.Box(low, high, dtype=np.float32)
+        self._world = world = model.spaces
+        self.single_observation_space = world.observations
+        if world.is_plain:  # a prediction falls between whole numbers
+            low, high = (
+                to_numpy(b).reshape(world.state_shape) for b in (model.lowest, model.highest)
+            )
+            self.single_observation_space = spaces.Box(low, high, dtype=np.float32)
         self.single_action_space = model.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -53,12 +56,12 @@ class ModelEnv(VectorEnv):
         """What `collect_trajectories` steps when it is given this environment as it is."""
         return parallelEnv(self, seed=self._seed)
 
-    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, Info]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, Info]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self._obs = self._pool.sample(self.num_envs, self._rng).obs
         self._ages = np.zeros(self.num_envs, int)
-        return self._obs.copy(), {}
+        return self._world.observe(self._obs.copy()), self._masks()
 
     def step(self, actions: Action) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, Info]:
         self._obs, rewards, terminated = self._stepper.step(self._obs, actions, self._rng)
@@ -66,7 +69,11 @@ class ModelEnv(VectorEnv):
         truncated = (self._ages >= self.horizon) & ~terminated
         infos: Info = {}
         if (done := terminated | truncated).any():
-            infos = {"final_obs": self._obs.copy(), "_final_obs": done}
+            infos = {"final_obs": self._world.observe(self._obs.copy()), "_final_obs": done}
             self._obs[done] = self._pool.sample(int(done.sum()), self._rng).obs
             self._ages[done] = 0
-        return self._obs.copy(), rewards, terminated, truncated, infos
+        obs = self._world.observe(self._obs.copy())
+        return obs, rewards, terminated, truncated, infos | self._masks()
+
+    def _masks(self) -> Info:
+        return {"action_mask": self._world.masks_in(self._obs)} if self._world.masked else {}

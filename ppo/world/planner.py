@@ -12,6 +12,7 @@ from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Action, Observation, State, UserCode
 from ppo.nn.batches import actions_tensor, to_numpy
+from ppo.nn.choosing import as_batch
 from ppo.nn.provenance import Provenance, check_spaces
 from ppo.spaces.actions import ActionLayout
 from ppo.storage.trust import named_code, require_trust
@@ -66,10 +67,12 @@ class MPCPolicy(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(model, Ensemble):
-            observation_space, action_space = model.observation_space, model.action_space
+            self._spaces = model.spaces
         elif observation_space is None or action_space is None or not callable(model):
             raise InputError("the model must be an Ensemble, or a function given with both spaces.")
-        self.model, self._spaces = model, WorldSpaces(observation_space, action_space)
+        else:
+            self._spaces = WorldSpaces(observation_space, action_space)
+        self.model = model
         self.observation_space, self.action_space = self._spaces.observations, self._spaces.actions
         self.planner = parse_argument("planner", planner) or "cem"
         self.horizon = parse_argument("horizon", horizon)
@@ -92,10 +95,11 @@ class MPCPolicy(nn.Module):
         self._plans: np.ndarray | None = None
         self.rng = np.random.default_rng(self._seed)
 
-    def predict(self, obs: Observation, deterministic: bool = True) -> Action:
+    def predict(self, obs: Observation, deterministic: bool = True, mask: Any = None) -> Action:
         """An action for one observation, or a batch of them for a batch."""
-        is_batch = np.ndim(obs) > len(self.observation_space.shape)
-        states = self._spaces.read_obs(obs if is_batch else to_numpy(obs)[None])
+        seen = self._spaces.seen
+        is_batch = np.ndim(seen.split(obs)[0]) > len(seen.leaves[0].shape)
+        states = self._states(*((obs, mask) if is_batch else as_batch((obs, mask))))
         is_continued = self._plans is not None and len(self._plans) == len(states)
         flat, self._plans = self._plan_each(states, self._plans if is_continued else None)
         layout = self._spaces.layout
@@ -103,9 +107,11 @@ class MPCPolicy(nn.Module):
 
     get_action = predict
 
-    def act(self, states: ArrayLike, *, memory: ArrayLike | None = None) -> dict[str, Any]:
+    def act(
+        self, states: Observation, *, mask: ArrayLike | None = None, memory: ArrayLike | None = None
+    ) -> dict[str, Any]:
         """For `collect_trajectories`. A planner has no log-probs or values, so those are zero."""
-        states = self._spaces.read_obs(states)
+        states = self._states(states, mask)
         flat, plans = self._plan_each(states, memory)
         actions = actions_tensor(self._spaces.layout, torch.from_numpy(flat).float())
         zeros = torch.zeros(len(states))
@@ -120,6 +126,10 @@ class MPCPolicy(nn.Module):
             reward=self._reward, penalty=self.penalty, beyond=beyond,
         )  # fmt: skip
 
+    def _states(self, obs: Observation, masks: ArrayLike | None) -> np.ndarray:
+        world = self._spaces
+        return world.read_obs(world.states_of(list(map(to_numpy, world.seen.split(obs))), masks))
+
     def _plan_each(self, states: np.ndarray, last: ArrayLike | None) -> tuple[np.ndarray, ...]:
         plans = np.zeros((len(states), self.memory_size)) if last is None else to_numpy(last)
         pairs = zip(self._spaces.shape_obs(states), plans, strict=True)
@@ -132,7 +142,7 @@ class MPCPolicy(nn.Module):
         search = proposal(self._spaces.layout, last_plan.reshape(self.horizon, -1))
         no_plan = np.zeros(self.memory_size)
         if not getattr(self.model, "fits", True):
-            return search.draw_uniformly(self.rng, 1)[0, 0], no_plan
+            return self._allowed(obs, search.draw_uniformly(self.rng, 1))[0, 0], no_plan
         if self.planner == "random":
             sequences = search.draw_uniformly(self.rng, self.candidates)
             return self._ranked(obs, sequences)[0, 0], no_plan
@@ -147,9 +157,16 @@ class MPCPolicy(nn.Module):
         return ranked[0, 0], rest.ravel() if self.warm_start else no_plan  # type: ignore[index]
 
     def _ranked(self, obs: np.ndarray, sequences: np.ndarray) -> np.ndarray:
-        shaped = sequences.reshape(*sequences.shape[:2], *self.action_space.shape or ())
+        sequences = self._allowed(obs, sequences)
+        shaped = sequences.reshape(*sequences.shape[:2], *self._spaces.action_shape)
         returns = self.calculate_sum_of_rewards(obs, shaped, beyond=True)
         return sequences[np.argsort(-returns, kind="stable")]
+
+    def _allowed(self, obs: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+        """In their first step. The model's own masks decide the later ones."""
+        if self._spaces.has_masks:
+            sequences[:, 0] = self._spaces.allowed(sequences[:, 0], obs)
+        return sequences
 
     def _check_sizes(self) -> None:
         if self.planner == "cem" and self.elites > self.candidates:

@@ -12,7 +12,7 @@ from ppo.config.files import PLANNER_TAKES, record
 from ppo.config.settings import DEFAULTS, LEARNING, NETWORK, SETTINGS, Config, flag
 from ppo.episodes.storage import load_episodes
 from ppo.errors import InputError, notice
-from ppo.interfaces import Learner, UserCode
+from ppo.interfaces import Learner, Settings, State, UserCode
 from ppo.nn.provenance import check_spaces, provenance_of
 from ppo.report.progress import say
 from ppo.runs.callbacks import StockCallback
@@ -21,9 +21,11 @@ from ppo.runs.learner_setup import make_learner, move
 from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import RunSpec
+from ppo.spaces.observations import ObservationLayout
 from ppo.storage.trust import named_code
 from ppo.utils.process_group import ProcessGroup
-from ppo.vector.env_info import check_memory, check_rollout_size
+from ppo.vector.env_info import EnvInfo, check_memory, check_rollout_size
+from ppo.vector.masks import GIVEN
 from ppo.vector.parallel import parallelEnv
 from ppo.world.agent import MBAgent, ModelTrainer
 from ppo.world.ensemble import Ensemble, build_ensemble
@@ -31,7 +33,6 @@ from ppo.world.imagining import FROM_ENV
 from ppo.world.learners import BranchingLearner, OfflineLearner
 from ppo.world.model_env import ModelEnv
 from ppo.world.planner import OPTIONS
-from ppo.world.spaces import NO_MASKS
 
 BRANCHES = 128
 WHOLE_FILE = 2**40  # the capacity of a buffer that must drop no recorded step
@@ -40,13 +41,16 @@ WHOLE_FILE = 2**40  # the capacity of a buffer that must drop no recorded step
 def model_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> Learner[Rollout]:
     config = spec.config
     if config.planner:
-        return _planner(config, envs)
+        agent = _planner(config, envs)
+        agent.trainer.ranks = ranks
+        return agent
     if config.offline:
-        trainer = cast(OfflineEnv, envs.vector_env).trainer
-        return OfflineLearner(make_learner(spec, envs, ranks), trainer, envs, config)
-    _check(config, envs, "recurrent", "pretrain")
-    model = _new_model(config, envs.observation_space, envs.action_space)
+        offline, learner = cast(OfflineEnv, envs.vector_env), make_learner(spec, envs, ranks)
+        provenance_of(learner.policy).agents = offline.agents
+        return OfflineLearner(learner, offline.trainer, envs, config)
+    model = _new_model(config, envs.observation_space, envs.action_space, _gives_masks(envs))
     trainer = ModelTrainer(model, config.seed)
+    trainer.ranks = ranks
     reward = envs if config.reward == FROM_ENV else config.reward
     imagined = _imagined(ModelEnv, trainer, config, BRANCHES, reward, None)
     return BranchingLearner(make_learner(spec, envs, ranks), trainer, imagined, config)
@@ -54,11 +58,11 @@ def model_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> Lear
 
 class OfflineEnv(ModelEnv):
     trainer: ModelTrainer
+    agents: State | None  # of the real environment
 
 
 def offline_envs(spec: RunSpec, ranks: ProcessGroup) -> parallelEnv:
     """The model of the recorded episodes, which `FirstFit` has yet to fit."""
-    _check(spec.config, None, "recurrent", "pretrain")
     if spec.config.reward == FROM_ENV:
         raise InputError("an offline run asks no environment: use --reward file.py:function.")
     if spec.resumed:  # which holds the episodes, so their file may be gone
@@ -68,11 +72,14 @@ def offline_envs(spec: RunSpec, ranks: ProcessGroup) -> parallelEnv:
         trainer = _read_episodes(spec)
     config = spec.choose(rollout_length=spec.config.horizon)
     move(model := trainer.model, config.device)
-    if config.env is not None:  # for the closing evaluation, which must not fail at the end
-        check_spaces((model.observation_space, model.action_space), _real_spaces(config, ranks))
-    seed = env_seed(config, ranks)
+    real = None if config.env is None else _real_info(config, ranks)
+    if real:  # for the closing evaluation, which must not fail at the end
+        spaces = real.observations.space, real.actions.space
+        check_spaces((model.observation_space, model.action_space), spaces)
+    seed, trainer.ranks = env_seed(config, ranks), ranks
     envs = _imagined(OfflineEnv, trainer, config, config.num_envs, config.reward, seed)
-    cast(OfflineEnv, envs.vector_env).trainer = trainer
+    offline = cast(OfflineEnv, envs.vector_env)
+    offline.trainer, offline.agents = trainer, real.agents if real else None
     return envs
 
 
@@ -89,7 +96,10 @@ class FirstFit(StockCallback):
 
 
 def _planner(config: Config, envs: parallelEnv) -> MBAgent:
-    _check(config, envs, "recurrent", "encoder", "init_from", "pretrain", "policy", "learner")
+    for name in ("recurrent", "encoder", "init_from", "pretrain", "policy", "learner", "teacher"):
+        if config[name] not in (None, False):
+            raise InputError(f"{flag(name)} is for a policy's network, and a planner has none.")
+    _check_size(config, envs.observation_space)
     for name, about in SETTINGS.items():
         is_for_ppo = about["group"] in (LEARNING, NETWORK) and name not in PLANNER_TAKES
         if is_for_ppo and config[name] != DEFAULTS[name]:
@@ -97,7 +107,7 @@ def _planner(config: Config, envs: parallelEnv) -> MBAgent:
     options = {
         name: config[name] for name in (*OPTIONS, "members", "model_hidden", "reward", "seed")
     }
-    agent = MBAgent(envs.observation_space, envs.action_space, **options)
+    agent = MBAgent(envs.observation_space, envs.action_space, masked=_gives_masks(envs), **options)
     agent.policy.bind_envs(envs)
     provenance_of(agent.policy).run_settings = record(config)
     move(agent.policy, config.device)
@@ -110,25 +120,29 @@ def _read_episodes(spec: RunSpec) -> ModelTrainer:
     episodes = load_episodes(Path(str(config.offline)))
     if config.env is None and episodes.env and not named_code({"env": episodes.env}):
         config = spec.choose(env=episodes.env)
-    observations, actions = episodes.observation_space, episodes.action_space
-    if observations is None or actions is None:
+    if episodes.observation_space is None or episodes.action_space is None:
         if config.env is None:
             raise InputError(f"{config.offline} doesn't record its spaces: name its --env.")
-        observations, actions = _real_spaces(config, ProcessGroup())
-    trainer = ModelTrainer(_new_model(config, observations, actions), config.seed, WHOLE_FILE)
+        real = _real_info(config, ProcessGroup())
+        episodes.observation_space = real.observations.space
+        episodes.action_space = real.actions.space
+    model = _new_model(config, episodes.observation_space, episodes.action_space, False)
+    trainer = ModelTrainer(model, config.seed, WHOLE_FILE)
     trainer.buffer.push_episodes(episodes)
     if not len(trainer.buffer):
         raise InputError(f"{config.offline} holds no steps.")
     return trainer
 
 
-def _real_spaces(config: Config, ranks: ProcessGroup) -> tuple[Space, Space]:
+def _real_info(config: Config, ranks: ProcessGroup) -> EnvInfo:
     with open_envs(replace(config, num_envs=1, workers=None), ranks) as real:
-        return real.observation_space, real.action_space
+        return real.stepper.env_info
 
 
-def _new_model(config: Config, *spaces: Space) -> Ensemble:
-    model = Ensemble(*spaces, members=config.members, hidden=config.model_hidden, seed=config.seed)
+def _new_model(config: Config, observations: Space, actions: Space, masked: bool) -> Ensemble:
+    _check_size(config, observations)
+    shape = {"members": config.members, "hidden": config.model_hidden, "masked": masked}
+    model = Ensemble(observations, actions, seed=config.seed, **cast(Settings, shape))
     move(model, config.device)
     return model
 
@@ -147,16 +161,16 @@ def _imagined(
     return envs
 
 
-def _check(config: Config, envs: parallelEnv | None, *refused: str) -> None:
-    for name in (*refused, "info_keys"):
-        if getattr(config, name):
-            raise InputError(f"{flag(name)} can't be combined with a learned model: leave it out.")
-    sizes = 1, *config.model_hidden
+def _check_size(config: Config, observations: Space) -> None:
+    size = sum(max(leaf.width, leaf.size) for leaf in ObservationLayout(observations).leaves)
+    sizes = size, *config.model_hidden, 2 * size
     weights = config.members * sum(a * b for a, b in itertools.pairwise(sizes))
     check_memory(32 * weights, "the ensemble", "--members or --model-hidden")
-    if envs is not None:
-        seed = envs.tracker.first_seed
-        has_masks = envs.action_masks() is not None
-        envs.tracker.reseed(seed)
-        if has_masks:
-            raise InputError(NO_MASKS)
+
+
+def _gives_masks(envs: parallelEnv) -> bool:
+    """Apart from the observations, by a first reset, which the run then makes again."""
+    seed = envs.tracker.first_seed
+    masked = envs.tracker.take().masked
+    envs.tracker.reseed(seed)
+    return bool(masked & GIVEN)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, box
+from conftest import OBSERVATION_SPACES, ROOT, box
 from gymnasium import spaces
 from toys import Counter, Slide
 
@@ -143,17 +143,18 @@ def test_the_stored_planner_of_format_1_still_plans():
     assert planner.predict([0.8])[0] < -0.8
 
 
-@pytest.mark.parametrize(
-    "observations, actions, named",
-    [
-        (spaces.Discrete(3), spaces.Discrete(2), "Box observations"),
-        (box(0, 255, (16, 16, 3), np.uint8), spaces.Discrete(2), "aren't images"),
-        (box(0, 1, (2,)), spaces.MultiBinary(2), "Box or Discrete actions"),
-    ],
-)
-def test_other_spaces_are_refused(observations, actions, named):
-    with pytest.raises(InputError, match=named):
-        Ensemble(observations, actions)
+@pytest.mark.parametrize("space", [*OBSERVATION_SPACES.values(), box(0, 255, (8, 8, 3), np.uint8)])
+def test_any_observation_comes_back_from_a_slightly_wrong_state(space):
+    world, rng = Ensemble(space, spaces.Discrete(3), masked=True).spaces, np.random.default_rng(0)
+    space.seed(0)
+    samples = [world.seen.convert(space.sample()) for _ in range(6)]
+    leaves, masks = list(map(np.stack, zip(*samples, strict=True))), np.eye(3)[[0, 1, 2] * 2]
+    states = world.states_of(leaves, masks)
+    states += rng.uniform(-0.01, 0.01, states.shape)
+    for found, leaf in zip(world.seen.split(world.observe(states)), leaves, strict=True):
+        assert found.dtype == leaf.dtype and np.allclose(found, leaf, atol=0.011)
+    assert (world.masks_in(states) == masks).all()
+    assert world.allowed(np.zeros((6, 1)), states).ravel().tolist() == [0, 1, 2] * 2
 
 
 def test_the_model_is_a_vector_environment_for_collect_trajectories(model, pool):

@@ -45,6 +45,8 @@ class OpponentPool(StockCallback):
     def policy(self, k: int) -> UserCode:
         """Member k, until the next call."""
         self._stand_in.load_state_dict(thaw(self.members[k]))
+        if hasattr(self._stand_in, "bind_envs"):  # a planner, whose random stream is not saved
+            self._stand_in.reset()
         return self._stand_in
 
     def state_dict(self) -> State:
