@@ -11,15 +11,17 @@ from ppo.runs.best import Best, Stopping
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.checkpointer import Checkpointer
 from ppo.runs.diagnosis import Diagnosis
-from ppo.runs.display import Announcement, ProgressDisplay, Summary
+from ppo.runs.display import Announcement, Display
 from ppo.runs.evaluator import Evaluator
 from ppo.runs.folder import RunFolder
 from ppo.runs.learner_setup import make_learner, share_weights
+from ppo.runs.recorder import Recorder
 from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import Request, RunSpec
 from ppo.runs.state import MeasuredHorizon, RunState
 from ppo.runs.teachers import KeptTeacher
+from ppo.runs.timing import Timing
 from ppo.runs.users import UsersCallback
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
@@ -64,19 +66,22 @@ def callbacks_for(
     users = [UsersCallback(one, guard) for one in config.callback]
     evaluator, extras = _evaluator_and_extras(run, spec, quiet, guard, stack)
     best = Best(run, spec)
-    callbacks = [MeasuredHorizon(), Diagnosis(spec), *extras, evaluator, best]
+    callbacks = [MeasuredHorizon(), Diagnosis(spec), *extras, evaluator, Timing(), best]
     callbacks += [Stopping(request.pause_at), *users]
     callbacks.append(state := RunState(run, spec, callbacks, guard, stack))
     if folder:
         announcement = Announcement(spec, quiet, "steps" in request.given and not reporter)
         callbacks.insert(len(callbacks) if spec.resumed else 0, announcement)
-        callbacks.append(Checkpointer(run, spec, folder, state, best, guard))
+        callbacks += [
+            Checkpointer(run, spec, folder, state, best, guard),
+            Recorder(run, folder, stack),
+        ]
     if folder and config.track:
         from ppo.extras.tracking.callback import Tracking
 
         callbacks.append(Tracking(config.track))
     callbacks += [reporter] if reporter else []
-    return callbacks if quiet else [*callbacks, ProgressDisplay(), Summary(config.auto_horizon)]
+    return [*callbacks, Display(run, quiet)] if folder else callbacks
 
 
 def _evaluator_and_extras(

@@ -107,7 +107,10 @@ def _policy(config: Config, spaces: tuple[Space, Space], saved: State | None) ->
 def _learner(config: Config, policy: UserCode, teacher: UserCode) -> PPO:
     settings = {name: config[name] for name in PPO_SETTINGS} | {"teacher": teacher}
     if teacher is None and config.teacher_coef == DEFAULTS.teacher_coef:
-        del settings["teacher"], settings["teacher_coef"]  # a subclass may have such keywords itself
+        del (
+            settings["teacher"],
+            settings["teacher_coef"],
+        )  # a subclass may have such keywords itself
     if config.learner is None:
         return PPO(policy, **settings)
     kind = _imported(config.learner)

@@ -7,6 +7,7 @@ from ppo.evaluation.matches import RANDOM_HALF, Sampling
 from ppo.evaluation.scores import Evaluation, evaluate
 from ppo.extras.selfplay.pool import OpponentPool
 from ppo.interfaces import EnvSource, UserCode
+from ppo.report.metrics import rate_margin
 from ppo.runs.best import is_zero_sum
 from ppo.runs.evaluator import MADE, Evaluator
 from ppo.runs.run import Run
@@ -82,5 +83,8 @@ def against_random(policy: UserCode, envs: EnvSource, games: int, seed: int) -> 
 
 def log_rates(run: Run, opponent: str, matches: list[Evaluation]) -> None:
     games = sum(len(match.returns) for match in matches)
-    run.log(f"win_rate_{opponent}", sum(cast(int, match.wins) for match in matches) / games)
-    run.log(f"loss_rate_{opponent}", sum(cast(int, match.losses) for match in matches) / games)
+    wins = sum(cast(int, match.wins) for match in matches)
+    losses = sum(cast(int, match.losses) for match in matches)
+    for name, count in {f"win_rate_{opponent}": wins, f"loss_rate_{opponent}": losses}.items():
+        run.log(name, count / games)
+        run.margins[name] = rate_margin(count / games, games)
