@@ -90,7 +90,7 @@ def _open_run(
             raise spec
         return replace(spec, chosen=over(spec.chosen, own)), name, None
     try:
-        spec, folder = _claim(request, ranks, stack)
+        spec, folder = _claim(request, stack)
     except (InputError, RunError) as error:
         ranks.share((error, None))
         raise
@@ -102,16 +102,14 @@ def _open_run(
     return spec, folder.name, folder
 
 
-def _claim(
-    request: Request, ranks: ProcessGroup, stack: contextlib.ExitStack
-) -> tuple[RunSpec, RunFolder]:
+def _claim(request: Request, stack: contextlib.ExitStack) -> tuple[RunSpec, RunFolder]:
     if request.resume:
         folder = RunFolder.reopen(request.resume, request.out)
         stack.callback(folder.close)
         if (folder.path / STUDY).exists():
             raise InputError(f"{folder.name} is a study: resume it with the command `tune`.")
-        return _checked(resumed_run_spec(folder.path, request.given), ranks), folder
-    spec = _checked(new_run_spec(request.given, request.use_preset), ranks)
+        return resumed_run_spec(folder.path, request.given), folder
+    spec = new_run_spec(request.given, request.use_preset)
     folder = RunFolder.create(request.out, spec.config.subject)
     stack.callback(folder.close)
     try:
@@ -121,9 +119,3 @@ def _claim(
         folder.discard()
         raise
     return spec, folder
-
-
-def _checked(spec: RunSpec, ranks: ProcessGroup) -> RunSpec:
-    if spec.config.method and ranks.size > 1:
-        raise InputError("a run with a learned model takes one process: start it without torchrun.")
-    return spec

@@ -8,6 +8,7 @@ from ppo.config.settings import DEFAULTS, NETWORK, SETTINGS, Config, parse_setti
 from ppo.interfaces import Settings
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.utils.importing import split_name
 
 FEW_FEATURES, MANY_FEATURES = 8, 64
 LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
@@ -23,6 +24,8 @@ GENTLE: Settings = {
     "activation": "tanh", "layer_norm": False, "rollout_length": 512,
     "initial_std": 0.85, "min_std": 0.1, "lr": 9e-4,
 }  # fmt: skip
+SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
+MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
 SHAPED_BY_TASK = "activation", "layer_norm", "separate_critic", "critic_hidden"  # of a network
 
 
@@ -44,6 +47,7 @@ class Task(NamedTuple):
     has_many_agents: bool = False
     is_simulator: bool = False
     privileged_keys: tuple[str, ...] = ()  # of the observation: what a robot can't sense
+    copies_in_whole: int = 0  # of a simulator or vector environment of the user's
 
 
 def resolve(chosen: Settings, task: Task) -> Config:
@@ -52,14 +56,27 @@ def resolve(chosen: Settings, task: Task) -> Config:
     if not (chosen.get("policy") or hasattr(chosen.get("encoder"), "training")):
         chosen = {"critic_only": task.privileged_keys} | chosen
     config = Config(**chosen)
-    is_stock = not (config.policy or config.encoder or config.recurrent or config.method)
-    is_other = task.observations.has_image or task.has_many_agents or task.is_simulator
-    is_other = is_other or not config.auto_defaults
-    if not is_stock or is_other or task.actions.mask_size or config.distribution != "normal":
-        return config
-    defaults = continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
-    overruled = _overruled(chosen, config, defaults)
-    return Config(**{k: v for k, v in defaults.items() if k not in overruled} | chosen)
+    defaults = _for_continuous_actions(chosen, config, task)
+    if not config.method:  # whose preset has sizes that suit a learned model
+        least = defaults.get("minibatch_size", DEFAULTS.minibatch_size)
+        defaults |= sizes_for(task.copies_in_whole, chosen.get("rollout_length"), least)
+    if task.is_simulator:
+        defaults["device"] = "auto"  # which is the simulator's
+    return Config(**defaults | chosen)
+
+
+def sizes_for(copies: int, length: int | None, least_minibatch: int = 1) -> Settings:
+    """Of the rollouts, updates and run, for more copies than the usual defaults are meant for."""
+    if copies <= DEFAULTS.num_envs:
+        return {}
+    length = length or max(SHORTEST_ROLLOUT, DEFAULTS.num_envs * DEFAULTS.rollout_length // copies)
+    rows = copies * length
+    return {
+        "rollout_length": length,
+        "minibatch_size": max(least_minibatch, -(-rows // MINIBATCHES)),
+        "epochs": FEW_EPOCHS if rows >= MANY_ROWS else DEFAULTS.epochs,
+        "steps": max(DEFAULTS.steps, UPDATES * rows),
+    }
 
 
 def chosen_keywords(**keywords: object) -> Settings:
@@ -91,7 +108,22 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
 
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
-    return {*continuous_defaults(1, 1), "gamma", "gae_lambda", "critic_only"} - chosen.keys()
+    names = {*continuous_defaults(1, 1), "gamma", "gae_lambda", "critic_only"}
+    env = chosen.get("env")
+    if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
+        names |= {"num_envs", "epochs", "steps", "device"}
+    return names - chosen.keys()
+
+
+def _for_continuous_actions(chosen: Settings, config: Config, task: Task) -> Settings:
+    is_stock = not (config.policy or config.encoder or config.recurrent or config.method)
+    is_other = task.observations.has_image or task.has_many_agents or task.is_simulator
+    is_other = is_other or not config.auto_defaults
+    if not is_stock or is_other or task.actions.mask_size or config.distribution != "normal":
+        return {}
+    defaults = continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
+    overruled = _overruled(chosen, config, defaults)
+    return {name: value for name, value in defaults.items() if name not in overruled}
 
 
 def _overruled(chosen: Settings, config: Config, defaults: Settings) -> set[str]:

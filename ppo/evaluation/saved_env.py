@@ -11,8 +11,9 @@ from ppo.nn.predictor import predicts_by_act
 from ppo.nn.provenance import provenance_of, spaces_of
 from ppo.storage.checkpoint import load
 from ppo.storage.trust import named_code, require_trust
-from ppo.utils.importing import short_name
+from ppo.utils.importing import PLACEHOLDER, short_name
 from ppo.utils.machine import available_cores
+from ppo.vector.making.simulators import is_made
 from ppo.vector.parallel import parallelEnv
 
 COPIES = 16
@@ -30,11 +31,16 @@ class EnvSettings(NamedTuple):
     ignore_unsupported_keys: bool = False
 
     def open(self, n: int, seed: int, workers: int | None = 0) -> parallelEnv:
+        """Closing them leaves open what the caller made."""
+        if isinstance(self.env, parallelEnv):
+            if self.env_kwargs or self.wrapper:
+                raise InputError("a parallelEnv has its env_kwargs and wrappers: set them there.")
+            return self.env.lent()
         return parallelEnv(
             self.env, n, seed, workers=workers, env_kwargs=self.env_kwargs, wrappers=self.wrapper,
             backend=self.backend, max_episode_steps=self.max_episode_steps,
             with_state=self.with_state, ignore_unsupported_keys=self.ignore_unsupported_keys,
-        )  # fmt: skip
+        ).leaving_open()  # fmt: skip
 
 
 def loaded(policy: UserCode, trust: bool) -> UserCode:
@@ -55,6 +61,9 @@ def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
         )
     if "env" in asked and short_name(asked["env"]) != short_name(trained.get("env")):
         trained = {}
+    if is_made(asked.get("env")):  # which has its run's wrappers, unless that run added them to it
+        was_made = str(trained.get("env")).startswith(PLACEHOLDER) and not trained.get("env_kwargs")
+        trained = trained if was_made else {}
     # A policy that never came from a file has only the names that this program gave it.
     trust = trust or not provenance_of(policy).from_file
     for name, code in named_code(trained).items():

@@ -1,11 +1,9 @@
 """What `--device auto` stands for."""
 
 import itertools
-from typing import Any, cast
 
 from ppo.config.settings import Config
 from ppo.utils.process_group import ProcessGroup
-from ppo.vector.making.simulators import attribute
 from ppo.vector.parallel import parallelEnv
 
 # A smaller network waits on Python and not on arithmetic, and the CPU's kernels are far ahead.
@@ -25,7 +23,7 @@ def device_for(config: Config, envs: parallelEnv, ranks: ProcessGroup) -> str:
     if config.device != "auto":
         return config.device
     if envs.stepper.on_tensors:
-        own = str(attribute(cast(Any, envs.stepper).env, "device", "cpu"))
+        own = envs.stepper.device
         # Plain "cuda" gives each rank its own GPU.
         return "cuda" if own in ("cuda:0", ranks.device("cuda")) else own
     has_image = envs.stepper.env_info.observations.has_image

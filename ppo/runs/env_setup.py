@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-from gymnasium.vector import VectorEnv
-
 from ppo.config.settings import DEFAULTS, Config, flag
 from ppo.errors import InputError
 from ppo.runs.devices import count_weights, fastest, layer_sizes
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
-from ppo.vector.env_info import check_memory, check_rollout_size
-from ppo.vector.making.simulators import Maker, is_simulator
+from ppo.vector.env_info import check_memory
+from ppo.vector.making.maker import Maker
 from ppo.vector.parallel import parallelEnv
 
 ENV_SETTINGS = (
@@ -39,7 +37,6 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
                         f"{flag(name)} can't be applied to a parallelEnv: set it there."
                     )
             envs.tracker.reseed(seed)
-            check_rollout_size(envs.stepper.env_info, envs.stepper.num_envs, config.rollout_length)
         else:
             keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
             keywords["rollout_length"] = config.rollout_length
@@ -48,19 +45,10 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             if maker and maker.takes("device"):
                 device = ranks.device(fastest(config.device))
                 keywords["env_kwargs"] = config.env_kwargs | {"device": device}
-            is_whole = maker or isinstance(config.env, VectorEnv) or is_simulator(config.env)
-            is_ours = config.backend == "subprocess" and not is_whole
-            if ranks.size > 1 and config.workers is None and is_ours:
-                keywords["workers"] = ranks.cores()
             envs = parallelEnv(
                 config.env, config.num_envs, seed, wrappers=config.wrapper, **keywords
             )
-            if envs.vector_env is not config.env:
-                stack.enter_context(envs)
-        if envs.stepper.env_info.agents and (config.method or config.pretrain):
-            raise InputError("learned models and --pretrain take one agent, and here are many.")
-        if envs.stepper.on_tensors and config.method:
-            raise InputError("a learned model can't be fitted to a simulator on tensors.")
+            stack.enter_context(envs.leaving_open())
         _check_network_fits(config, envs)
         plain = not (
             config.recurrent

@@ -5,10 +5,8 @@ import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
-
 from ppo.config.presets import method_defaults, preset_for
-from ppo.config.resolve import Task, learned_for, resolve
+from ppo.config.resolve import Task, learned_for, resolve, sizes_for
 from ppo.config.settings import (
     ARCHITECTURE,
     DEFAULTS,
@@ -26,13 +24,13 @@ from ppo.config.settings import (
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import PathLike, Settings, State
 from ppo.runs.devices import device_for
-from ppo.runs.simulators import simulator_defaults
 from ppo.storage.checkpoint_file import read_checkpoint
 from ppo.storage.locations import find_checkpoint
 from ppo.storage.trust import named_code
 from ppo.utils.files import expand_path
 from ppo.utils.importing import PLACEHOLDER
 from ppo.utils.process_group import ProcessGroup
+from ppo.vector.making.maker import Maker
 from ppo.vector.parallel import parallelEnv
 
 # Settings that mean nothing without one of some others.
@@ -82,11 +80,32 @@ class RunSpec:
 
     def settle(self, envs: parallelEnv, ranks: ProcessGroup) -> None:
         """Decide what had to wait for the environments."""
-        info = envs.stepper.env_info
+        if envs.n != self.config.num_envs:
+            self._take_count(envs.n)
+        info, copies = envs.stepper.env_info, envs.num_envs if envs.is_whole else 0
         kind = bool(info.agents), envs.stepper.on_tensors
-        task = Task(info.observations, info.actions, *kind, info.privileged_keys)
+        task = Task(info.observations, info.actions, *kind, info.privileged_keys, copies)
         config = resolve(self.chosen, task)
         self.config = replace(config, device=device_for(config, envs, ranks))
+
+    def _take_count(self, copies: int) -> None:
+        """Of environments that came with their own number of copies."""
+        asked = self.config.num_envs
+        if "num_envs" in (self.changed if self.resumed else self.chosen):
+            mismatch = (
+                f"num_envs is {asked}, but env has {copies} cop{'ies' if copies > 1 else 'y'}"
+            )
+            if not self.config.method:  # or it may be the preset's number
+                raise InputError(
+                    f"{mismatch}.\nLeave it out, or pass a function that makes one copy, or one "
+                    "that takes `num_envs`."
+                )
+            notice(f"note: {mismatch}, which the run goes by.")
+        if self.resumed:
+            steps = self.resumed["training"]["steps"]
+            self.changes.append(f"at step {steps}: num_envs {asked} -> {copies}")
+            self.changed |= {"num_envs"}
+        self.choose(num_envs=copies)
 
     @property
     def keeps_episodes(self) -> bool:
@@ -119,19 +138,8 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
     preset = method_defaults(method) if method else preset_for(env) if use_preset else {}
     if given.get("policy"):  # a preset's network is the stock one
         preset = {name: v for name, v in preset.items() if SETTINGS[name]["group"] != NETWORK}
-    derived = simulator_defaults(given)
-    settings: Settings = (
-        derived
-        | preset
-        | ({"lr_schedule": "constant"} if callable(given.get("lr")) else {})
-        | given
-    )
-    copies = derived.get("num_envs")
-    if isinstance(env, parallelEnv | VectorEnv | tuple):
-        copies = len(env) if isinstance(env, tuple) else env.num_envs
-    if copies and given.get("num_envs", copies) != copies:
-        raise InputError(f"num_envs is {given['num_envs']}, but env has {copies} copies.")
-    settings |= {"num_envs": copies} if copies else {}
+    constant = {"lr_schedule": "constant"} if callable(given.get("lr")) else {}
+    settings: Settings = _from_signature(given) | preset | constant | given
     if method and settings.get("device") == "auto":
         settings["device"] = "cpu"  # learned models are small
     if settings.get("seed") is None:
@@ -157,8 +165,6 @@ def check_settings(config: Config) -> None:
         raise missing_package(f"--track {config.track}", config.track)
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise missing_package("--tensorboard", "tensorboard")
-    if config.self_play and config.method:
-        raise InputError("--self-play can't be combined with a learned model: choose one.")
     if config.self_play and config.stop_at_return is not None:
         raise InputError(
             "--stop-at-return follows the mean return of both sides, which says nothing in "
@@ -177,6 +183,15 @@ def require_named_again(saved: Settings, given: Settings, code: dict[str, str]) 
                 f"the checkpoint's {name} is code, {code[name]!r}, which is imported only if you "
                 f"name it: pass {flag(name)} again."
             )
+
+
+def _from_signature(given: Settings) -> Settings:
+    """The arguments of a function that takes a count, and the steps that a study's trials share."""
+    if (maker := Maker.of(given.get("env"), given.get("env_kwargs"))) is None or not maker.count:
+        return {}
+    defaults = maker.defaults()
+    sizes = sizes_for((defaults | given).get("num_envs", 1), given.get("rollout_length"))
+    return defaults | ({"steps": sizes["steps"]} if sizes else {})
 
 
 def _refuse_unused(given: Settings, method: str | None) -> None:

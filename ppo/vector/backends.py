@@ -16,8 +16,6 @@ from ppo.vector.making.registry import find_env
 def make_backend(
     backend: str, factory: EnvFactory, num_envs: int, seed: int | None
 ) -> ForeignStepper:
-    if factory.wrappers:
-        raise InputError(f"--backend {backend} takes no --wrapper: use --backend subprocess.")
     if is_list(factory.source):
         raise InputError(f"--backend {backend} takes one id, not a list: use --backend subprocess.")
     make = _native if backend == "native" else _envpool

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ppo.errors import InputError, RunError, blame
 from ppo.interfaces import Array, EnvSource, Info
-from ppo.vector.buffer import StepBuffer
+from ppo.vector.buffer import Ending, StepBuffer
 from ppo.vector.masks import MaskFinder
 from ppo.vector.stepper import Stepper
 
@@ -53,6 +53,12 @@ class BatchedStepper(Stepper):
             if self.masks.found:  # the action that answers a last state is ignored
                 buffer.masks[t + 1] |= ended[:, None]
         return ended
+
+    def show_last(self, endings: Sequence[Ending], buffer: StepBuffer) -> None:
+        """Whoever plays whole episodes expects a finished copy not to have restarted."""
+        for ending in endings:
+            for array, last in zip(buffer.obs, ending.obs, strict=True):
+                array[ending.t + 1, ending.env] = last
 
     @contextlib.contextmanager
     def watching(self, when: str) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from numpy.typing import NDArray
@@ -21,13 +22,14 @@ from ppo.vector.making.simulators import has_tensors
 from ppo.vector.masks import MASK_METHOD, MaskFinder, mask_in, mask_key
 from ppo.vector.process_env import ProcessVectorEnv
 from ppo.vector.stepper import Seeds, Stepper
+from ppo.vector.vec_env import FromVecEnv
 from ppo.vector.wrapper_state import LearningWrappers
 
 # Bookkeeping that EnvPool and ALE put in every info.
 NOT_METRICS = frozenset({"env_id", "elapsed_step", "players/env_id"})
 OUTCOMES = "rewards", "terminated flags", "truncated flags"
 GYMNASIUMS = SyncVectorEnv, AsyncVectorEnv
-# By which the statistics in an AsyncVectorEnv's processes are at least known to be there.
+# By which the statistics in another's processes are at least known to be there.
 SIGNS_OF_LEARNING = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
@@ -86,24 +88,29 @@ class ForeignStepper(BatchedStepper):
     ) -> None:
         self.step_count += 1
         try:  # not inside `watching`, which costs a tenth of a quick step
-            self._step(actions, buffer, t, infos)
+            self._step(actions, buffer, t, infos, only)
         except Exception:
             with self.watching(f"at {self.describe_step(self.step_count)}"):
                 raise
 
-    def _step(self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool) -> None:
+    def _step(
+        self, actions: np.ndarray, buffer: StepBuffer, t: int, infos: bool, only: Flags
+    ) -> None:
         n = self.num_envs
         obs, *outcome, info = self.envs.step(self.env_info.actions.to_batch(actions))
         outcome = [as_numbers(x, (n,), name) for x, name in zip(outcome, OUTCOMES, strict=False)]
         self._observe(obs, info, buffer, t + 1)
         ended = self.write_outcome(buffer, t, outcome)
-        for i in range(n if infos else 0):
+        for i in (range(n) if only is None else only.nonzero()[0].tolist()) if infos else ():
             buffer.events.keep_info(i, row_of(info, i, n))
-        for i in ended.nonzero()[0].tolist():
-            self._end_episode(i, info, buffer, t)
+        finished = (ended if only is None else ended & only).nonzero()[0].tolist()
+        endings = [self._ending(i, info, buffer, t) for i in finished]
+        buffer.events.endings += endings
         if self.mode is AutoresetMode.DISABLED and ended.any():
             obs, first_info = self.envs.reset(options={"reset_mask": ended.copy()})
             self._observe(obs, first_info, buffer, t + 1, ended)
+        if only is not None:
+            self.show_last(endings, buffer)
 
     def _observe(
         self, obs: Observation, info: Info, buffer: StepBuffer, row: int, envs: Nested = ALL
@@ -136,16 +143,14 @@ class ForeignStepper(BatchedStepper):
             masks[i] = True if mask is None else actions.convert_mask(mask)
         return masks
 
-    def _end_episode(self, i: int, info: Info, buffer: StepBuffer, t: int) -> None:
+    def _ending(self, i: int, info: Info, buffer: StepBuffer, t: int) -> Ending:
         if self.mode is AutoresetMode.SAME_STEP:
             is_batched = isinstance(info, dict)
             ended: Nested = info if is_batched else info[i]
             if "final_obs" not in ended:
                 raise InputError("no info['final_obs'], which same-step autoreset needs,")
-            leaves = self.env_info.observations.leaves
             final = _item_of(ended["final_obs"], i) if is_batched else ended["final_obs"]
-            values = self.env_info.observations.convert(final)
-            last = [v.astype(leaf.dtype) for leaf, v in zip(leaves, values, strict=True)]
+            last = self._last_leaves(final, buffer, t, i)
             last_info: Info = ended.get("final_info", ended)
             row = row_of(last_info, i, self.num_envs) if is_batched else dict(last_info)
         else:
@@ -154,13 +159,31 @@ class ForeignStepper(BatchedStepper):
         if i in buffer.events.step_infos:
             buffer.events.step_infos[i][-1] = row
         numbers = {k: v for k, v in numbers_in(row).items() if k not in NOT_METRICS}
-        buffer.events.endings.append(Ending(t, i, last, numbers))
+        return Ending(t, i, last, numbers)
+
+    def _last_leaves(self, final: Observation, buffer: StepBuffer, t: int, i: int) -> list[NDArray]:
+        """Where the last observation is unknown, the one before it stands in."""
+        if final is not None:
+            pairs = zip(buffer.obs, self.env_info.observations.convert(final), strict=True)
+            return [values.astype(leaf.dtype) for leaf, values in pairs]
+        if i in buffer.events.step_infos or not buffer.terminated[t, i]:
+            notice_once(
+                "note: the vector environment gives no terminal_observation, so the observation "
+                "before stands in for it, at a time limit and in a recorded episode."
+            )
+        return [leaf[t, i, ...].copy() for leaf in buffer.obs]
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         with self.watching(f"in {name}"):
             if name == "render":
                 return list(self.envs.render())
             return list(_method(self.envs.unwrapped, "call")(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> list[Any]:
+        if not isinstance(self.envs, FromVecEnv):  # which alone tells this from a call
+            return self.call(name, (), {})
+        with self.watching(f"in {name}"):
+            return self.envs.get_attr(name)
 
     def set_attr(self, name: str, values: Sequence[object]) -> None:
         self._copies.set_attr(name, values)
@@ -189,9 +212,13 @@ class InnerCopies:
     """The copies inside a vector environment that isn't ours, as far as they can be reached."""
 
     def __init__(self, inner: UserCode) -> None:
-        self._inner, self.envs = inner, inner.envs if isinstance(inner, SyncVectorEnv) else []
+        envs: Any = vars(inner).get("envs")
+        is_each = isinstance(envs, list) and len(envs) == inner.num_envs
+        self._inner = inner
+        self.envs = envs if is_each and all(isinstance(env, gym.Env) for env in envs) else []
         self._wrappers = [LearningWrappers(layers(env)) for env in self.envs]
-        signs = SIGNS_OF_LEARNING.items() if isinstance(inner, AsyncVectorEnv) else ()
+        self._is_remote = isinstance(inner, AsyncVectorEnv) or bool(vars(inner).get("remotes"))
+        signs = SIGNS_OF_LEARNING.items() if self._is_remote else ()
         self._out_of_reach = {name: None for sign, name in signs if self._any_has(sign)}
         self.learn = any(self._wrappers) or bool(self._out_of_reach)
 
@@ -200,7 +227,8 @@ class InnerCopies:
 
     def names_in_place_of(self, name: str) -> set[str] | None:
         # Any other's own `set_attr` knows what a name means.
-        if not isinstance(self._inner, GYMNASIUMS) or self._any_has(name):
+        can_ask = isinstance(self._inner, (*GYMNASIUMS, FromVecEnv))
+        if not (can_ask and (self.envs or self._is_remote)) or self._any_has(name):
             return None
         return attribute_names(self.envs[0]) if self.envs else set(self._inner.call("__dir__")[0])
 

@@ -1,21 +1,19 @@
 """`parallelEnv`: many copies of an environment, and the episodes running in them."""
 
+import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from ppo.config.settings import parse_argument
-from ppo.errors import InputError
-from ppo.interfaces import Action, EnvSource, Info, Observation, Settings, UserCode
-from ppo.vector.backends import make_backend
+from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.vector.buffer import StepBuffer, on_host
-from ppo.vector.env_info import check_rollout_size
-from ppo.vector.foreign import ForeignStepper
-from ppo.vector.making.factory import EnvFactory
-from ppo.vector.making.simulators import Maker, is_simulator
-from ppo.vector.process_env import ProcessVectorEnv, final_observations, one_each, require_whole
+from ppo.vector.making.factory import close
+from ppo.vector.making.simulators import is_made
+from ppo.vector.process_env import factory_for, final_observations, one_each, require_all_keys
+from ppo.vector.sources import Running, open_source
 from ppo.vector.stepper import Stepper
 from ppo.vector.tracker import EpisodeTracker
 
@@ -24,10 +22,11 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
     """`n` copies of an environment that step together. A finished one restarts in the same step.
 
     `env_name` is a registered id, `module:Id`, `module:Class`, `file.py:Class`, any callable that
-    makes an environment, a list of these with one for each copy, or a Gymnasium vector environment.
-    The last two decide `n`. Environment i is seeded with `seed + i`. The keywords mean what the
+    makes an environment, a list of these with one for each copy, or an environment already made.
+    What is made may be one copy, a vector environment of Gymnasium, Stable-Baselines3 or SuperSuit,
+    or a simulator on tensors. A list, an object, and a function that makes many copies but takes no
+    `num_envs`, decide `n`. Environment i is seeded with `seed + i`. The keywords mean what the
     flags of `ppo train` do; `rollout_length` serves only to refuse early what memory can't hold.
-    It may also be a simulator on tensors, or a function of `num_envs` that makes one.
     `with_state` adds `state()` to the observations of a PettingZoo environment, and of no other.
     """
 
@@ -49,43 +48,21 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         ignore_unsupported_keys: bool = False,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
-        making: Settings = {
-            "env_kwargs": env_kwargs,
-            "wrappers": wrappers,
-            "max_episode_steps": max_episode_steps,
-        }
-        running: Settings = {
-            "workers": workers,
-            "step_timeout": step_timeout,
-            "max_restarts": max_restarts,
-        }
-        self.stepper: Stepper
-        unused = making | running | {"backend": backend != "subprocess"}
-        if (simulator := _simulator(env_name, n, seed, unused)) is not None:
-            from ppo.vector.simulators.stepper import SimulatorStepper
-
-            self.vector_env, self.stepper = simulator, SimulatorStepper(simulator)
-        elif isinstance(env_name, VectorEnv):
-            _refuse(unused, "a vector environment that is already made")
-            self.vector_env = env_name
-            ours = env_name.stepper if isinstance(env_name, ProcessVectorEnv) else None
-            self.stepper = ours or ForeignStepper(env_name)
-        elif backend == "subprocess":
-            making |= {"with_state": with_state, "ignore_unsupported_keys": ignore_unsupported_keys}
-            self.vector_env = ProcessVectorEnv(
-                env_name, n, seed=seed, rollout_length=rollout_length, **making, **running
+        factory = factory_for(env_name, env_kwargs, wrappers, max_episode_steps, with_state)
+        running = Running(
+            parse_argument("workers", workers),
+            parse_argument("step_timeout", step_timeout),
+            parse_argument("max_restarts", max_restarts),
+            rollout_length,
+            ignore_unsupported_keys,
+        )
+        with contextlib.ExitStack() as stack:
+            opened = open_source(
+                factory, parse_argument("num_envs", n), seed, backend, running, stack
             )
-            self.stepper = self.vector_env.stepper
-        else:
-            _refuse(running, f"--backend {backend}")
-            factory = EnvFactory(env_name, env_kwargs or {}, wrappers, max_episode_steps)
-            self.stepper = make_backend(backend, factory, parse_argument("num_envs", n), seed)
-            self.vector_env = self.stepper.envs
-        if not isinstance(self.vector_env, ProcessVectorEnv):
-            require_whole(self.stepper, ignore_unsupported_keys, self.vector_env is not env_name)
-        if rollout_length is not None:
-            length = parse_argument("rollout_length", rollout_length)
-            check_rollout_size(self.stepper.env_info, self.stepper.num_envs, length)
+            self.vector_env, self.stepper, self.n, self.is_whole = opened
+            require_all_keys(self.stepper, ignore_unsupported_keys)
+            self._own, self._lent = stack.pop_all(), env_name if is_made(env_name) else None
         self.num_envs = self.stepper.num_envs
         self.ps = tuple(range(self.num_envs))
         self.observation_space = self.stepper.env_info.observations.space
@@ -135,14 +112,27 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         return self.stepper.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
-        return self.call(name)
+        self.tracker.refuse_while_stepping()
+        return getattr(self.stepper, "get_attr", self.call)(name)
 
     def set_attr(self, name: str, values: object) -> None:
         """Set an attribute. A list or tuple holds one value for each environment."""
         self.tracker.set_attr(name, one_each(values, self.num_envs))
 
     def close(self) -> None:
-        (self.stepper if self.stepper.on_tensors else self.vector_env).close()
+        self._own.close()
+        close(self._lent)
+
+    def leaving_open(self) -> Self:
+        """From now on, closing spares an environment that the caller made."""
+        self._lent = None
+        return self
+
+    def lent(self) -> Self:
+        """The same environments, in an object whose `close` does nothing."""
+        twin = copy.copy(self)
+        vars(twin).update(_own=contextlib.ExitStack(), _lent=None)
+        return twin
 
     def __enter__(self) -> Self:
         return self
@@ -159,27 +149,3 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         for i in buffer.void_columns():
             infos[i]["valid"] = False
         return infos
-
-
-def _simulator(source: EnvSource, n: int, seed: int | None, settings: Settings) -> EnvSource:
-    """The simulator on tensors that `source` is or makes, or None."""
-    if is_simulator(source):
-        _refuse(settings, "a simulator that is already made")
-        return source
-    if (maker := Maker.of(source, settings["env_kwargs"])) is None:
-        return None
-    limit = parse_argument("max_episode_steps", settings["max_episode_steps"])
-    made = maker.make(parse_argument("num_envs", n), seed=seed, max_episode_steps=limit)
-    unused = {k: v for k, v in settings.items() if k != "env_kwargs"}
-    if maker.takes("max_episode_steps"):
-        del unused["max_episode_steps"]
-    if made is not None and any(unused.values()):
-        getattr(made, "close", lambda: None)()
-        _refuse(unused, "a simulator on tensors")
-    return made
-
-
-def _refuse(settings: Mapping[str, object], where: str) -> None:
-    for name, value in settings.items():
-        if value:
-            raise InputError(f"{name} can't be applied to {where}: leave it out.")

@@ -1,5 +1,6 @@
 """A Gymnasium vector environment on worker processes."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,18 +66,13 @@ class ProcessVectorEnv(VectorEnv):
         with_state: bool = False,
         ignore_unsupported_keys: bool = False,
     ) -> None:
-        if is_list(env) and not env:
-            raise InputError("the list of environments is empty: give one for each copy.")
-        self.num_envs = n = parse_argument("num_envs", len(env) if is_list(env) else num_envs)
+        factory = env  # as `parallelEnv` passes it
+        if not isinstance(env, EnvFactory):
+            factory = factory_for(env, env_kwargs, wrappers, max_episode_steps, with_state)
+        copies = len(factory.source) if is_list(factory.source) else num_envs
+        self.num_envs = n = parse_argument("num_envs", copies)
         if rollout_length is not None:
             rollout_length = parse_argument("rollout_length", rollout_length)
-        factory = EnvFactory(
-            env,
-            dict(env_kwargs or {}),
-            parse_argument("wrapper", wrappers),
-            parse_argument("max_episode_steps", max_episode_steps),
-            with_state=with_state,
-        )
         self.stepper = _make_stepper(
             EnvShard(
                 factory.portable(), slice(0, n), n, parse_argument("seed", seed), rollout_length
@@ -94,7 +90,11 @@ class ProcessVectorEnv(VectorEnv):
         self.action_space = batch_space(actions.space, self.num_envs)
         self._buffer = self.stepper.new_buffer(1)
         self._pending = PendingStep()
-        require_whole(self.stepper, ignore_unsupported_keys)
+        try:
+            require_all_keys(self.stepper, ignore_unsupported_keys)
+        except InputError:
+            self.close()
+            raise
 
     def reset(
         self, *, seed: int | Seeds | None = None, options: Info | None = None
@@ -158,6 +158,20 @@ class ProcessVectorEnv(VectorEnv):
         return infos
 
 
+def factory_for(
+    env: EnvSource,
+    env_kwargs: Mapping[str, object] | None,
+    wrappers: Sequence[UserCode],
+    max_episode_steps: int | None,
+    with_state: bool,
+) -> EnvFactory:
+    if is_list(env) and not env:
+        raise InputError("the list of environments is empty: give one for each copy.")
+    limit = parse_argument("max_episode_steps", max_episode_steps)
+    wrappers = parse_argument("wrapper", wrappers)
+    return EnvFactory(env, dict(env_kwargs or {}), wrappers, limit, with_state=with_state)
+
+
 def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Observation]:
     """The true last observation of each episode that ended in a buffer of one step."""
     nest = stepper.env_info.observations.nest
@@ -176,14 +190,9 @@ def seed_list(seed: Any, count: int) -> list[int | None]:
     return [parse_argument("seed", one) for one in one_each(list(seed), count)]
 
 
-def require_whole(stepper: Stepper, ignore_unsupported_keys: bool, owned: bool = True) -> None:
-    try:
-        allowed = parse_argument("ignore_unsupported_keys", ignore_unsupported_keys)
-        stepper.env_info.observations.require_whole(allowed)
-    except InputError:
-        if owned:
-            stepper.close()
-        raise
+def require_all_keys(stepper: Stepper, ignore_unsupported_keys: bool) -> None:
+    allowed = parse_argument("ignore_unsupported_keys", ignore_unsupported_keys)
+    stepper.env_info.observations.require_whole(allowed)
 
 
 def one_each(values: object, count: int) -> list[object]:
@@ -202,8 +211,9 @@ def _make_stepper(
         if workers:
             raise InputError("worker processes need Linux, macOS or WSL: use --workers 0.")
         workers = 0
-    workers = min(available_cores() if workers is None else workers, whole.total, MAX_WORKERS)
-    if workers:
+    if workers is None:  # under torchrun, the ranks on a machine share its cores
+        workers = max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if workers := min(workers, whole.total, MAX_WORKERS):
         return WorkerPool(whole, workers, step_timeout, max_restarts)
     if step_timeout:
         raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")

@@ -20,7 +20,9 @@ import ppo.episodes
 from envs.cartpoles import CartPoles
 from ppo import InputError, parallelEnv
 from ppo.cli import record
+from ppo.runs.env_setup import open_envs
 from ppo.runs.spec import new_run_spec
+from ppo.utils.process_group import ProcessGroup
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 QUICK = {"rollout_length": 8, "epochs": 2, "eval_episodes": 0, "quiet": True, "seed": 0}
@@ -152,15 +154,22 @@ def test_own_policies_learners_and_callbacks_run_on_the_simulators_device():
         ({"num_envs": 32}, (32, 64, 128, 10, 102_400)),
         ({}, (4096, 32, 8192, 4, 50 * 4096 * 32)),
         ({"rollout_length": 8, "epochs": 7, "steps": 5}, (4096, 8, 2048, 7, 5)),
-        ({"env": lambda num_envs: None, "minibatch_size": 9}, (1024, 32, 9, 4, 50 * 1024 * 32)),
+        (
+            {"env": lambda num_envs: Walks(num_envs), "minibatch_size": 9},
+            (1024, 32, 9, 4, 50 * 1024 * 32),
+        ),
         ({"env": parallelEnv(Walks(1024))}, (1024, 32, 2048, 4, 50 * 1024 * 32)),
-        ({"env": "CartPole-v1", "num_envs": 4096}, (4096, 256, 128, 10, 100_000)),
+        ({"env": lambda: Walks(1024)}, (1024, 32, 2048, 4, 50 * 1024 * 32)),
+        ({"env": lambda: gym.make_vec("CartPole-v1", 32)}, (32, 64, 128, 10, 102_400)),
+        ({"env": lambda: Walk(0), "num_envs": 32, "workers": 0}, (32, 256, 128, 10, 100_000)),
     ],
 )
 def test_sizes_follow_the_copies_unless_they_are_given(given, expected):
-    config = new_run_spec({"env": EXAMPLE} | given, use_preset=False).config
+    spec = new_run_spec({"env": EXAMPLE} | given, use_preset=False)
+    with open_envs(spec.config, ProcessGroup()) as envs:
+        spec.settle(envs, ProcessGroup())
     names = "num_envs", "rollout_length", "minibatch_size", "epochs", "steps"
-    assert tuple(config[name] for name in names) == expected
+    assert tuple(spec.config[name] for name in names) == expected
 
 
 def never_resetting():
@@ -175,15 +184,11 @@ def never_resetting():
         (Walks(2), {"num_envs": 3}, "num_envs is 3, but env has 2"),
         (Walks(2), {"env_kwargs": {"last": None}}, "env_kwargs can't be applied"),
         (Walks(2), {"seeds": 2}, "environments of its own"),
-        (Walks(2), {"model_based": True}, "learned model"),
         (Walks(2), {"self_play": True}, "self-play"),
         (Walks, {"workers": 2}, "workers can't be applied"),
-        (Walks, {"wrapper": ["ClipAction"]}, "wrappers can't be applied"),
-        (Walks, {"max_episode_steps": 5}, "max_episode_steps can't be applied"),
         (Walks, {"env_kwargs": {"lost": 1}}, "arguments don't fit.*lost"),
-        (Walks, {"env_kwargs": {"num_envs": 2}, "workers": 0}, "--num-envs alone"),
         (lambda num_envs: Walks(3), {}, "the simulator made 3"),
-        (lambda num_envs: Walk(0), {}, "has no num_envs"),
+        (lambda: type("Half", (Walks,), {"single_action_space": None})(2), {}, "no single_action"),
         (
             lambda num_envs: Walks(num_envs, "meta"),
             {"device": "cpu"},

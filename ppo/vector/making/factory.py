@@ -2,9 +2,9 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -19,7 +19,7 @@ from ppo.vector.adapter import Adapter, has_many_agents
 from ppo.vector.making.atari import is_atari, make_atari, with_ranges
 from ppo.vector.making.old_gym import OldGymEnv, is_modern
 from ppo.vector.making.registry import check_arguments, find_env, find_wrapper
-from ppo.vector.making.simulators import is_simulator
+from ppo.vector.making.simulators import is_whole, missing_part
 
 # An argument that is larger is taken for a data set, of which a copy each might not fit in memory.
 MAX_ITEMS, MAX_BYTES = 10_000, 2**20
@@ -33,6 +33,9 @@ class EnvFactory:
     max_episode_steps: int | None = None
     shared: frozenset[str] = frozenset()  # the arguments that no copy gets its own of
     with_state: bool = False  # whether many agents' observations get the environment's `state()`
+    is_lent: bool = False  # whether `source` gives an object that is its owner's to close
+    may_be_whole: bool = False  # whether it is yet to be seen that `source` makes single copies
+    ready: list[gym.Env] = field(default_factory=list)  # copies that are built, for this process
 
     def for_copy(self, i: int) -> "EnvFactory":
         return replace(self, source=self.source[i]) if is_list(self.source) else self
@@ -57,9 +60,25 @@ class EnvFactory:
         return own_data({k: v for k, v in self.kwargs.items() if k not in shared}) | shared
 
     def build(self) -> gym.Env:
+        """One copy."""
+        if self.ready:
+            return self.ready.pop()
+        if is_whole(env := self.make()):
+            close(env)
+            raise InputError(
+                f"the function made a {type(env).__name__} of many copies, where one is due.\n"
+                "That is stepped in this process: pass the function alone, with no --workers, "
+                "--step-timeout or --max-restarts, and set its copies with --num-envs alone."
+            )
+        return self.finish(env, isinstance(find_env(self.source), EnvSpec))
+
+    def make(self) -> UserCode:
+        """Whatever the source makes."""
         source = find_env(self.source)
         try:
-            env = self._from_spec(source) if isinstance(source, EnvSpec) else self._call(source)
+            if isinstance(source, EnvSpec):
+                return self._from_spec(source)
+            return source(**self.arguments())
         except TypeError:
             given = {**getattr(source, "kwargs", {}), **self.kwargs}
             check_arguments(_creator(source), given, "environment")
@@ -69,11 +88,18 @@ class EnvFactory:
             if extra is None:
                 raise
             raise missing_package(getattr(source, "id", "the environment"), extra[0]) from None
+
+    def finish(self, env: UserCode, is_limited: bool = False) -> gym.Env:
+        """A copy that `make` gave, with Gymnasium's interface, the time limit and the wrappers."""
         if has_many_agents(env):
             from ppo.vector.agents.game import Game, wrapped
 
             env = wrapped(env, map(find_wrapper, self.wrappers))
-            return Game(env, self.max_episode_steps, self.with_state)
+            env = Game(env, self.max_episode_steps, self.with_state)
+            return _LeftOpen(env) if self.is_lent else env
+        env = _LeftOpen(_modernize(env)) if self.is_lent else _modernize(env)
+        if self.max_episode_steps and not is_limited:
+            env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
         for wrapper in self.wrappers:
             env = find_wrapper(wrapper)(env)
         return env
@@ -90,14 +116,6 @@ class EnvFactory:
         spec = replace(spec, order_enforce=False)
         return gym.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
 
-    def _call(self, creator: Callable[..., object]) -> gym.Env:
-        if has_many_agents(env := creator(**self.arguments())):
-            return cast(gym.Env, env)  # which it becomes once it has its wrappers
-        env = _modernize(env)
-        if self.max_episode_steps:
-            env = gym.wrappers.TimeLimit(env, self.max_episode_steps)
-        return env
-
     def render_modes(self) -> Sequence[str] | None:
         """The modes that the environment declares, or None if it takes no `render_mode`."""
         try:
@@ -108,6 +126,16 @@ class EnvFactory:
             return None
         metadata = getattr(creator, "metadata", None)
         return metadata.get("render_modes", ()) if isinstance(metadata, dict) else ()
+
+
+class _LeftOpen(gym.Wrapper):
+    def close(self) -> None:
+        pass
+
+
+def close(env: object) -> None:
+    if hasattr(env, "close"):
+        env.close()
 
 
 def is_list(source: EnvSource) -> bool:
@@ -144,19 +172,10 @@ def _creator(source: EnvSource) -> UserCode:
 
 
 def _modernize(env: UserCode) -> gym.Env:
-    if not isinstance(env, gym.Env | gym.vector.VectorEnv) and is_simulator(env):
-        raise InputError(
-            "the factory made a simulator of many copies, where one copy is due.\n"
-            "Give it a parameter `num_envs`, and set that with --num-envs alone."
-        )
-    if isinstance(env, gym.vector.VectorEnv):
-        raise InputError(
-            "the factory made a vector environment, where one copy is due.\n"
-            "In Python, pass the vector environment itself: ppo.train(make_envs())."
-        )
     for name in ("reset", "step", "observation_space", "action_space"):
         if getattr(env, name, None) is None:
-            raise InputError(f"got {env!r:.60} as the environment, which has no {name}.")
+            lack = missing_part(env) if hasattr(env, "num_envs") else name
+            raise InputError(f"got {env!r:.60} as the environment, which has no {lack}.")
     return env if is_modern(env) else OldGymEnv(env)
 
 

@@ -11,13 +11,20 @@ from ppo.spaces.tree import plain_space
 from ppo.utils.importing import accepts
 from ppo.vector.adapter import Adapter
 
-Step = tuple[Observation, Any, Any, Any, Info]  # the reward and the flags are unchecked
+Step = tuple[Observation, Any, Any, Any, Any]  # the reward, the flags and the info are unchecked
 
 
 def is_modern(env: UserCode) -> bool:
     """Whether an environment, or its class, can take Gymnasium's wrappers as it is."""
     kind = env if isinstance(env, type) else type(env)
     return issubclass(kind, gym.Env) and all(accepts(env.reset, k) for k in ("seed", "options"))
+
+
+def own_space(space: UserCode, name: str) -> gym.Space:
+    """An `observation_space` or `action_space` in Gymnasium's classes."""
+    if isinstance(space, gym.Space):
+        return space
+    return plain_space(space, name, [] if name == "observation_space" else None)
 
 
 def five_values(result: object) -> Step:
@@ -62,10 +69,7 @@ class OldGymEnv(Adapter):
     def __init__(self, env: UserCode) -> None:
         super().__init__(env)
         for name in ("observation_space", "action_space"):
-            space = getattr(env, name)
-            if not isinstance(space, gym.Space):
-                space = plain_space(space, name, [] if name == "observation_space" else None)
-            setattr(self, name, space)
+            setattr(self, name, own_space(getattr(env, name), name))
 
     def reset(
         self, *, seed: int | None = None, options: Info | None = None

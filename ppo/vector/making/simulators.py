@@ -1,21 +1,16 @@
-"""Tell a simulator on tensors, or a function that makes one, from any other environment."""
+"""What kind of environment an object is: one copy, or a whole of many, on arrays or on tensors."""
 
-import inspect
-import os
 import sys
-from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ppo.errors import InputError, user_code
-from ppo.interfaces import EnvSource, Settings, UserCode
-from ppo.redaction import remember_secrets
-from ppo.utils.importing import split_name
+from ppo.errors import user_code
+from ppo.interfaces import EnvSource
 from ppo.utils.nested import walk
-from ppo.vector.making.registry import check_arguments, find_env
 
 PARTS = "num_envs", "single_observation_space", "single_action_space", "reset", "step"
 
@@ -35,19 +30,57 @@ def attribute(env: object, name: str, default: object = None) -> Any:
     return default if holder is None else getattr(holder, name)
 
 
-def is_simulator(env: EnvSource) -> bool:
-    """Whether an object steps its copies as tensors, and can't do so through NumPy."""
-    if isinstance(env, type) or _lacks(env):
+def is_made(source: EnvSource) -> bool:
+    """Whether it is an environment itself, and not a way to make one."""
+    return hasattr(source, "step") and not isinstance(source, type)
+
+
+def missing_part(env: object) -> str | None:
+    """The first of a simulator's parts that it lacks."""
+    return next((name for name in PARTS if attribute(env, name) is None), None)
+
+
+def is_whole(env: object, was_counted: bool = False) -> bool:
+    """Whether an object steps many copies. `was_counted` says that it was asked for so many."""
+    if isinstance(env, VectorEnv) or is_vec_env(env) or _is_game_on_tensors(env):
+        return True
+    if missing_part(env) or not _has_count(env):
         return False
-    if isinstance(env, VectorEnv):
-        is_on_gpu = str(attribute(env, "device")).startswith("cuda")
-        if not (is_on_gpu or _holds_torch(env.unwrapped)) or _gives_arrays(env):
-            return False
-        is_maniskill = attribute(env, "ignore_terminations") is not None  # which takes arrays too
-        return is_on_gpu or is_maniskill or not _takes_arrays(env)
-    if isinstance(env, gym.Env):  # as Isaac Lab's are, and as is a single copy of ManiSkill's
-        return attribute(env, "is_vector_env", False) or attribute(env, "num_envs") > 1
-    return True
+    if was_counted or not isinstance(env, gym.Env):
+        return True
+    # Isaac Lab's are of Gymnasium's single class, and a single copy of ManiSkill's has all parts.
+    return attribute(env, "is_vector_env", False) or attribute(env, "num_envs") > 1
+
+
+def is_vec_env(env: object) -> bool:
+    """Whether it has the interface of Stable-Baselines3's `VecEnv`."""
+    is_gymnasiums = isinstance(env, VectorEnv | gym.Env)
+    return not is_gymnasiums and hasattr(env, "step_wait") and hasattr(env, "num_envs")
+
+
+def is_on_tensors(whole: EnvSource, was_counted: bool = False) -> bool:
+    """Whether a whole is a simulator on tensors. To tell may take a reset and a step."""
+    if _is_game_on_tensors(whole):
+        return True
+    if is_vec_env(whole) or missing_part(whole):
+        return False
+    if not isinstance(whole, VectorEnv):
+        return _holds_torch(getattr(whole, "unwrapped", whole)) or _gives_tensors(whole)
+    is_on_gpu = str(attribute(whole, "device")).startswith("cuda")
+    if not (was_counted or is_on_gpu or _holds_torch(whole.unwrapped)) or not _gives_tensors(whole):
+        return False
+    is_maniskill = attribute(whole, "ignore_terminations") is not None  # which takes arrays too
+    return was_counted or is_on_gpu or is_maniskill or not _takes_arrays(whole)
+
+
+def is_simulator(env: EnvSource) -> bool:
+    return is_made(env) and is_whole(env)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Maker":
+        raise AttributeError(name)
+    return __import__("ppo.vector.making.maker", fromlist=["Maker"]).Maker
 
 
 def has_tensors(values: object) -> bool:
@@ -55,68 +88,26 @@ def has_tensors(values: object) -> bool:
     return bool(torch and any(isinstance(leaf, torch.Tensor) for _, leaf in walk(values)))
 
 
-class Maker:
-    """A function or class that takes `num_envs`, with the user's arguments for it."""
-
-    def __init__(self, function: UserCode, kwargs: Mapping[str, object]) -> None:
-        remember_secrets(kwargs)
-        self._function, self._kwargs = function, dict(kwargs)
-        self._parameters = inspect.signature(function).parameters
-
-    @classmethod
-    def of(cls, source: EnvSource, kwargs: Mapping[str, object] | None) -> "Maker | None":
-        if isinstance(source, str | os.PathLike) and split_name(os.fspath(source))[0]:
-            source = find_env(source)
-        is_one_copy = isinstance(source, type) and issubclass(source, gym.Env)
-        if not callable(source) or (is_one_copy and not hasattr(source, "is_vector_env")):
-            return None
-        try:
-            maker = cls(source, kwargs or {})
-        except (TypeError, ValueError):  # compiled code may have no signature
-            return None
-        return maker if maker.takes("num_envs") else None
-
-    def takes(self, name: str) -> bool:
-        """Whether it has such a parameter, and the user's arguments leave that open."""
-        return name in self._parameters and name not in self._kwargs
-
-    def needs(self, name: str) -> bool:
-        return self.takes(name) and self._parameters[name].default is inspect.Parameter.empty
-
-    def default(self, name: str) -> object:
-        if self.takes(name) and not self.needs(name):
-            return self._parameters[name].default
-        return self._kwargs.get(name)
-
-    def make(self, num_envs: int, **offered: object) -> EnvSource:
-        """The simulator, or None from a function that turns out to make single copies."""
-        kwargs: Settings = {k: v for k, v in offered.items() if v is not None and self.takes(k)}
-        kwargs |= self._kwargs | {"num_envs": num_envs}
-        check_arguments(self._function, kwargs, "simulator")
-        with user_code("making the simulator"):
-            made = self._function(**kwargs)
-            if not self.needs("num_envs") and (_lacks(made) or _gives_arrays(made)):
-                getattr(made, "close", lambda: None)()
-                return None
-        if name := _lacks(made):
-            raise InputError(f"got {made!r:.60} as the simulator, which has no {name}.")
-        if (copies := attribute(made, "num_envs")) != num_envs:
-            raise InputError(f"num_envs is {num_envs}, but the simulator made {copies} copies.")
-        return made
+def _is_game_on_tensors(env: object) -> bool:
+    """As Isaac Lab's `DirectMARLEnv`, whose spaces are by agent."""
+    if isinstance(env, VectorEnv) or is_vec_env(env):  # which may have a game's attributes
+        return False
+    return _has_count(env) and attribute(env, "possible_agents") is not None
 
 
-def _lacks(env: object) -> str | None:
-    return next((name for name in PARTS if attribute(env, name) is None), None)
+def _has_count(env: object) -> bool:
+    return isinstance(attribute(env, "num_envs"), Integral)
 
 
-def _gives_arrays(env: object) -> bool:
+def _gives_tensors(env: EnvSource) -> bool:
     with user_code("the vector environment's reset()"):
-        return isinstance(env, VectorEnv) and not has_tensors(env.reset(seed=None)[0])
+        result = env.reset(seed=None)
+    return has_tensors(result[0] if isinstance(result, tuple) else result)
 
 
 def _holds_torch(env: object) -> bool:
-    """Spares other vector environments a trial reset. One that is missed gets a note later."""
-    kinds = [type(value) for value in vars(env).values()]
+    """Spares most a trial reset. A vector environment that is missed gets a note later."""
+    kinds = [type(value) for value in getattr(env, "__dict__", {}).values()]
     return hasattr(env, "device") or any(kind.__module__ == "torch" for kind in kinds)
 
 
