@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ppo.runs.run import Run
 
 # Settings that may be live objects, of which each rank has its own.
-LOCAL = "env", "env_kwargs", "wrapper", "encoder", *OBJECTS
+LOCAL = "env", "env_kwargs", "wrapper", "encoder", "teacher", *OBJECTS
 
 
 def train_one(request: Request, reporter: Any = None) -> "Run":

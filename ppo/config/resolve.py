@@ -118,7 +118,7 @@ def left_to_the_task(chosen: Settings) -> set[str]:
 def _for_continuous_actions(chosen: Settings, config: Config, task: Task) -> Settings:
     is_stock = not (config.policy or config.encoder or config.recurrent or config.method)
     is_other = task.observations.has_image or task.has_many_agents or task.is_simulator
-    is_other = is_other or not config.auto_defaults
+    is_other = is_other or bool(task.observations.sets) or not config.auto_defaults
     if not is_stock or is_other or task.actions.mask_size or config.distribution != "normal":
         return {}
     defaults = continuous_defaults(task.observations.num_features, task.actions.num_gaussian)

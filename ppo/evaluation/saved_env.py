@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ppo.config.settings import over, parse_argument, parse_settings, require_secrets
+from ppo.config.settings import DEFAULTS, over, parse_argument, parse_settings, require_secrets
 from ppo.errors import InputError
 from ppo.interfaces import EnvSource, Settings, UserCode
 from ppo.nn.predictor import predicts_by_act
 from ppo.nn.provenance import provenance_of, spaces_of
+from ppo.spaces.padded import Limits, limits_of
 from ppo.storage.checkpoint import load
 from ppo.storage.trust import named_code, require_trust
 from ppo.utils.importing import PLACEHOLDER, short_name
@@ -29,6 +30,8 @@ class EnvSettings(NamedTuple):
     max_episode_steps: int | None = None
     with_state: bool = False
     ignore_unsupported_keys: bool = False
+    max_elements: int = DEFAULTS.max_elements
+    max_edges: int = DEFAULTS.max_edges
 
     def open(self, n: int, seed: int, workers: int | None = 0) -> parallelEnv:
         """Closing them leaves open what the caller made."""
@@ -36,11 +39,9 @@ class EnvSettings(NamedTuple):
             if self.env_kwargs or self.wrapper:
                 raise InputError("a parallelEnv has its env_kwargs and wrappers: set them there.")
             return self.env.lent()
-        return parallelEnv(
-            self.env, n, seed, workers=workers, env_kwargs=self.env_kwargs, wrappers=self.wrapper,
-            backend=self.backend, max_episode_steps=self.max_episode_steps,
-            with_state=self.with_state, ignore_unsupported_keys=self.ignore_unsupported_keys,
-        ).leaving_open()  # fmt: skip
+        keywords = self._asdict()
+        env, keywords["wrappers"] = keywords.pop("env"), keywords.pop("wrapper")
+        return parallelEnv(env, n, seed, workers=workers, **keywords).leaving_open()
 
 
 def loaded(policy: UserCode, trust: bool) -> UserCode:
@@ -72,9 +73,16 @@ def env_settings(policy: object, trust: bool, **given: object) -> EnvSettings:
     kwargs = trained.get("env_kwargs", {}) | over(trained, asked).get("env_kwargs", {})
     require_secrets(settings := trained | asked | {"env_kwargs": kwargs})
     with_state = bool((provenance_of(policy).agents or {}).get("state"))
-    # A policy with spaces has said what it takes, and they are checked against the environment's.
-    settings["ignore_unsupported_keys"] = bool(spaces_of(policy))
+    settings |= taken_by(policy, asked.get("max_elements"), asked.get("max_edges"))
     return EnvSettings(**settings, with_state=with_state)
+
+
+def taken_by(policy: object, max_elements: int | None, max_edges: int | None) -> Settings:
+    """A policy with spaces has said what it takes, and an environment must fit them."""
+    limits = limits_of(spaces[0]) if (spaces := spaces_of(policy)) else Limits()
+    given = {"max_elements": max_elements, "max_edges": max_edges}
+    raised = {name: value for name, value in given.items() if value is not None}
+    return limits._asdict() | raised | {"ignore_unsupported_keys": bool(spaces)}
 
 
 def copies_for(policy: object, episodes: int, workers: int | None = 0) -> int:

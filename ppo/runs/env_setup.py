@@ -20,7 +20,10 @@ ENV_SETTINGS = (
     "step_timeout",
     "max_restarts",
     "ignore_unsupported_keys",
+    "max_elements",
+    "max_edges",
 )
+OF_OLDER_RUNS = ("ignore_unsupported_keys", True), ("max_elements", 0)
 
 
 @contextlib.contextmanager
@@ -32,7 +35,7 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
             envs = config.env
             for name in (*ENV_SETTINGS, "wrapper"):
                 is_set = getattr(config, name) != getattr(DEFAULTS, name)
-                if is_set and name != "ignore_unsupported_keys":  # which an older run has
+                if is_set and (name, config[name]) not in OF_OLDER_RUNS:
                     raise InputError(
                         f"{flag(name)} can't be applied to a parallelEnv: set it there."
                     )

@@ -37,20 +37,29 @@ from ppo.vector.parallel import parallelEnv
 NEEDS = {
     "policy_kwargs": ["policy"],
     "learner_kwargs": ["learner"],
+    "teacher_coef": ["teacher"],
     "patience": ["eval_every", "self_play"],
     "eval_every": ["eval_episodes"],
     "eval_env": ["eval_episodes"],
     "eval_env_kwargs": ["eval_episodes"],
     **{name: ["self_play"] for name in POOL_SETTINGS},
 }
+UNSET = None, 0  # and not whatever is false, as a module of no layers is
 # Those that may be Python objects, beside the environment and the encoder, which check their own.
 OBJECTS = (
-    *("policy", "learner", "callback", "eval_env", "lr", "clip", "entropy_coef"),
+    *("policy", "learner", "callback", "eval_env", "lr", "clip", "entropy_coef", "teacher_coef"),
     *("policy_kwargs", "learner_kwargs", "encoder_kwargs", "eval_env_kwargs"),
 )
 # A change in these makes the episodes in progress meaningless.
 RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
-ITS_ENVIRONMENT = "env", "env_kwargs", "max_episode_steps", "ignore_unsupported_keys"
+ITS_ENVIRONMENT = (
+    "env",
+    "env_kwargs",
+    "max_episode_steps",
+    "ignore_unsupported_keys",
+    "max_elements",
+    "max_edges",
+)
 
 
 class Request(NamedTuple):
@@ -126,8 +135,8 @@ def new_run_spec(given: Settings, use_preset: bool) -> RunSpec:
         path = find_checkpoint(given["init_from"])
         initial = read_checkpoint(path)
         given = _inherit(given, initial) | {"init_from": str(path.resolve())}
-    for name in ("pretrain", "offline"):
-        if given.get(name):
+    for name in ("pretrain", "offline", "teacher"):
+        if isinstance(given.get(name), str) and given[name]:
             given = given | {name: str(expand_path(given[name]).resolve())}
     if given.get("steps") == 0 and not given.get("pretrain"):
         raise InputError("steps must be at least 1, unless there is --pretrain.")
@@ -152,7 +161,7 @@ def check_settings(config: Config) -> None:
     """Refuse a setting that would do nothing, or that stands for an object which is gone."""
     require_secrets(config)
     for name, needs in NEEDS.items():
-        if config[name] != DEFAULTS[name] and not any(config[other] for other in needs):
+        if config[name] != DEFAULTS[name] and all(config[one] in UNSET for one in needs):
             raise InputError(f"{flag(name)} needs {' or '.join(map(flag, needs))}.")
     for name in OBJECTS:
         if PLACEHOLDER in repr(value := getattr(config, name)):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, notice_once
 from ppo.interfaces import Info, Observation, State, UserCode
+from ppo.spaces.padded import Limits
 from ppo.spaces.tree import as_numbers
 from ppo.utils.nested import Nested, rows
 from ppo.vector.batched import ALL, BatchedStepper, autoreset_mode
@@ -36,7 +37,9 @@ SIGNS_OF_LEARNING = {"obs_rms": "NormalizeObservation", "return_rms": "Normalize
 class ForeignStepper(BatchedStepper):
     who = "the vector environment"
 
-    def __init__(self, envs: Any, time_limit: int | None = None) -> None:
+    def __init__(
+        self, envs: Any, time_limit: int | None = None, limits: Limits | None = None
+    ) -> None:
         self.envs, inner = envs, envs.unwrapped
         self.num_envs = self.total_envs = envs.num_envs
         steps_all = getattr(envs, "batch_size", 0) in (0, envs.num_envs)
@@ -52,16 +55,28 @@ class ForeignStepper(BatchedStepper):
         else:
             self._copies = copies = InnerCopies(inner)
             learn, are_raw = copies.learn, any(map(gives_raw_frames, copies.envs))
-        seen = envs.single_observation_space
-        self.env_info = info = info_of(envs, seen, envs.single_action_space, time_limit)._replace(
-            wrappers_learn=learn or bool(self._wrappers),
-            raw_atari_frames=are_raw and seen.shape == inner.single_observation_space.shape,
-        )
-        self.masks = MaskFinder(info.observations, info.actions, self._masks_in)
         self._mask_layer = next((x for x in _vector_layers(envs) if hasattr(x, MASK_METHOD)), None)
         # Asking for a missing attribute would shut an AsyncVectorEnv down.
         can_ask = isinstance(inner, (*GYMNASIUMS, ProcessVectorEnv))
         self._copies_give_masks = can_ask and all(inner.call("has_wrapper_attr", MASK_METHOD))
+        seen = envs.single_observation_space
+        info = info_of(envs, seen, envs.single_action_space, time_limit, limits, self._first_mask)
+        self.env_info = info._replace(
+            wrappers_learn=learn or bool(self._wrappers),
+            raw_atari_frames=are_raw and seen.shape == inner.single_observation_space.shape,
+        )
+        self.masks = MaskFinder(info.observations, info.actions, self._masks_in)
+
+    def _first_mask(self) -> Nested:
+        learned = self.wrapper_state()
+        _, info = self.envs.reset(seed=None)
+        self.load_wrapper_state(learned)
+        if self._mask_layer is not None:
+            masks = getattr(self._mask_layer, MASK_METHOD)
+            return (masks() if callable(masks) else masks)[0]
+        if self._copies_give_masks:
+            return self.envs.unwrapped.call(MASK_METHOD)[0]
+        return mask_in(row_of(info, 0, self.num_envs))
 
     def reset(
         self, buffer: StepBuffer, seeds: Seeds, options: Info | None = None, only: Flags = None

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from ppo.config.settings import parse_argument
+from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
 from ppo.vector.buffer import StepBuffer, on_host
 from ppo.vector.making.factory import close
@@ -46,9 +46,13 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         rollout_length: int | None = None,
         with_state: bool = False,
         ignore_unsupported_keys: bool = False,
+        max_elements: int = DEFAULTS.max_elements,
+        max_edges: int = DEFAULTS.max_edges,
     ) -> None:
         seed, backend = parse_argument("seed", seed), parse_argument("backend", backend)
-        factory = factory_for(env_name, env_kwargs, wrappers, max_episode_steps, with_state)
+        factory = factory_for(
+            env_name, env_kwargs, wrappers, max_episode_steps, with_state, max_elements, max_edges
+        )
         running = Running(
             parse_argument("workers", workers),
             parse_argument("step_timeout", step_timeout),

@@ -10,9 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from ppo.config.settings import parse_argument
+from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
+from ppo.spaces.padded import Limits
 from ppo.utils.machine import available_cores
 from ppo.utils.processes import POSIX
 from ppo.vector.buffer import StepBuffer
@@ -65,10 +66,14 @@ class ProcessVectorEnv(VectorEnv):
         rollout_length: int | None = None,
         with_state: bool = False,
         ignore_unsupported_keys: bool = False,
+        max_elements: int = DEFAULTS.max_elements,
+        max_edges: int = DEFAULTS.max_edges,
     ) -> None:
         factory = env  # as `parallelEnv` passes it
         if not isinstance(env, EnvFactory):
-            factory = factory_for(env, env_kwargs, wrappers, max_episode_steps, with_state)
+            factory = factory_for(
+                env, env_kwargs, wrappers, max_episode_steps, with_state, max_elements, max_edges
+            )
         copies = len(factory.source) if is_list(factory.source) else num_envs
         self.num_envs = n = parse_argument("num_envs", copies)
         if rollout_length is not None:
@@ -164,12 +169,16 @@ def factory_for(
     wrappers: Sequence[UserCode],
     max_episode_steps: int | None,
     with_state: bool,
+    max_elements: int,
+    max_edges: int,
 ) -> EnvFactory:
     if is_list(env) and not env:
         raise InputError("the list of environments is empty: give one for each copy.")
     limit = parse_argument("max_episode_steps", max_episode_steps)
     wrappers = parse_argument("wrapper", wrappers)
-    return EnvFactory(env, dict(env_kwargs or {}), wrappers, limit, with_state=with_state)
+    sizes = parse_argument("max_elements", max_elements), parse_argument("max_edges", max_edges)
+    kwargs = dict(env_kwargs or {})
+    return EnvFactory(env, kwargs, wrappers, limit, with_state=with_state, limits=Limits(*sizes))
 
 
 def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Observation]:

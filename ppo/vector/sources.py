@@ -122,9 +122,9 @@ def _open_whole(
     if is_on_tensors(env, was_counted):
         from ppo.vector.simulators.stepper import SimulatorStepper
 
-        stepper: BatchedStepper = SimulatorStepper(env)
+        stepper: BatchedStepper = SimulatorStepper(env, factory.with_state)
     else:
-        stepper = ForeignStepper(as_gymnasiums(env))
+        stepper = ForeignStepper(as_gymnasiums(env), limits=factory.limits)
     return Opened(env, _wrapped(stepper, factory, stack), int(attribute(env, "num_envs")), True)
 
 

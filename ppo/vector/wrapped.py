@@ -34,8 +34,8 @@ class WrappedStepper(ForeignStepper):
         with user_code("wrapping the copies"):
             copies = WrappedCopies(inner, factory)
         limits = time_limit(copies.envs[0]), inner.env_info.time_limit
-        super().__init__(copies, min(filter(None, limits), default=None))
         self._inner, self.device = inner, inner.device
+        super().__init__(copies, min(filter(None, limits), default=None), factory.limits)
         self.env_info.observations.left_out += inner.env_info.observations.left_out
         kept = getattr(self.env_info.observations.space, "spaces", ())
         self.env_info = self.env_info._replace(

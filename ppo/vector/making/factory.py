@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from ppo.errors import InputError, missing_package
 from ppo.interfaces import EnvSource, UserCode
 from ppo.redaction import remember_secrets
+from ppo.spaces.padded import Limits
 from ppo.utils.importing import PLACEHOLDER, absolute_name, accepts, split_name
 from ppo.utils.nested import Nested
 from ppo.vector.adapter import Adapter, has_many_agents
@@ -33,6 +34,7 @@ class EnvFactory:
     max_episode_steps: int | None = None
     shared: frozenset[str] = frozenset()  # the arguments that no copy gets its own of
     with_state: bool = False  # whether many agents' observations get the environment's `state()`
+    limits: Limits | None = None  # to which a Sequence or Graph is padded
     is_lent: bool = False  # whether `source` gives an object that is its owner's to close
     may_be_whole: bool = False  # whether it is yet to be seen that `source` makes single copies
     ready: list[gym.Env] = field(default_factory=list)  # copies that are built, for this process
@@ -95,7 +97,7 @@ class EnvFactory:
             from ppo.vector.agents.game import Game, wrapped
 
             env = wrapped(env, map(find_wrapper, self.wrappers))
-            env = Game(env, self.max_episode_steps, self.with_state)
+            env = Game(env, self.max_episode_steps, self.with_state, self.limits)
             return _LeftOpen(env) if self.is_lent else env
         env = _LeftOpen(_modernize(env)) if self.is_lent else _modernize(env)
         if self.max_episode_steps and not is_limited:

@@ -60,7 +60,8 @@ def _has_form(value: object, space: gym.Space) -> bool:
         if not isinstance(value, tuple | list) or len(value) != len(parts):
             return False
         return all(map(_has_form, value, parts))
-    return not isinstance(value, Mapping)
+    is_sequence = hasattr(space, "feature_space")  # whose batch of elements may be a dict
+    return is_sequence or not isinstance(value, Mapping)
 
 
 class OldGymEnv(Adapter):

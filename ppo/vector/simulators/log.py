@@ -95,8 +95,8 @@ class DeviceLog:
         for entries in map(_usable, leaves, self.last):
             fine.append(entries.reshape(*self.has_last.shape, -1).all(2) | ~self.has_last)
         if buffer.events.masked:
-            choices = simulator.actions.choices
-            fine += [part.any(2) for part in buffer.masks.split(choices[choices > 0].tolist(), 2)]
+            widths = simulator.actions.mask_widths
+            fine += [part.any(2) for part in buffer.masks.split(widths[widths > 0].tolist(), 2)]
         return torch.stack([flags.all() for flags in fine]).all()
 
 

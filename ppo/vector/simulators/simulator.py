@@ -17,7 +17,7 @@ from ppo.utils.nested import nest
 from ppo.utils.tensors import shaped
 from ppo.vector.batched import autoreset_mode
 from ppo.vector.making.simulators import attribute
-from ppo.vector.masks import MASK_METHOD, MaskFinder
+from ppo.vector.masks import MASK_METHOD, MaskFinder, mask_in, masked_actions
 
 # Gymnasium's and Isaac Lab's name, and ManiSkill's.
 LAST_KEYS = "final_obs", "final_observation"
@@ -42,7 +42,8 @@ class Simulator:
         self.env, self.num_envs = env, int(attribute(env, "num_envs"))
         space = _gymnasium_space(attribute(env, "single_observation_space"))
         self.observations = ObservationLayout(space)
-        self.actions = ActionLayout(_gymnasium_space(attribute(env, "single_action_space")))
+        actions = _gymnasium_space(attribute(env, "single_action_space"))
+        self.actions = masked_actions(self.observations, actions, self._first_mask)
         self.masks = MaskFinder(self.observations, self.actions)
         declared = attribute(env, "autoreset_mode"), attribute(env, "metadata")
         self.mode = autoreset_mode(*declared, default=AutoresetMode.SAME_STEP)
@@ -89,6 +90,11 @@ class Simulator:
         is_cut = terminated & succeeded & (rewards > 0)
         return terminated & ~is_cut, truncated | is_cut
 
+    def _first_mask(self) -> Tensor:
+        _, info = self.env.reset(seed=None)
+        masks = mask_in(info) if (method := attribute(self.env, MASK_METHOD)) is None else method
+        return (masks() if callable(masks) else masks)[0]
+
     def _column(self, values: object, name: str) -> Tensor:
         return shaped(values, (self.num_envs,), name).to(self.device)
 
@@ -96,6 +102,7 @@ class Simulator:
         leaves = _observation_leaves(self.observations, obs, self.num_envs)
         if (masks := self.masks.find(attribute(self.env, MASK_METHOD), info, leaves)) is None:
             return leaves, None
+        masks = masks.flatten(1) if self.actions.paired else masks
         return leaves, shaped(masks, (self.num_envs, self.actions.mask_size), "an action mask") != 0
 
     def _last_observations(self, obs: list[Tensor], info: Info) -> tuple[list[Tensor], Tensor]:
