@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ppo.storage.checkpoint import save as save
     from ppo.studies.comparison import Comparison as Comparison
     from ppo.studies.comparison import compare as compare
-    from ppo.studies.results import RunSet as RunSet
+    from ppo.studies.seeds import RunSet as RunSet
     from ppo.studies.tuning import tune as tune
     from ppo.vector.parallel import parallelEnv as parallelEnv
     from ppo.vector.process_env import ProcessVectorEnv as ProcessVectorEnv
@@ -48,7 +48,7 @@ _HOMES = {
     "Rollout": "algorithm.rollout",
     "Run": "runs.run",
     "RunError": "errors",
-    "RunSet": "studies.results",
+    "RunSet": "studies.seeds",
     "collect_trajectories": "algorithm.rollout",
     "compare": "studies.comparison",
     "compute_gae": "algorithm.gae",

@@ -2,9 +2,10 @@
 score. Nothing is uploaded.
 """
 
-from ppo.cli.output import interruptible, reserve_stdout
+from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, Picker, add_playing_flags
 from ppo.report.progress import mean_with_margin, say
+from ppo.runs.signals import interruptible
 from ppo.utils.files import expand_path
 
 

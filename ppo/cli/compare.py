@@ -2,8 +2,9 @@
 another, and every setting, version and file that differs between them.
 """
 
-from ppo.cli.output import interruptible, reserve_stdout
+from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser
+from ppo.runs.signals import interruptible
 
 
 def make_parser(prog: str) -> Parser:

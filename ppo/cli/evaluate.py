@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ppo.cli.output import interruptible, reserve_stdout
+from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import Parser, Picker, add_playing_flags
 from ppo.errors import InputError
 from ppo.report.metrics import one_line
 from ppo.report.progress import mean_with_margin, rate_with_margin, say, score
 from ppo.runs.commands import command
+from ppo.runs.signals import interruptible
 from ppo.storage.locations import RUNS, find_checkpoint, is_set, newest_run
 from ppo.utils.files import expand_path
 

@@ -1,23 +1,14 @@
-"""Search PPO's settings with Optuna, check the best on fresh seeds, and write a file for --config.
+"""Search settings with Optuna, check the best on fresh seeds, and write a file for --config.
 A setting that you give stays fixed. --steps is for each trial.
 """
 
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import SettingsParser
-from ppo.config.settings import SETTINGS, WORLD_SETTINGS
-
-LEFT_OUT = {
-    *WORLD_SETTINGS,
-    "tensorboard",
-    "stop_at_return",
-    "eval_every",
-    "patience",
-    "keep_every",
-}
+from ppo.config.settings import SETTINGS
 
 
 def make_parser(prog: str) -> SettingsParser:
-    parser = SettingsParser(prog, __doc__, [name for name in SETTINGS if name not in LEFT_OUT])
+    parser = SettingsParser(prog, __doc__, list(SETTINGS))
     add = parser.add
     add("--trials", metavar="N", help="trials in all, counting those before a --resume [20]")
     add("--check-seeds", metavar="N", help="fresh seeds for the best and the untuned settings [3]")

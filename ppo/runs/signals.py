@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, ClassVar, NoReturn, Self
 
+from ppo.errors import notice
 from ppo.utils.processes import kill_awaited
 
 # `make`, `timeout` and the like pass on a signal that the process has just had from the terminal.
@@ -68,3 +69,16 @@ class SignalGuard:
                 os._exit(128 + number)
             self.forced = True
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def interruptible(last_words: str = "") -> Iterator[None]:
+    """Any signal unwinds the block, so that what it has opened is closed, and ends the program."""
+    with SignalGuard() as guard:
+        try:
+            with guard.interruptible():
+                yield
+        except KeyboardInterrupt:
+            if last_words:
+                notice(last_words)
+            guard.exit()

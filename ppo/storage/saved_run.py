@@ -47,7 +47,9 @@ class SavedRun:
 
     def what_ran(self) -> list[Settings]:
         """For each launch that this policy learned in: versions, engine and files' digests."""
-        learned = [one for one in self.launches if one.first_step < min(one.steps, self.steps)]
+        ends = [*(one.first_step for one in self.launches[1:]), self.steps]
+        pairs = zip(self.launches, ends, strict=False)
+        learned = [one for one, end in pairs if one.first_step < min(end, self.steps)]
         return [self._facts(launch) for launch in learned or self.launches[:1]]
 
     def _facts(self, launch: Launch) -> Settings:

@@ -1,23 +1,34 @@
-"""One run as a job for a pool."""
+"""What sets and studies share: a folder of many runs, and one run as a job for a pool."""
 
+import contextlib
 import math
 import os
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from gymnasium.vector import VectorEnv
+
+from ppo.config.files import record_chosen, shown
 from ppo.config.settings import Config, parse_settings
+from ppo.errors import InputError, RunError
 from ppo.interfaces import Settings
 from ppo.launch import train_one
 from ppo.runs.callbacks import StockCallback
+from ppo.runs.folder import RunFolder, writing_in
+from ppo.runs.ranks import is_launched
 from ppo.runs.run import Run
 from ppo.runs.spec import Request, RunSpec
+from ppo.storage.locations import CONFIG, LAST, seed_folders
+from ppo.storage.settings_file import write_settings
 from ppo.studies.job_pool import JobPool
-from ppo.vector.making.simulators import Maker
+from ppo.vector.making.simulators import Maker, is_simulator
+from ppo.vector.parallel import parallelEnv
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
@@ -65,16 +76,15 @@ class Reporter(StockCallback):
 
 @dataclass
 class TrainingJob:
-    keywords: Settings
+    request: Request
     by_stages: bool = False  # whether it reports by them, and not by the clock
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
 
     def __call__(self, report: Callable[[Report], object]) -> SeedResult:
         sys.orig_argv = self.command  # the user's, for the run's record, and not this process's
-        given, reporter = dict(self.keywords), Reporter(report, self.by_stages)
-        out, resume, pause_at = (given.pop(name, None) for name in ("out", "resume", "pause_at"))
-        request = Request(parse_settings(given), out, resume or False, False, pause_at, quiet=True)
-        run = train_one(request, reporter)
+        given = parse_settings(self.request.given)  # by which this process learns the secrets
+        reporter = Reporter(report, self.by_stages)
+        run = train_one(self.request._replace(given=given, use_preset=False, quiet=True), reporter)
         result = SeedResult(given["seed"], run.dir, run.status, run.steps, run.seconds)
         result.advice = tuple(run.advice)
         if not reporter.has_stopped:
@@ -99,8 +109,8 @@ def score_settings(
     home, prefix = (label.parent, f"{label.name}-") if base.track else (None, "ppo-trial-")
     with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
         out = home / Path(folder).name if home else folder
-        keywords |= {"seed": seed, "out": out, "tensorboard": False}
-        return pool.run(TrainingJob(keywords, by_stages=True), answer)
+        keywords |= {"seed": seed, "tensorboard": False}
+        return pool.run(TrainingJob(Request(keywords, out), by_stages=True), answer)
 
 
 def share_of_workers(config: Config, cores: int) -> Settings:
@@ -111,3 +121,41 @@ def share_of_workers(config: Config, cores: int) -> Settings:
         return {}
     needs_one = config.step_timeout or config.max_restarts  # to outlive a hang or a segfault
     return {"workers": cores if cores > 1 or needs_one else 0}
+
+
+def create_folder(request: Request, spec: RunSpec, stack: contextlib.ExitStack) -> RunFolder:
+    folder = RunFolder.create(request.out, spec.config.subject)
+    stack.callback(folder.close)
+    stack.enter_context(_discarding_if_refused(folder))
+    write_config(folder, CONFIG, spec.chosen)
+    return folder
+
+
+def write_config(folder: RunFolder, name: str, chosen: Settings) -> None:
+    with writing_in(folder.name):
+        write_settings(folder.path / name, shown(record_chosen(chosen)))
+
+
+def refuse_live_envs(given: Settings) -> None:
+    if is_launched():
+        raise InputError("seeds and trials share one machine's cores: start without torchrun.")
+    envs = given.get("env"), given.get("eval_env")
+    if any(isinstance(env, parallelEnv | VectorEnv) or is_simulator(env) for env in envs):
+        raise InputError(
+            "each run needs environments of its own: pass a name, or a function that makes one."
+        )
+
+
+@contextlib.contextmanager
+def _discarding_if_refused(folder: RunFolder) -> Iterator[None]:
+    """Wrong input that showed before anything was learned leaves no folder behind."""
+    try:
+        yield
+    except (InputError, RunError):
+        runs = seed_folders(folder.path)
+        if folder.created and not any((run / LAST).exists() for run in runs):
+            folder.close()
+            shutil.rmtree(folder.path, ignore_errors=True)
+        elif not runs:
+            folder.discard()
+        raise

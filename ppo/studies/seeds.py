@@ -16,17 +16,58 @@ from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
 from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, is_set, seed_folder
 from ppo.storage.settings_file import MAX_SEEDS, read_seed_count, read_settings, write_seed_count
-from ppo.studies.folders import create_folder, refuse_live_envs, stopping_on_signals, write_config
+from ppo.runs.signals import interruptible
+from ppo.studies.jobs import create_folder, refuse_live_envs, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import Report, SeedResult, TrainingJob, share_of_workers
-from ppo.studies.results import RunSet, summary
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppo.report.estimates import iqm_estimate, over_seeds
+from ppo.report.progress import duration, in_notebook, mean_with_margin
+from ppo.runs.commands import command, resume_command
+from ppo.studies.jobs import SeedResult
 from ppo.utils.importing import name_of
+
+
+if TYPE_CHECKING:
+    from ppo.report.chart import Chart
+
+
+@dataclass
+class RunSet:
+    """What `train(seeds=N)` returns. `runs` has a result for each seed, failed ones included."""
+
+    dir: Path
+    runs: list[SeedResult]
+
+    @property
+    def returns(self) -> list[float]:
+        """The closing evaluation of each seed that has one."""
+        return [run.eval_return for run in self.runs if run.eval_return is not None]
+
+    @property
+    def iqm(self) -> float:
+        """The interquartile mean of `returns`."""
+        return iqm_estimate(self.returns).value
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `iqm`, over seeds. One seed has none."""
+        return iqm_estimate(self.returns).interval
+
+    def plot(self, *others: object, **options: Any) -> "Chart":
+        """`ppo.plot` of this set, and of any others."""
+        from ppo.report.plotting import plot
+
+        return plot(self, *others, **options)
 
 
 def train_seeds(request: Request, seeds: object) -> RunSet:
     """Seeds count up from the setting `seed`, or from 0. A failed one is reported, not raised."""
     refuse_live_envs(request.given)
-    pause_at, quiet = request.pause_at, request.quiet
+    quiet = request.quiet
     wanted = None if seeds is None else parse_value("seeds", seeds, count(1, MAX_SEEDS))
     with contextlib.ExitStack() as stack:
         if request.resume:
@@ -39,18 +80,20 @@ def train_seeds(request: Request, seeds: object) -> RunSet:
             spec, total = new_run_spec(given, request.use_preset), wanted or 1
             folder = create_folder(request, spec, stack)
         config = spec.config
-        stack.enter_context(stopping_on_signals(resume_command(folder.name)))
+        stack.enter_context(interruptible(f"Stopped. Resume with: {resume_command(folder.name)}"))
         with writing_in(folder.name):
             write_seed_count(folder.path, total)
         pool = stack.enter_context(JobPool(total))
         if not quiet:
             say(f"Training {total} seeds on {name_of(config.subject)}, {pool.size} at a time.")
-        shared = _settings(spec) | share_of_workers(config, pool.cores) | {"pause_at": pause_at}
-        numbers = range(config.seed or 0, (config.seed or 0) + total)
-        jobs = {seed: TrainingJob(shared | _place(folder.name, seed)) for seed in numbers}
+        shared, jobs = _settings(spec) | share_of_workers(config, pool.cores), {}
+        for seed in range(config.seed or 0, (config.seed or 0) + total):
+            out = seed_folder(folder.name, seed)
+            has_begun = (out / CONFIG).exists()
+            jobs[seed] = request._replace(given=shared | {"seed": seed}, out=out, resume=has_begun)
         results = RunSet(folder.name, _run_all(pool, folder, jobs, config.steps, quiet))
     if not quiet:
-        say(summary(results))
+        say(_summary(results))
     return results
 
 
@@ -80,27 +123,22 @@ def _settings(spec: RunSpec) -> Settings:
     return {name: value for name, value in spec.chosen.items() if name != "env" or value}
 
 
-def _place(folder: Path, seed: int) -> Settings:
-    run = seed_folder(folder, seed)
-    return {"seed": seed, "out": run, "resume": (run / CONFIG).exists()}
-
-
 def _run_all(
-    pool: JobPool, folder: RunFolder, jobs: dict[int, TrainingJob], steps: int, quiet: bool
+    pool: JobPool, folder: RunFolder, jobs: dict[int, Request], steps: int, quiet: bool
 ) -> list[SeedResult]:
     reached = dict.fromkeys(jobs, Report(0, steps, math.nan))
-    is_resumed = any(job.keywords["resume"] for job in jobs.values())
+    is_resumed = any(job.resume for job in jobs.values())
 
     def run_one(seed: int) -> SeedResult:
         try:
             with writing_in(folder.name):
                 folder.check()
-            return pool.run(jobs[seed], lambda report: reached.update({seed: report}))
+            return pool.run(TrainingJob(jobs[seed]), lambda report: reached.update({seed: report}))
         except (InputError, RunError) as error:
             has_progress = is_resumed or any(report.steps for report in reached.values())
             if isinstance(error, InputError) and not has_progress:
                 raise  # the same for every seed
-            return SeedResult(seed, jobs[seed].keywords["out"], error=str(error))
+            return SeedResult(seed, seed_folder(folder.name, seed), error=str(error))
 
     def tick() -> None:
         done = sum(min(report.steps, steps) for report in reached.values())
@@ -114,3 +152,19 @@ def _run_all(
             if result.error:
                 notice(f"warning: seed {seed} failed, and the others go on: {result.error}")
     return [results[seed] for seed in jobs]
+
+
+def _summary(results: RunSet) -> str:
+    lines = []
+    for run in results.runs:
+        earned = "" if run.eval_return is None else f"return {mean_with_margin(run.eval_returns)}, "
+        ending = f"{earned}{run.status} at {run.steps:,} steps in {duration(run.seconds)}"
+        lines.append(f"Seed {run.seed}: {'failed' if run.error else ending}")
+        lines += [f"  Advice: {advice}" for advice in run.advice]
+    if len(results.returns) > 1:
+        lines.append(over_seeds(results.returns))
+    lines.append(f"Saved in {results.dir}")
+    if any(run.status in ("failed", "paused", "stopped") for run in results.runs):
+        lines.append(f"Resume:  {resume_command(results.dir)}")
+    plot = f"ppo.plot({str(results.dir)!r})" if in_notebook() else command("plot", results.dir)
+    return "\n".join([*lines, f"Plot:    {plot}"])

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,16 +13,15 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from ppo.config.files import record, record_chosen
 from ppo.config.literals import for_files
-from ppo.config.settings import flag, over
+from ppo.config.settings import Config, flag, over
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Numbers, Settings
 from ppo.runs.folder import RunFolder
 from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, RUNS, STUDY
 from ppo.storage.settings_file import read_settings
-from ppo.studies.folders import create_folder
+from ppo.studies.jobs import create_folder
 from ppo.studies.jobs import STAGES, Report
-from ppo.studies.search import SEARCHED, propose
 from ppo.utils.seeds import derive_seed
 
 T = TypeVar("T")
@@ -31,6 +30,20 @@ DEFAULT_TRIALS, RANDOM_TRIALS, UNPRUNED_TRIALS = 20, 8, 4
 FIRST_PRUNED_STAGE = 4
 # Settings that a resumed study may be given again, since they don't change what a score means.
 FREE = "workers", "step_timeout", "max_restarts", "device", "track"
+
+# What is searched: among a list's values, or between a tuple's on a log scale. Discounts matter by
+# their distance from 1.
+FOR_PPO: Settings = {
+    "rollout_length": [64, 128, 256, 512, 1024],
+    "minibatch_size": [64, 128, 256, 512],
+    "epochs": [4, 10, 20],
+    "entropy_coef": [0.0, 0.001, 0.01, 0.03],
+    "lr": (5e-5, 3e-3),
+    "1 - gamma": (1e-4, 0.05),
+    "1 - gae_lambda": (0.01, 0.2),
+}
+FOR_A_PLANNER: Settings = {"horizon": [5, 10, 20, 40], "candidates": [32, 64, 128, 256]}
+MIN_UPDATES = 8  # or a trial would show nothing
 
 
 class Study:
@@ -71,7 +84,7 @@ class Study:
         with self._lock:
             is_baseline, self._has_baseline = not self._has_baseline, True
             trial = self._study.ask()
-            return trial, {} if is_baseline else propose(trial, self.base, self.fixed)
+            return trial, {} if is_baseline else _propose(trial, self.base, self.fixed)
 
     def is_behind(self, trial: Trial, report: Report) -> bool:
         """The answer to a job's report: whether it is below the median of the earlier trials."""
@@ -103,6 +116,26 @@ class Study:
     def _finished(self) -> list[FrozenTrial]:
         trials = self._study.get_trials(deepcopy=False)
         return [t for t in trials if t.state.is_finished() and "settings" in t.user_attrs]
+
+
+def _searched(base: Config, fixed: Container[str]) -> Settings:
+    space = FOR_A_PLANNER if base.planner else FOR_PPO
+    return {label: x for label, x in space.items() if label.removeprefix("1 - ") not in fixed}
+
+
+def _propose(trial: Trial, base: Config, fixed: set[str]) -> Numbers:
+    values: Numbers = {}
+    for label, options in _searched(base, fixed).items():
+        name = label.removeprefix("1 - ")
+        if isinstance(options, list):
+            values[name] = trial.suggest_categorical(name, options)
+        else:
+            value = float(f"{trial.suggest_float(label, *options, log=True):.2g}")
+            values[name] = value if name == label else round(1 - value, 6)
+    if "rollout_length" in values:
+        longest = max(1, base.steps // (MIN_UPDATES * base.num_envs))
+        values["rollout_length"] = min(values["rollout_length"], longest)
+    return values
 
 
 def open_study(request: Request, stack: contextlib.ExitStack) -> Study:
@@ -160,14 +193,11 @@ def _first_cause(error: BaseException) -> BaseException:
 def _new_base(request: Request) -> RunSpec:
     spec = new_run_spec(request.given, request.use_preset)
     base = spec.config
-    if base.method == "plan" or base.env is None:
-        raise InputError("tuning searches PPO's settings, and scores them in the environment.")
-    if not base.eval_episodes:
-        raise InputError("trials are scored on --eval-episodes, which must be at least 1.")
-    if set(request.given) >= SEARCHED:
-        raise InputError(
-            f"nothing is left to search: leave out some of {', '.join(sorted(SEARCHED))}."
-        )
+    if not base.eval_episodes or base.env is base.eval_env is None:
+        raise InputError("trials are scored on --eval-episodes, at least 1, in an --env.")
+    if not _searched(base, request.given):
+        names = ", ".join(label.removeprefix("1 - ") for label in _searched(base, ()))
+        raise InputError(f"nothing is left to search: leave out some of {names}.")
     return spec
 
 

@@ -18,7 +18,8 @@ from ppo.runs.commands import command
 from ppo.runs.spec import Request
 from ppo.storage.locations import TUNED
 from ppo.storage.settings_file import read_settings
-from ppo.studies.folders import refuse_live_envs, stopping_on_signals, write_config
+from ppo.runs.signals import interruptible
+from ppo.studies.jobs import refuse_live_envs, write_config
 from ppo.studies.job_pool import JobPool
 from ppo.studies.jobs import score_settings
 from ppo.utils.importing import name_of
@@ -72,11 +73,12 @@ def tune(
     with contextlib.ExitStack() as stack:
         study = open_study(Request(given, out, resume, not no_preset), stack)
         folder, total = study.folder, study.total_trials(wanted)
-        stack.enter_context(stopping_on_signals(command("tune", "--resume", folder.name)))
+        again = command("tune", "--resume", folder.name)
+        stack.enter_context(interruptible(f"Stopped. Resume with: {again}"))
         pool = stack.enter_context(JobPool(max(total, 2 * checks)))
         if not quiet:
             say(
-                f"Tuning on {name_of(study.base.env)}: {total} trials of {study.base.steps:,} "
+                f"Tuning on {name_of(study.base.subject)}: {total} trials of {study.base.steps:,} "
                 f"steps, {pool.size} at a time."
             )
         _search(study, pool, total, quiet)

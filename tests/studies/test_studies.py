@@ -140,3 +140,14 @@ def test_the_stored_study_resumes_with_its_trials_and_checks():
 def test_an_unsent_environment_is_refused():
     with ppo.parallelEnv(Match, workers=0) as envs, pytest.raises(InputError, match="of its own"):
         ppo.train(envs, seeds=2)
+
+
+@pytest.mark.slow
+def test_a_planner_is_tuned_by_its_own_settings():
+    import optuna
+
+    settings = {"steps": 50, "rollout_length": 50, "max_episode_steps": 10, "eval_episodes": 1}
+    result = ppo.tune("Pendulum-v1", planner="cem", trials=2, check_seeds=1, out="a", **settings)
+    trials = optuna.load_study(study_name="ppo", storage="sqlite:///a/study.db").trials
+    assert set(trials[1].params) == {"horizon", "candidates"} and trials[1].value < 0
+    assert read_settings(result.config)["planner"] == "cem"
