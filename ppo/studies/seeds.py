@@ -2,34 +2,35 @@
 
 import contextlib
 import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ppo.config.parsing import count
 from ppo.config.settings import over, parse_value
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
+from ppo.report.estimates import iqm_estimate, over_seeds
 from ppo.report.metrics import mean
-from ppo.report.progress import open_progress, say
-from ppo.runs.commands import resume_command
+from ppo.report.progress import duration, in_notebook, mean_with_margin, open_progress, say
+from ppo.runs.commands import command, resume_command
 from ppo.runs.folder import RunFolder, writing_in
 from ppo.runs.resuming import RefusedChangeError, resumed_run_spec
+from ppo.runs.signals import interruptible
 from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, is_set, seed_folder
 from ppo.storage.settings_file import MAX_SEEDS, read_seed_count, read_settings, write_seed_count
-from ppo.runs.signals import interruptible
-from ppo.studies.jobs import create_folder, refuse_live_envs, write_config
 from ppo.studies.job_pool import JobPool
-from ppo.studies.jobs import Report, SeedResult, TrainingJob, share_of_workers
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from ppo.report.estimates import iqm_estimate, over_seeds
-from ppo.report.progress import duration, in_notebook, mean_with_margin
-from ppo.runs.commands import command, resume_command
-from ppo.studies.jobs import SeedResult
+from ppo.studies.jobs import (
+    Report,
+    SeedResult,
+    TrainingJob,
+    create_folder,
+    refuse_live_envs,
+    share_of_workers,
+    write_config,
+)
 from ppo.utils.importing import name_of
-
 
 if TYPE_CHECKING:
     from ppo.report.chart import Chart

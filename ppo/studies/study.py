@@ -20,8 +20,7 @@ from ppo.runs.folder import RunFolder
 from ppo.runs.spec import Request, RunSpec, check_settings, new_run_spec
 from ppo.storage.locations import CONFIG, RUNS, STUDY
 from ppo.storage.settings_file import read_settings
-from ppo.studies.jobs import create_folder
-from ppo.studies.jobs import STAGES, Report
+from ppo.studies.jobs import STAGES, Report, create_folder
 from ppo.utils.seeds import derive_seed
 
 T = TypeVar("T")
@@ -124,7 +123,7 @@ def _searched(base: Config, fixed: Container[str]) -> Settings:
 
 
 def _propose(trial: Trial, base: Config, fixed: set[str]) -> Numbers:
-    values: Numbers = {}
+    values: Settings = {}
     for label, options in _searched(base, fixed).items():
         name = label.removeprefix("1 - ")
         if isinstance(options, list):

@@ -15,13 +15,12 @@ from ppo.interfaces import EnvSource, Numbers, PathLike
 from ppo.report.metrics import mean
 from ppo.report.progress import mean_with_margin, say, score
 from ppo.runs.commands import command
+from ppo.runs.signals import interruptible
 from ppo.runs.spec import Request
 from ppo.storage.locations import TUNED
 from ppo.storage.settings_file import read_settings
-from ppo.runs.signals import interruptible
-from ppo.studies.jobs import refuse_live_envs, write_config
 from ppo.studies.job_pool import JobPool
-from ppo.studies.jobs import score_settings
+from ppo.studies.jobs import refuse_live_envs, score_settings, write_config
 from ppo.utils.importing import name_of
 from ppo.utils.seeds import derive_seed
 
