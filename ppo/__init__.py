@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from ppo.extras.onnx.export import export as export
     from ppo.extras.sb3.convert import from_sb3 as from_sb3
     from ppo.nn.actor_critic import ActorCritic as ActorCritic
+    from ppo.report.comparison import Comparison as Comparison
     from ppo.report.plotting import plot as plot
     from ppo.runs.callbacks import Callback as Callback
     from ppo.runs.run import Run as Run
     from ppo.storage.checkpoint import load as load
     from ppo.storage.checkpoint import save as save
-    from ppo.studies.comparison import Comparison as Comparison
-    from ppo.studies.comparison import compare as compare
+    from ppo.studies.comparing import compare as compare
     from ppo.studies.seeds import RunSet as RunSet
     from ppo.studies.tuning import tune as tune
     from ppo.vector.parallel import parallelEnv as parallelEnv
@@ -41,7 +41,7 @@ _HOMES = {
     "ActorCritic": "nn.actor_critic",
     "Batch": "engines.base",
     "Callback": "runs.callbacks",
-    "Comparison": "studies.comparison",
+    "Comparison": "report.comparison",
     "Evaluation": "evaluation.scores",
     "InputError": "errors",
     "ProcessVectorEnv": "vector.process_env",
@@ -50,7 +50,7 @@ _HOMES = {
     "RunError": "errors",
     "RunSet": "studies.seeds",
     "collect_trajectories": "algorithm.rollout",
-    "compare": "studies.comparison",
+    "compare": "studies.comparing",
     "compute_gae": "algorithm.gae",
     "evaluate": "evaluation.scores",
     "export": "extras.onnx.export",

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ppo.accel.cuda_graph import CudaGraph
 from ppo.accel.effects import Effects
+from ppo.accel.guarded import Step
 from ppo.accel.torch_compile import TorchCompile
 from ppo.engines.compiler import Compiler
 from ppo.utils.nested import Nested, walk
@@ -22,7 +23,6 @@ LIBRARIES = (
     *(str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")),
 )
 SMALLEST_NORM = 0.01  # below it, a tolerance is absolute
-Step = Callable[..., Nested]
 
 
 class CheckedStep:

@@ -1,23 +1,26 @@
 """The torch engine's gradient step, in a form that can be compiled or captured whole."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
-from ppo.accel.adam import PackedAdam
 from ppo.accel.checked import CheckedStep
-from ppo.accel.variables import Variables
 from ppo.algorithm.objective import Objective
+from ppo.algorithm.schedules import Scheduled
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch, Loss, Pool
 from ppo.engines.compiler import Compiler
+from ppo.interfaces import Numbers
 from ppo.utils.tensors import upload
 
 GRADIENT_STEP = "gradient step"
+ADAM_STATE = "exp_avg", "exp_avg_sq", "step"
+ADAM_OPTIONS = "eps", "weight_decay", "decoupled_weight_decay", "maximize", "amsgrad"
 # The gradients, or None if Adam has followed them already; the metrics' names; and their values.
 Outcome = tuple[list[Any] | None, tuple[str, ...], Tensor]
 
@@ -84,6 +87,93 @@ class GradientStep:
         if is_whole := _can_step(self._adam, gradients) and metrics["grad_norm"].isfinite():
             engine.optimizer.step()
         return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
+
+
+class PackedAdam(NamedTuple):
+    """Torch's Adam, to be compiled with the gradient, where its own Python would be slow.
+
+    A compiled call costs by the tensor, so each kind of state is one. Adam's own are views.
+    """
+
+    state: list[Tensor]
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> "PackedAdam | None":
+        """None unless one call of torch's `adam` on all the weights does what this would."""
+        group, *others = optimizer.param_groups
+        states = [optimizer.state.get(parameter, {}) for parameter in group["params"]]
+        if type(optimizer) is not torch.optim.Adam or others or group["amsgrad"] or not all(states):
+            return None
+        kinds = {(p.dtype, p.is_contiguous()) for p in group["params"]}
+        if kinds != {(torch.float32, True)} or len({float(state["step"]) for state in states}) > 1:
+            return None
+        packed = [torch.cat([state[name].flatten() for state in states]) for name in ADAM_STATE]
+        for name, whole in zip(ADAM_STATE, packed, strict=True):
+            parts = whole.split([state[name].numel() for state in states])
+            for state, part in zip(states, parts, strict=True):
+                state[name] = part.view_as(state[name])
+        options = {name: group[name] for name in ADAM_OPTIONS if name in group}
+        options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+        return cls(packed, options | {"lr": torch.tensor(float(group["lr"])), "foreach": False})
+
+    @torch.no_grad()
+    def step(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        firsts, seconds, steps = self.state
+        weights, flat = (torch.cat([x.flatten() for x in xs]) for xs in (parameters, gradients))
+        flat = flat.nan_to_num(0, 0, 0)  # with finite weights, the engine can look for the cause
+        adam([weights], [flat], [firsts], [seconds], [], [steps[0].clone()], **self.options)
+        steps.add_(1)
+        parts = weights.split([parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+
+class Variables:
+    """Inside its contexts, floats that change between updates are tensors, and so no constants."""
+
+    def __init__(self, objective: Objective, first_seen: Numbers, device: torch.device) -> None:
+        learner = objective.learner
+        self._value: Any = objective.value
+        self._own, self._first_seen = vars(learner), first_seen
+        self._offset = torch.zeros((), device=device)
+        self._variance = torch.tensor(float(self._value.variance))
+        self._stock = {
+            "value_coef": torch.tensor(float(learner.value_coef)),
+            "scheduled": Scheduled._make(torch.tensor(float(x)) for x in learner.scheduled),
+        }
+
+    @contextlib.contextmanager
+    def for_a_graph(self) -> Iterator[None]:
+        """It lasts for one update, in which only recomputed advantages move a number."""
+        offset = self._value.offset
+        vars(self._value).update(offset=self._offset.fill_(offset))
+        try:
+            yield
+        finally:
+            self._value.offset = offset
+
+    @contextlib.contextmanager
+    def for_compiling(self) -> Iterator[None]:
+        """Those of the stock loss, and any other that has changed since it was first seen.
+
+        One that never changes stays a float, on which a subclass's loss is free to branch.
+        """
+        own, value = self._own, self._value
+        floats = {name: x for name, x in own.items() if isinstance(x, float)}
+        changed = [k for k, x in floats.items() if self._first_seen.setdefault(k, float(x)) != x]
+        stock, numbers = {name: own[name] for name in self._stock}, (value.offset, value.variance)
+        own |= {name: torch.tensor(floats[name], dtype=torch.float64) for name in changed}
+        own |= self._stock
+        vars(value).update(offset=self._offset.fill_(value.offset), variance=self._variance)
+        try:
+            yield
+        finally:
+            # The loss may set them. Otherwise the same objects return, so no change is seen.
+            now = {name: float(own[name]) for name in changed}
+            own |= {name: floats[name] if x == floats[name] else x for name, x in now.items()}
+            own |= stock
+            value.offset, value.variance = numbers
 
 
 def _whole_step(

@@ -6,15 +6,21 @@ import time
 import warnings
 from collections.abc import Hashable, Iterator
 
+from torch import nn
+
 from ppo.accel.effects import Effects, modules_of
 from ppo.accel.guarded import Direct, Guarded, Step
-from ppo.accel.stand_ins import StandIns
 from ppo.errors import notice
+from ppo.nn.trunk import Trunk
 from ppo.utils.nested import Nested
 
 # The guards find a stale value more surely than a later comparison would, and more quickly.
 GUARDED_CALLS = 1, 64, 512
 REMINDER_SECONDS = 15
+# The methods of the recurrent modules, in classes that torch doesn't know.
+TWINS: dict[type, type] = {
+    kind: type(kind.__name__, (nn.RNNBase,), dict(vars(kind))) for kind in (nn.RNN, nn.GRU, nn.LSTM)
+}
 
 
 class TorchCompile:
@@ -72,6 +78,33 @@ class TorchCompile:
         self.has_gone_stale = bool(direct and should_hold and self._direct is not direct)
         self._passed.add((self._direct, layout))
         return result
+
+
+class StandIns:
+    """Torch refuses to trace its recurrent modules, so inside `with` it sees others."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        trunks = [m for m in modules if isinstance(m, Trunk) and m.lstm is not None]
+        stock = [trunk.lstm for trunk in trunks]
+        self.users_layers = [m for m in modules if isinstance(m, nn.RNNBase) and m not in stock]
+        self._kinds = [(m, type(m)) for m in self.users_layers if type(m) in TWINS]
+        self._trunks: list[tuple[dict[str, object], object]] = []
+        if trunks:
+            from ppo.accel.lstm import stand_in  # which loads numba
+
+            self._trunks = [(vars(trunk), stand_in(trunk.lstm)) for trunk in trunks]
+
+    def __enter__(self) -> None:
+        for attributes, lstm in self._trunks:
+            attributes["lstm"] = lstm  # hides the module of that name
+        for module, kind in self._kinds:
+            module.__class__ = TWINS[kind]
+
+    def __exit__(self, *error: object) -> None:
+        for attributes, _ in self._trunks:
+            del attributes["lstm"]
+        for module, kind in self._kinds:
+            module.__class__ = kind
 
 
 def _layout(inputs: Nested) -> Hashable:

@@ -26,7 +26,7 @@ def main(prog: str, words: list[str]) -> None:
     given = make_parser(prog).read(words)
     print_result = reserve_stdout(given)
 
-    from ppo.studies.comparison import compare
+    from ppo.studies.comparing import compare
 
     with interruptible():
         result = compare(*given.pop("runs"), **given)

@@ -48,9 +48,6 @@ class Chart(Figure):
         self.savefig(image, format="png", dpi=110)
         return image.getvalue()
 
-    def add_caption(self, text: str) -> None:
-        self.suptitle(text, fontsize=8, color="dimgray")
-
     def write(self, path: Path, dpi: int = 300) -> None:
         try:
             with replacing(path) as temporary, matplotlib.rc_context(FILE_STYLE):

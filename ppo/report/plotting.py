@@ -11,25 +11,17 @@ from ppo.config.parsing import choice, count
 from ppo.config.settings import parse_value
 from ppo.errors import InputError
 from ppo.interfaces import PathLike
-from ppo.report.chart import (
-    Chart,
-    add_legend,
-    draw_evaluations,
-    draw_series,
-    limit_bands,
-    new_chart,
-)
+from ppo.report import chart
 from ppo.report.series import (
     TRAINING,
     combine,
     labels_for,
-    line_folders,
     paths_of,
     read_columns,
     read_evaluations,
-    run_folders,
+    run_groups,
 )
-from ppo.storage.locations import CONFIG, env_label
+from ppo.storage.locations import CONFIG, METRICS, env_label, holds_no
 from ppo.storage.settings_file import read_settings
 from ppo.utils.files import output_file
 
@@ -47,7 +39,7 @@ def plot(
     title: str | None = None,
     smooth: int = 1,
     out: PathLike | None = None,
-) -> Chart:
+) -> chart.Chart:
     """A matplotlib figure with a line for each run, and a panel for each metric.
 
     A set of seeds, or any folder of runs, gives their interquartile mean, with its 95% interval as
@@ -58,25 +50,23 @@ def plot(
     x = parse_value("x", x, choice("steps", "seconds"))
     smooth = parse_value("smooth", smooth, count(1))
     path = None if out is None else output_file(out, FORMATS)
-    tops = [path.parent if path.is_file() else path for path in paths_of(runs, "plot")]
-    folders = [line for top in tops for line in line_folders(top) or [top]]
-    groups = [run_folders(folder) for folder in folders]
-    names = labels_for(folders, labels)
+    found = [line for top in paths_of(runs, "plot") for line in _groups(top).items()]
+    names, groups = labels_for([line[0] for line in found], labels), [line[1] for line in found]
     if labels is None:
         pairs = zip(names, map(len, groups), strict=True)
         names = [name + f" ({size} runs)" * (size > 1) for name, size in pairs]
     asked = [metric] if isinstance(metric, str) else metric
     metrics = [METRIC_NAMES.get(name, name) for name in asked]
     columns = min(len(metrics), 3)
-    figure, panels = new_chart(-(-len(metrics) // columns), columns)
+    figure, panels = chart.new_chart(-(-len(metrics) // columns), columns)
     heading = _shared_env(groups) if title is None else title
     kinds: dict[str, Line2D] = {}
     for axes, name in zip(panels, metrics, strict=False):
         series = [combine([read_columns(run, x, name) for run in g], smooth) for g in groups]
-        lines = draw_series(axes, series, x, name, heading)
+        lines = chart.draw_series(axes, series, x, name, heading)
         if name == TRAINING:
-            kinds = draw_evaluations(axes, [read_evaluations(group, x) for group in groups])
-        limit_bands(axes)
+            kinds = chart.draw_evaluations(axes, [read_evaluations(group, x) for group in groups])
+        chart.limit_bands(axes)
     for axes in panels[len(metrics) :]:
         axes.remove()
     if not (labels or len(names) > 1 or len(groups[0]) > 1):
@@ -85,14 +75,21 @@ def plot(
         kinds.pop("training", None)  # each name stands beside such a line already
     entries = [*lines, *kinds.values()], [*names, *kinds]
     if len(names) + len(kinds) > LEGEND_INSIDE:
-        add_legend(figure, *entries, loc="outside lower center", ncols=2 * columns)
+        chart.add_legend(figure, *entries, loc="outside lower center", ncols=2 * columns)
     elif names or kinds:
-        add_legend(panels[metrics.index(TRAINING) if kinds else 0], *entries)
+        chart.add_legend(panels[metrics.index(TRAINING) if kinds else 0], *entries)
     if sizes := sorted({len(group) for group in groups} - {1}):
-        figure.add_caption(BAND.format(" or ".join(map(str, sizes))))
+        figure.suptitle(BAND.format(" or ".join(map(str, sizes))), fontsize=8, color="dimgray")
     if path:
         figure.write(path)
     return figure
+
+
+def _groups(path: Path) -> dict[Path, list[Path]]:
+    folder = path.parent if path.is_file() else path
+    if found := run_groups(folder, METRICS):
+        return found
+    raise holds_no(folder, METRICS)
 
 
 def _shared_env(groups: list[list[Path]]) -> str:

@@ -12,7 +12,7 @@ from ppo.config.settings import parse_value
 from ppo.errors import InputError, suggest
 from ppo.report.estimates import iqm_estimate
 from ppo.report.metrics import column_name, read_table
-from ppo.storage.locations import METRICS, holds_no, is_set, no_such_run, seed_folders
+from ppo.storage.locations import METRICS, is_set, no_such_run, seed_folders
 from ppo.utils.files import expand_path
 
 BAND_POINTS = 200
@@ -53,29 +53,20 @@ def labels_for(paths: list[Path], given: Sequence[str] | None) -> list[str]:
     return labels
 
 
-def line_folders(folder: Path, depth: int = 3) -> list[Path]:
-    """What gets a line each: the sets in a folder that has some, and else the folder itself.
+def run_groups(folder: Path, sign: str, depth: int = 3) -> dict[Path, list[Path]]:
+    """The folders that stand for runs, with those runs. A run is known by its file `sign`.
 
-    A folder with no run directly in it, such as checkpoints/, stands for the folders that have.
+    That is a run, a set, or a folder with runs and no sets directly in it. Any other folder, such
+    as checkpoints/, stands for those inside it.
     """
-    inside = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
-    if (folder / METRICS).is_file() or (_runs_in(folder) and not any(map(is_set, inside))):
-        return [folder]
-    return [line for path in inside if depth for line in line_folders(path, depth - 1)]
-
-
-def run_folders(folder: Path) -> list[Path]:
-    """The runs that a folder stands for: itself, its seeds, or the runs directly in it."""
-    if runs := _runs_in(folder):
-        return runs
-    raise holds_no(folder, METRICS)
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    if (folder / METRICS).is_file():
-        return [folder]
-    inside = seed_folders(folder) if is_set(folder) else sorted(folder.glob("*"))
-    return [run for run in inside if os.path.isfile(run / METRICS)]
+    if (folder / sign).is_file():
+        return {folder: [folder]}
+    inside = seed_folders(folder) if is_set(folder) else sorted(folder.glob("[!.]*/"))
+    runs = [path for path in inside if os.path.isfile(path / sign)]
+    if runs and not any(map(is_set, inside)):
+        return {folder: runs}
+    deeper = (run_groups(path, sign, depth - 1) for path in inside if depth)
+    return dict(group for groups in deeper for group in groups.items())
 
 
 def read_columns(folder: Path, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
@@ -89,9 +80,8 @@ def read_columns(folder: Path, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
 def read_evaluations(runs: list[Path], x: str) -> Series:
     """The scores during training, of those runs that have any."""
     tables = (read_table(run / METRICS) for run in runs)
-    return combine(
-        [(np.array(t[x]), np.array(t[EVALUATION])) for t in tables if EVALUATION in t], 1
-    )
+    scored = [(np.array(t[x]), np.array(t[EVALUATION])) for t in tables if EVALUATION in t]
+    return combine(scored, 1)
 
 
 def combine(curves: list[tuple[np.ndarray, np.ndarray]], smooth: int) -> Series:
