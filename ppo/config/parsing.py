@@ -142,10 +142,15 @@ def truth_or_ordered_keys(value: object) -> bool | tuple[str, ...]:
 
 
 def or_function(parser: Parser[float]) -> Parser[UserCode]:
-    """A number, a function, or what stands for a function in a saved config."""
-    return lambda value: (
-        value if callable(value) or str(value).startswith(PLACEHOLDER) else parser(value)
-    )
+    """A number, `linear:` before one, a function, or what stands for one in a saved config."""
+
+    def parse(value: object) -> UserCode:
+        kind, colon, first = str(value).partition(":")
+        if colon and kind.strip().lower() == "linear":
+            return Linear(parser(first))
+        return value if callable(value) or str(value).startswith(PLACEHOLDER) else parser(value)
+
+    return parse
 
 
 def mapping(value: object) -> dict[str, object]:
