@@ -1,23 +1,5 @@
-"""mjlab's tasks are simulators as they are, and only need making.
+"""`ppo.envs.mjlab:make`, for commands that name it by this file."""
 
-python train.py --env envs/from_mjlab.py:make
-"""
+from ppo.envs.mjlab import make
 
-from typing import Any
-
-import torch
-
-
-def make(
-    num_envs: int = 1024,
-    task: str = "Mjlab-Cartpole-Balance",
-    device: str | None = None,
-    seed: int | None = None,
-) -> Any:
-    import mjlab.tasks  # noqa: F401 (which registers them)
-    from mjlab.envs import ManagerBasedRlEnv
-    from mjlab.tasks.registry import load_env_cfg
-
-    settings = load_env_cfg(task)
-    settings.scene.num_envs, settings.seed = num_envs, seed
-    return ManagerBasedRlEnv(settings, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+__all__ = ["make"]

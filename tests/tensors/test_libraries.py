@@ -18,7 +18,7 @@ def test_gymnaxs_cart_pole_is_learned_through_dlpack():
     pytest.importorskip("gymnax")
     if version("gymnax").startswith("0."):
         pytest.skip("its step gives no last observation")
-    from envs.from_gymnax import Gymnax
+    from ppo.envs.gymnax import Gymnax
 
     run = ppo.train(Gymnax, num_envs=512, steps="500k", **QUIET)
     assert run.eval_return > 450 and ppo.evaluate(run.policy, "CartPole-v1").mean > 450
@@ -26,7 +26,7 @@ def test_gymnaxs_cart_pole_is_learned_through_dlpack():
 
 def test_mjlab_trains_as_it_is_and_its_log_becomes_columns():
     pytest.importorskip("mjlab")
-    from envs.from_mjlab import make
+    from ppo.envs.mjlab import make
 
     simulator = make(4)
     simulator.cfg.episode_length_s = 0.25
@@ -41,7 +41,7 @@ def test_mjlab_trains_as_it_is_and_its_log_becomes_columns():
 
 def test_playgrounds_copies_restart_at_their_time_limit():
     pytest.importorskip("mujoco_playground")
-    from envs.from_playground import Playground
+    from ppo.envs.playground import Playground
 
     simulator = Playground(2)
     simulator.max_episode_steps = 20
@@ -71,7 +71,7 @@ class Counting:
 
 def test_playgrounds_actions_repeat_and_a_blown_up_copy_restarts(monkeypatch):
     registry = pytest.importorskip("mujoco_playground").registry
-    from envs.from_playground import Playground
+    from ppo.envs.playground import Playground
 
     settings = SimpleNamespace(episode_length=6, action_repeat=3)
     monkeypatch.setattr(registry, "get_default_config", lambda task: settings)
