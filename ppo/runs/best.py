@@ -106,17 +106,17 @@ class Best(StockCallback):
 
     def state_dict(self) -> State:
         scores: State = {"best_return": self._return, "best_score": self._score}
-        scores |= {"task_digest": self._digest}
+        scores |= {"task_digest": self._digest, "episodes_of_old_task": self._old_episodes()}
         return scores | {"best_by_wins": self._by_wins, "stale_evaluations": self._stale}
 
     def load_state_dict(self, state: State) -> None:
         run = self._run
         self._return, self._score = state["best_return"], state["best_score"]
         self._by_wins, self._stale = state["best_by_wins"], state["stale_evaluations"]
-        watched = OF_THE_TASK | OF_THE_SCORE if run.config.is_scored else OF_THE_TASK
-        lost_its_score = "eval_every" in self._spec.changed and not run.config.is_scored
-        was_edited = run.ranks.share(state["task_digest"] not in (None, self._digest))
-        if self._spec.changed & watched or lost_its_score or was_edited:
+        if old := state.get("episodes_of_old_task"):
+            self._last_of_old_task = next(iter(run.history.recent[old - 1 :]), None)
+        scoring = OF_THE_SCORE if run.config.is_scored else {"eval_every"}
+        if run.ranks.share(is_new_task(self._spec, state)) or self._spec.changed & scoring:
             self._start_over()
 
     def _judge(self, score: float, by_wins: bool) -> bool:
@@ -145,11 +145,15 @@ class Best(StockCallback):
                 write_atomically(self._folder / name, (self._folder / BEST).read_bytes())
             notice(f"note: earlier scores don't compare with new ones. The best so far is {name}.")
 
+    def _old_episodes(self) -> int:
+        """How many of the recent ones are from before the task changed."""
+        recent = enumerate(self._run.history.recent, 1) if self._last_of_old_task else ()
+        return next((k for k, episode in recent if episode is self._last_of_old_task), 0)
+
     def _training_merit(self, run: Run) -> float | None:
         """None while the recent episodes say nothing."""
-        old = self._last_of_old_task
-        is_mixed = old is not None and any(episode is old for episode in run.history.recent)
-        if is_mixed or is_zero_sum(run) or (recent := run.history.settled_return()) is None:
+        recent = run.history.settled_return()
+        if recent is None or self._old_episodes() or is_zero_sum(run):
             return None
         # ManiSkill ends an episode on success, which then earns less than a slow failure.
         if run.envs.stepper.on_tensors:
@@ -161,6 +165,12 @@ def is_zero_sum(run: Run) -> bool:
     """Whether it trains on a game whose mean return has said nothing so far."""
     stakes = getattr(run.envs.stepper, "stakes", None)
     return bool(stakes and stakes.is_zero_sum)
+
+
+def is_new_task(spec: RunSpec, saved: State) -> bool:
+    """As far as its settings and files show. Rewards that overlap the old ones would not."""
+    was_edited = saved["task_digest"] not in (None, digest_of_files(spec.config))
+    return was_edited or bool(spec.changed & OF_THE_TASK)
 
 
 def digest_of_files(config: Config) -> str:

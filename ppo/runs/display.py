@@ -88,16 +88,6 @@ class Display(StockCallback):
             say("\n".join(lines), self._quiet)
 
 
-class ProgressDisplay(Display):
-    def __init__(self) -> None:
-        self._quiet = self._measures_horizon = False
-
-
-class Summary(StockCallback):
-    def __init__(self, measures_horizon: bool) -> None:
-        pass
-
-
 def _notes_on_inputs(run: Run, hides_by_default: bool) -> Iterator[str]:
     info, is_ignored = run.envs.stepper.env_info, provenance_of(run.policy).ignores_masks
     if info.raw_atari_frames:

@@ -1,7 +1,7 @@
 """launches.json: what ran in a run's folder, each time that it was started or resumed."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from ppo.errors import InputError
@@ -49,5 +49,5 @@ def read_launches(folder: Path) -> list[Launch]:
 
 
 def write_launches(folder: Path, launches: list[Launch]) -> None:
-    content = {"format_version": FORMAT_VERSION, "launches": list(map(asdict, launches))}
+    content = {"format_version": FORMAT_VERSION, "launches": list(map(vars, launches))}
     write_atomically(folder / LAUNCHES, f"{json.dumps(content, indent=1)}\n".encode())

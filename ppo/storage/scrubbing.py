@@ -4,6 +4,7 @@ Nothing reads these back, so unlike a setting they may lose whatever merely look
 """
 
 import ast
+import functools
 import io
 import os
 import re
@@ -48,14 +49,10 @@ class Scrubber:
     def code(self, code: str) -> str:
         """Python, which JSON also is. What doesn't parse is scrubbed as text."""
         try:
-            with warnings.catch_warnings(action="ignore"):
-                secrets = list(_secret_literals(ast.parse(code)))
-            code = _without(secrets, code)
-            tokens = tokenize.generate_tokens(io.StringIO(code).readline)
-            prose = {token.string for token in tokens if tokenize.tok_name[token.type] in PROSE}
+            code, secrets, prose = _parsed(code)
         except (SyntaxError, ValueError, RecursionError, tokenize.TokenError):
             return self.text(code)
-        self._met |= {str(node.value) for node in secrets if isinstance(node, ast.Constant)}
+        self._met |= secrets
         for text in sorted(prose, key=len, reverse=True):
             if (scrubbed := self.text(text)) != text:
                 code = code.replace(text, scrubbed)
@@ -72,6 +69,17 @@ class Scrubber:
             return flag + SECRET
         code = split_name(value)[1]  # a wrapper has arguments
         return self.text(word.removesuffix(code) + self.code(code))
+
+
+@functools.lru_cache(maxsize=32)  # the runs of a study name the same files
+def _parsed(code: str) -> tuple[str, set[str], set[str]]:
+    """The code without its secret literals, their values, and its comments and strings."""
+    with warnings.catch_warnings(action="ignore"):
+        secrets = list(_secret_literals(ast.parse(code)))
+    code = _without(secrets, code)
+    tokens = tokenize.generate_tokens(io.StringIO(code).readline)
+    prose = {token.string for token in tokens if tokenize.tok_name[token.type] in PROSE}
+    return code, {str(node.value) for node in secrets if isinstance(node, ast.Constant)}, prose
 
 
 def _without(literals: list[ast.expr], code: str) -> str:

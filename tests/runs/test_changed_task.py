@@ -65,6 +65,18 @@ def test_an_edit_to_the_environments_file_starts_the_best_over():
     assert Path("run/best-until-128.safetensors").exists()
 
 
+def test_a_second_resume_still_knows_which_episodes_are_of_the_old_task():
+    source = "import toys\nclass Task(toys.Counter):\n    def step(self, action):\n"
+    source += "        obs, _, *rest = super().step(action)\n        return obs, {}, *rest\n"
+    Path("task.py").write_text(source.format(100))
+    slow = PLAIN | {"env_kwargs": {"length": 16}, "steps": 1024, "workers": 1, "engine": "torch"}
+    ppo.train("task.py:Task", pause_at=384, out="run", **slow)  # four episodes an update
+    Path("task.py").write_text(source.format("action + 0.0"))
+    ppo.train(resume="run", pause_at=448, quiet=True)
+    ppo.train(resume="run", quiet=True)
+    assert ppo.load("run", best=True).trained_steps >= 384 + 5 * 64
+
+
 @pytest.mark.parametrize("settings", [SCORED, PLAIN])
 def test_the_same_task_keeps_its_best(settings):
     ppo.train(Lever, pause_at=128, out="run", **settings)

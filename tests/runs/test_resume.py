@@ -114,7 +114,7 @@ def test_what_a_kill_leaves_behind_is_cleared_up():
     train("CartPole-v1", out="whole", **settings)
     train("CartPole-v1", out="broken", pause_at=128, **settings)
     with open("broken/metrics.csv", "a") as file:
-        file.write("192,0.1,9,9,0,0,0,0,0,0,0,0\n25")
+        file.write("192,0.1,9,9" + ",0" * 15 + "\n25")
     Path("broken/.last.safetensors.1.partial").write_bytes(b"half")
     train(resume="broken", quiet=True)
     assert_same_run("whole", "broken")

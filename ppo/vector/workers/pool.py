@@ -1,9 +1,7 @@
 """Groups of environments in worker processes, driven as one."""
 
 import contextlib
-import functools
 import mmap
-import operator
 import os
 import time
 import weakref
@@ -28,7 +26,7 @@ from ppo.vector.status import IDLE, Status
 from ppo.vector.stepper import FinishStep, Seeds, Stepper
 from ppo.vector.workers.process import WorkerProcess, close_workers, end_workers, shared_file
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
-from ppo.vector.workers.worker import Ran, Replayed, Request, Service, request
+from ppo.vector.workers.worker import Ran, Request, Service, request
 
 # How long an interrupted command may take to stop before its worker is replaced.
 SETTLE_SECONDS = 5.0
@@ -64,7 +62,7 @@ class WorkerPool(Stepper):
         statuses = (Status * self.workers).from_buffer(mmap.mmap(status_file, 0))
         for w, envs in enumerate(slices):
             self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
-        self.env_info = info = agreed(self._exchange(self._builds))
+        self.env_info = info = agreed(self._ask(self.processes, self._builds))
         os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, self.num_envs))
         self._shared = self.shared_buffer(buffer_file)
         self._shared.masks[:] = True
@@ -151,16 +149,17 @@ class WorkerPool(Stepper):
         self._check_restarts()
 
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
-        replies: list[Replayed] = self._ask_all(
-            lambda s: request(Service.replay, episodes=episodes[s])
-        )
+        replies = self._ask_all(lambda s: request(Service.replay, episodes=episodes[s]))
         self._copy_states(0, buffer, 0)
-        buffer.events.masked = functools.reduce(operator.or_, (reply.masked for reply in replies))
-        return [score for reply in replies for score in reply.scores]
+        for worker, (_, events) in zip(self.processes, replies, strict=True):
+            buffer.events.merge(events, 0, worker.envs.start)
+        return [score for scores, _ in replies for score in scores]
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
-        asked = _pickled(request(Service.call, name=name, args=args, kwargs=kwargs))
-        return [result for results in self._exchange([asked] * self.workers) for result in results]
+        replies = self._ask_all(
+            lambda _: request(Service.call, name=name, args=args, kwargs=kwargs)
+        )
+        return [result for results in replies for result in results]
 
     def set_attr(self, name: str, values: Sequence[object]) -> None:
         self._ask_all(lambda s: request(Service.set_attr, name=name, values=values[s]))
@@ -177,17 +176,14 @@ class WorkerPool(Stepper):
             mine[row, envs] = shared[shared_row, envs]
 
     def _ask_all(self, request_for: Callable[[slice], Request]) -> list[Any]:
-        return self._exchange([_pickled(request_for(worker.envs)) for worker in self.processes])
-
-    def _exchange(self, requests: Sequence[bytes]) -> list[Any]:
+        messages = [_pickled(request_for(worker.envs)) for worker in self.processes]
         self.settle()
-        for worker, message in zip(self.processes, requests, strict=True):
-            worker.send(message)
-        return self._gather(self.processes)
+        return self._ask(self.processes, messages)
 
-    def _ask(self, worker: WorkerProcess, message: bytes) -> Any:
-        worker.send(message)
-        return self._gather([worker])[0]
+    def _ask(self, workers: Sequence[WorkerProcess], messages: Sequence[bytes]) -> list[Any]:
+        for worker, message in zip(workers, messages, strict=True):
+            worker.send(message)
+        return self._gather(workers)
 
     def _gather(self, workers: Sequence[WorkerProcess], recover: bool = False) -> list[Any]:
         """Wait for each worker's reply. With `recover`, a lost worker's reply is the error."""
@@ -226,10 +222,10 @@ class WorkerPool(Stepper):
         with within_limits("a new worker", "Use fewer --workers"):
             self.processes[w] = worker = WorkerProcess(w, s, lost.status, self._files)
         seeds = [self.whole.restart_seed(i, self.step_count) for i in range(s.start, s.stop)]
-        self._ask(worker, self._builds[w])
+        self._ask([worker], [self._builds[w]])
         for name, values in self._attributes.items():
-            self._ask(worker, _pickled(request(Service.set_attr, name=name, values=values[s])))
-        return self._ask(worker, dumps(request(Service.reset, seeds=seeds)))
+            self._ask([worker], [_pickled(request(Service.set_attr, name=name, values=values[s]))])
+        return self._ask([worker], [dumps(request(Service.reset, seeds=seeds))])[0]
 
     def _recover(self, w: int, loss: CrashError, buffer: StepBuffer, steps: slice) -> None:
         """Replace a lost worker, and void the steps that were lost with it."""

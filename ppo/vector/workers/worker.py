@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import sizeof
 from functools import cached_property, partial
-from typing import Concatenate, NamedTuple, ParamSpec, TypedDict
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -36,28 +36,19 @@ from ppo.vector.workers.process import Told
 from ppo.vector.workers.waiting import SpinWait
 
 P = ParamSpec("P")
-
-
-class Request(TypedDict):  # a named tuple takes three times as long to pickle
-    command: str  # a method of `Service`
-    kwargs: Mapping[str, object]
+Request = tuple[str, Mapping[str, object]]  # a method of `Service`, and its arguments
 
 
 def request(
     command: Callable[Concatenate["Service", P], object], /, *_: P.args, **kwargs: P.kwargs
 ) -> Request:
     """Arguments go by name, and a type checker holds them to the command's signature."""
-    return Request(command=command.__name__, kwargs=kwargs)
+    return command.__name__, kwargs
 
 
 class Ran(NamedTuple):
     buffer: StepBuffer
     seconds: float
-
-
-class Replayed(NamedTuple):
-    scores: list[float | None]
-    masked: int
 
 
 class Service:
@@ -70,9 +61,13 @@ class Service:
         self.command, self.events = "", Events()  # the latest
 
     @cached_property
-    def buffer(self) -> StepBuffer:
-        """Our columns of the shared buffer, which the parent sizes once it knows the spaces."""
+    def _columns(self) -> StepBuffer:
+        """Ours of the shared buffer, which the parent sizes once it knows the spaces."""
         return self.group.shared_buffer(self.buffer_file).columns(self.group.shard.envs)
+
+    def _buffer(self) -> StepBuffer:
+        self._columns.events = self.events
+        return self._columns
 
     def build(self, shard: EnvShard) -> EnvInfo:
         # For an environment that first uses these too late to be given its own.
@@ -85,14 +80,13 @@ class Service:
         importlib.import_module(module).warm_up()
 
     def reset(self, seeds: Seeds, options: Info | None = None, only: Flags = None) -> Events:
-        self.buffer.events = self.events
-        self.group.reset(self.buffer, seeds, options, only)
+        self.group.reset(self._buffer(), seeds, options, only)
         return self.events
 
     def step(self, infos: bool, only: Flags) -> Events | None:
         self.group.step_count = self.status.step
-        events = self.buffer.events = self.events
-        self.group.step(self.buffer.actions[0], self.buffer, 0, infos, only)
+        buffer, events = self._buffer(), self.events
+        self.group.step(buffer.actions[0], buffer, 0, infos, only)
         eventful = only is not None or events.starts or events.masked or any(events.infos.values())
         return events if eventful else None
 
@@ -110,9 +104,8 @@ class Service:
         self.group.run(buffer, actor, noise, infos)
         return Ran(buffer, time.perf_counter() - began)
 
-    def replay(self, episodes: Sequence[History | None]) -> Replayed:
-        self.buffer.events = self.events
-        return Replayed(self.group.replay(self.buffer, episodes), self.events.masked)
+    def replay(self, episodes: Sequence[History | None]) -> tuple[list[float | None], Events]:
+        return self.group.replay(self._buffer(), episodes), self.events
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         return self.group.call(name, args, kwargs)
@@ -123,11 +116,11 @@ class Service:
     def answer(self, message: bytes) -> bytes:
         """The pickled result of a request. An info's values that can't be pickled go as text."""
         try:
-            asked: Request = pickle.loads(message)
+            self.command, arguments = pickle.loads(message)
         except SystemExit as error:
             raise exit_on_import("the environment's module in a worker", error) from None
-        self.command, self.events = asked["command"], Events()
-        result = getattr(self, self.command)(**asked["kwargs"])
+        self.events = Events()
+        result = getattr(self, self.command)(**arguments)
         with contextlib.suppress(Exception):
             return dumps(result)
         for info in itertools.chain(self.events.infos.values(), *self.events.step_infos.values()):
