@@ -99,6 +99,15 @@ def _notes_on_inputs(run: Run, hides_by_default: bool) -> Iterator[str]:
     if leaf is not None and (is_ignored or not info.agents):  # there it is the usual place
         use = "ignored as" if is_ignored else "also used as"
         yield f"note: {info.observations.leaves[leaf].name} is {use} an action mask."
+    if (
+        info.observations.sets
+        and info.actions.mask_size
+        and not (run.config.choose_from or run.config.policy or run.config.encoder)
+    ):
+        yield (
+            f"note: the policy can't tell the order of {info.observations.sets[0].name}. If an "
+            "action is an index into it, pass --choose-from."
+        )
     for key in info.privileged_keys:
         if key not in run.config.critic_only:
             yield f"note: the policy is given observation[{key!r}], which is meant for a critic."

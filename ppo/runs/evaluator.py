@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from ppo.errors import InputError, RunError, notice, notice_once
 from ppo.evaluation.playing import BrokenEpisodeError
+from ppo.evaluation.saved_env import EnvSettings, taken_by
 from ppo.evaluation.scores import Evaluation, evaluate
 from ppo.interfaces import EnvSource, UserCode
 from ppo.nn.choosing import SamplingError
@@ -25,7 +26,7 @@ from ppo.runs.signals import SignalGuard
 from ppo.utils.importing import short_name
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
-from ppo.vector.making.simulators import is_simulator
+from ppo.vector.making.simulators import is_made
 from ppo.vector.parallel import parallelEnv
 
 MADE = parallelEnv | VectorEnv | gym.Env
@@ -124,15 +125,18 @@ def _borrowing(tracker: UserCode) -> Iterator[None]:
 def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     config = run.config
     env = config.env if config.eval_env is None else config.eval_env
-    if run.envs.stepper.on_tensors and env is config.env and not config.eval_env_kwargs:
-        return run.envs  # many simulators allow only one of themselves in a process
-    is_made = isinstance(env, MADE) or is_simulator(env)
-    if env is None or (is_made and env is config.env):
-        raise InputError("evaluating needs environments apart from the run's own: pass eval_env.")
-    if is_made:
-        if config.eval_env_kwargs:
-            raise InputError("eval_env_kwargs can't be applied to environments already made.")
-        return env
+    if env is None:
+        raise InputError("evaluating needs an environment: pass eval_env.")
+    is_only_one = run.envs.is_whole or is_made(config.env)  # which may be unable to exist twice
+    if is_only_one and env == config.env and not (config.eval_env_kwargs or config.offline):
+        return run.envs
+    if is_made(env):  # it comes with its wrappers, unless the run's own came without
+        is_bare = is_made(config.env) and not isinstance(env, parallelEnv)
+        wrapper, limit = (config.wrapper, config.max_episode_steps) if is_bare else ((), None)
+        taken = taken_by(run.policy, None, None)
+        taken["with_state"] = "state" in config.critic_only
+        made = EnvSettings(env, config.eval_env_kwargs, wrapper, max_episode_steps=limit, **taken)
+        return stack.enter_context(made.open(1, 0))
     is_same = env is config.env or short_name(env) == short_name(config.env)
     kwargs = (config.env_kwargs if is_same else {}) | config.eval_env_kwargs
     copies = len(env) if isinstance(env, tuple) else min(config.num_envs, episodes)

@@ -23,7 +23,7 @@ from ppo.vector.infos import numbers_in
 from ppo.vector.making.atari import gives_raw_frames
 from ppo.vector.making.factory import EnvFactory, layers, time_limit
 from ppo.vector.making.old_gym import five_values
-from ppo.vector.masks import MASK_KEYS, MaskFinder, mask_key
+from ppo.vector.masks import MASK_KEYS, MaskFinder, mask_in, mask_key
 from ppo.vector.replay.env_copy import EnvCopy
 from ppo.vector.status import BUILD, CALL, CLOSING, RESET, STEP, Status
 from ppo.vector.stepper import Seeds, Stepper
@@ -62,13 +62,13 @@ class EnvGroup(Stepper):
         _groups.add(self)
         try:
             self.copies.append(self._build(0))
-            first = _info_of(self.copies[0])
+            first = self._info_of(0)
             if shard.rollout_length:
                 check_rollout_size(first, shard.total, shard.rollout_length)
             for i in self._everyone[1:]:
                 self.copies.append(self._build(i))
             self._refuse_shared_instances()
-            self.env_info = agreed([first, *map(_info_of, self.copies[1:])])
+            self.env_info = agreed([first, *map(self._info_of, self._everyone[1:])])
         except BaseException:
             self.close()
             raise
@@ -261,9 +261,21 @@ class EnvGroup(Stepper):
         return self._everyone if only is None else only.nonzero()[0].tolist()
 
     def _build(self, i: int) -> EnvCopy:
-        seed, factory = self.shard.seed, self.shard.factory.for_copy(self.first + i)
         with self._watching(i, BUILD, "while being built"):
-            return EnvCopy(factory, seed if seed is None else seed + self.first + i)
+            return EnvCopy(self.shard.factory.for_copy(self.first + i), self._seed(i))
+
+    def _seed(self, i: int) -> int | None:
+        return None if self.shard.seed is None else self.shard.seed + self.first + i
+
+    def _info_of(self, i: int) -> EnvInfo:
+        one, limits = self.copies[i], self.shard.factory.limits
+        env, first_mask = one.env, partial(_first_mask, one, self._seed(i))
+        spaces = env.observation_space, env.action_space
+        info = info_of(env, *spaces, time_limit(env), limits, first_mask)
+        if adapter := next((layer for layer in layers(env) if isinstance(layer, Adapter)), None):
+            info = info._replace(agents=adapter.agents)
+            info.observations.left_out += adapter.left_out
+        return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))
 
     def _refuse_shared_instances(self) -> None:
         distinct = {id(layers(one.env)[-1]) for one in self.copies}
@@ -311,13 +323,11 @@ class EnvGroup(Stepper):
         return CrashError(blame(error, f"environment {self.first + i} failed {when}:"))
 
 
-def _info_of(one: EnvCopy) -> EnvInfo:
-    env = one.env
-    info = info_of(env, env.observation_space, env.action_space, time_limit(env))
-    if adapter := next((layer for layer in layers(env) if isinstance(layer, Adapter)), None):
-        info = info._replace(agents=adapter.agents)
-        info.observations.left_out += adapter.left_out
-    return info._replace(wrappers_learn=one.learns, raw_atari_frames=gives_raw_frames(env))
+def _first_mask(one: EnvCopy, seed: int | None) -> object:
+    learned = one.wrapper_state()
+    _, info, _ = one.reset(seed)
+    one.load_wrapper_state(learned)
+    return one.action_masks() if one.action_masks else mask_in(info)
 
 
 _groups: weakref.WeakSet[EnvGroup] = weakref.WeakSet()

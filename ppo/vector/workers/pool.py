@@ -62,7 +62,12 @@ class WorkerPool(Stepper):
         statuses = (Status * self.workers).from_buffer(mmap.mmap(status_file, 0))
         for w, envs in enumerate(slices):
             self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
-        self.env_info = info = agreed(self._ask(self.processes, self._builds))
+        # What turns out to be a simulator that can exist only once must not have been made twice.
+        alone = int(self.whole.factory.may_be_whole)
+        infos = self._ask(self.processes[:alone], self._builds[:alone])
+        self.env_info = info = agreed(
+            infos + self._ask(self.processes[alone:], self._builds[alone:])
+        )
         os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, self.num_envs))
         self._shared = self.shared_buffer(buffer_file)
         self._shared.masks[:] = True
