@@ -79,6 +79,10 @@ class PretendGpu(TorchFunctionMode):
             pinned = args[0].clone()
             pinned.pinned = True
             return pinned
+        if name == "__deepcopy__":  # whose memo holds tensors of any device
+            result = func(*args, **kwargs)
+            result.on_gpu = is_there(args[0])
+            return result
         if there:
             self._check(name, args, kwargs, tensors)
         places = [kwargs.get("device"), *(args[1:] if name == "to" else ())]

@@ -167,7 +167,7 @@ class PPO:
     def _learn(self, rollout: Rollout) -> Numbers:
         policy, ranks, engine = self.policy, self.ranks, self._current_engine()
         horizon.adopt(self, rollout)
-        targets = self._targets(rollout)
+        targets = self._targets(rollout, valid := statistics.valid_rows(rollout))
         if not targets.is_finite:
             raise InputError(
                 "the rollout's rewards or values hold NaN or infinity; nothing was learned."
@@ -181,15 +181,16 @@ class PPO:
         self._value = value = values.value_fit(policy, rollout, self.engine == "compiled")
         if lr and self.value_coef:
             value.aim(targets.mean_error, targets.return_variance)
-        normalize = statistics.normalizer_update(policy, value, rollout, targets.returns, ranks)
-        valid = statistics.valid_rows(rollout)
+        normalize = statistics.normalizer_update(
+            policy, value, rollout, valid, targets.returns, ranks
+        )
         batch, rows = make_batch(rollout, targets.advantages, targets.returns, valid)
         if has_own_layers := self.engine == "torch" and checks.own_layers(policy):
             checks.check_steady(policy, batch, valid)
             check_unread(policy, batch, valid[:: 1 + len(valid) // PROBE_ROWS])
 
         with eval_mode(policy):
-            metrics = self._run_epochs(engine, rollout, batch, rows)
+            metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
         if self.min_std:
             raise_noise(policy, parse_argument("min_std", self.min_std))
@@ -205,7 +206,7 @@ class PPO:
         return metrics | {"explained_variance": targets.explained_variance, "lr": lr}
 
     def _run_epochs(
-        self, engine: Engine[Batch], rollout: Rollout, batch: Batch, rows: Rows
+        self, engine: Engine[Batch], rollout: Rollout, valid: np.ndarray, batch: Batch, rows: Rows
     ) -> Numbers:
         objective = Objective(self, self._value, self._checks, batch)
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
@@ -213,7 +214,7 @@ class PPO:
             first_values = _values(engine, rollout) if self.recompute_advantages else None
             for epoch in range(self.epochs):
                 if epoch and first_values is not None:
-                    self._recompute(engine, rollout, first_values)
+                    self._recompute(engine, rollout, valid, first_values)
                 steps_before, kl_before = steps, kl
                 minibatches = random_sample(rows, self.minibatch_size, rng)
                 for indices, pool in in_lockstep(self.ranks, minibatches):
@@ -229,19 +230,21 @@ class PPO:
                 raise objective.diverged(totals)
         return {name: total / steps for name, total in totals.items()}
 
-    def _targets(self, rollout: Rollout) -> statistics.Targets:
+    def _targets(self, rollout: Rollout, valid: np.ndarray) -> statistics.Targets:
         with eval_mode(self.policy if overridden(self, ["advantages"]) else None):
             advantages, returns = checks.checked_targets(self, self.advantages(rollout), rollout)
-        return statistics.Targets(rollout, advantages, returns, self.ranks)
+        return statistics.Targets(rollout, valid, advantages, returns, self.ranks)
 
-    def _recompute(self, engine: Engine[Batch], rollout: Rollout, first_values: PerStep) -> None:
+    def _recompute(
+        self, engine: Engine[Batch], rollout: Rollout, valid: np.ndarray, first_values: PerStep
+    ) -> None:
         """Advantages and returns that follow the critic (Andrychowicz et al., 2021).
 
         Only the values' change is taken, so that what a callback made of them stays.
         """
         value = self._value
         change = _values(engine, rollout) - first_values + value.due_offset
-        targets = self._targets(values.with_moved_values(rollout, change))
+        targets = self._targets(values.with_moved_values(rollout, change), valid)
         if value.due_offset:  # the mean error is again made up in one exact step
             value.offset += targets.mean_error
         engine.retarget(as_column(targets.advantages), as_column(targets.returns), value.offset)

@@ -28,11 +28,16 @@ class Targets:
 
     @np.errstate(invalid="ignore")  # `is_finite` tells
     def __init__(
-        self, rollout: Rollout, advantages: PerStep, returns: PerStep, ranks: ProcessGroup
+        self,
+        rollout: Rollout,
+        valid: np.ndarray,
+        advantages: PerStep,
+        returns: PerStep,
+        ranks: ProcessGroup,
     ) -> None:
         errors = returns - placed_like(returns, rollout.values)
         columns = library_of(returns).stack([advantages, returns, errors]).reshape(3, -1).T
-        own = Moments.of(for_statistics(valid_part(rollout, columns)))
+        own = Moments.of(for_statistics(valid_part(rollout, valid, columns)))
         self.rows, mean, var = functools.reduce(Moments.merge, ranks.gather(own))
         self.is_finite = bool(np.isfinite(mean[1]))
         # Over the whole rollout and not each minibatch, where one row would have no variance.
@@ -42,9 +47,9 @@ class Targets:
         self.explained_variance = float(1 - var[2] / var[1]) if var[1] else math.nan
 
 
-def valid_part(rollout: Rollout, batch: Nested) -> Nested:
-    """Of T * n rows, those of the steps that happened."""
-    return batch if rollout.valid.all() else batch[valid_rows(rollout)]
+def valid_part(rollout: Rollout, valid: np.ndarray, batch: Nested) -> Nested:
+    """Of T * n rows, the `valid_rows`."""
+    return batch if len(valid) == math.prod(rollout.valid.shape) else batch[valid]
 
 
 def valid_rows(rollout: Rollout) -> np.ndarray:
@@ -54,13 +59,18 @@ def valid_rows(rollout: Rollout) -> np.ndarray:
 
 
 def normalizer_update(
-    policy: UserCode, value: ValueFit, rollout: Rollout, returns: PerStep, ranks: ProcessGroup
+    policy: UserCode,
+    value: ValueFit,
+    rollout: Rollout,
+    valid: np.ndarray,
+    returns: PerStep,
+    ranks: ProcessGroup,
 ) -> Callable[[], None]:
     """What is to follow the epochs, so that those see the policy that collected the data.
 
     Ranks exchange all that it needs now, so that losing a rank never leaves an update half done.
     """
-    states, returns = valid_part(rollout, rollout.states), valid_part(rollout, returns.ravel())
+    states, returns = (valid_part(rollout, valid, x) for x in (rollout.states, returns.ravel()))
     has_method = hasattr(policy, "update_normalizers")
     if has_method and overridden(policy, ["update_normalizers"]):
         # A user's method may keep any statistics, so it gets a copy of the rows of all ranks.

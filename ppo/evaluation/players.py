@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ppo.engines.select import make_actor
-from ppo.errors import InputError
+from ppo.errors import InputError, notice_once
 from ppo.interfaces import Actor, Observation, UserCode
 from ppo.nn.batches import states_tensor
 from ppo.nn.choosing import Chooser, as_batch, predict
@@ -139,6 +139,15 @@ class PredictPlayer(Player):
             check_fit(self.policy, self.envs.observation_space, self.envs.action_space)
         if hasattr(self.policy, "bind_envs"):  # a planner, which may ask them for rewards
             self.policy.bind_envs(self.envs)
+        # Copies that must all step may be the agents of one game, or refuse a masked action.
+        stepper = self.envs.stepper
+        if not (stepper.can_pause or stepper.on_tensors or self.per_agent):
+            self.takes_batches = not hasattr(self.policy, "reset")
+            if not self.takes_batches and self.envs.is_whole and self.envs.num_envs > 1:
+                notice_once(
+                    "note: a policy with reset() plays the first copy alone. The others repeat "
+                    "one action, which spoils the score if they are agents in the same game."
+                )
 
     def begin(self) -> Actor[StepBuffer]:
         if hasattr(self.policy, "reset"):
@@ -154,6 +163,9 @@ class PredictPlayer(Player):
         obs = unpadded(self.observations.space, obs)
         if self.per_agent:
             return self._choose_for_agent(obs, mask)
+        # Stepping bypasses a VecNormalize, which a model that was loaded without one still needs.
+        if getattr(self.policy, "get_vec_normalize_env", bool)() is None:
+            obs = getattr(self.envs.vector_env, "normalize_obs", lambda obs: obs)(obs)
         action = predict(self.policy, obs, self.deterministic, mask)
         return self.actions.flatten(as_batch(action), 1)
 

@@ -88,20 +88,23 @@ class EpisodeTracker:
     @contextlib.contextmanager
     def keeping_episodes(self) -> Iterator[None]:
         """While a run trains here, its episodes come back after whatever is played inside."""
-        snapshot = self.snapshot() if self.is_training and self.state else None
+        state = self.state if self.is_training else None
+        # Only copies that are made one by one can replay their episodes.
+        snapshot = self.snapshot() if state and self._stepper.can_pause else None
         yield
-        if snapshot and snapshot["carry"]:
+        if snapshot:
             self.restore(snapshot | {"attributes": {}}, 0, replay=True)
-        elif snapshot:
+        elif state:
             notice_once("note: each evaluation on the simulator starts the run's episodes afresh.")
-            self._start_afresh(self._seed, snapshot[STORED_COUNT])
+            self._start_afresh(self._seed, state.step_count)
 
     def scoring(self) -> contextlib.AbstractContextManager[None]:
         return self._stepper.scoring()
 
     def restart(self) -> None:
-        """Begin new episodes now, and not with the next rollout."""
-        self.reset()
+        """Where episodes were given up, begin new ones now, and not with the next rollout."""
+        if self.state is None:
+            self.reset()
 
     def load_wrapper_state(self, state: State | None) -> None:
         """Give the wrappers a snapshot's "wrappers", and freeze them. None changes nothing."""

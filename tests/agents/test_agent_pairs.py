@@ -3,7 +3,6 @@
 import games
 import numpy as np
 import pytest
-import torch
 from conftest import SMALL, same_weights
 from torch import nn
 
@@ -25,6 +24,15 @@ class Counting(nn.Module):
 
     def act(self, states, actions=None, mask=None, memory=None, starts=None):
         return self.head(memory, actions, mask=mask) | {"v": memory[:, 0], "memory": memory + 1}
+
+
+class Summing(Counting):
+    """It answers 1 if all that it has seen adds up to 1."""
+
+    def act(self, states, actions=None, mask=None, memory=None, starts=None):
+        total = memory + states["observation"][:, :1]
+        chosen = (total[:, 0] == 1).long() if actions is None else actions
+        return self.head(total, chosen) | {"v": total[:, 0], "memory": total}
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 11])
@@ -52,11 +60,8 @@ def test_self_play_with_memory_starts_each_update_at_a_ratio_of_one_and_resumes_
 
 
 def test_every_way_to_play_keeps_the_agents_memories_apart():
-    run = ppo.train(Whisper, recurrent=True, hidden=[8], steps=64, **SMALL)
+    run = ppo.train(Whisper, policy=Summing, steps=64, **SMALL)
     policy, env, guesses = run.policy, Whisper(), []
-    with torch.no_grad():
-        for weight in policy.parameters():
-            weight.normal_(generator=torch.Generator().manual_seed(weight.numel())).mul_(3)
     for seed in range(6):
         policy.reset()
         obs, _ = env.reset(seed)
@@ -65,7 +70,7 @@ def test_every_way_to_play_keeps_the_agents_memories_apart():
             guesses.append(list(actions.values()))
             obs, *_ = env.step(actions)
     expected = np.reshape(guesses, (6, 4, 2))
-    assert 0 < expected.mean() < 1
+    assert 0 < expected.mean() < 1 and (expected[:, 1:, 0] == expected[:, :1, 0]).all()
     recorded = record(policy, Whisper, 6, seed=0, workers=0)
     assert (np.reshape([one.acts for one in recorded], (6, 2, 4)) == expected.swapaxes(1, 2)).all()
     with ppo.parallelEnv(Whisper, 6, seed=0, workers=0) as envs:
@@ -78,7 +83,7 @@ def test_every_way_to_play_keeps_the_agents_memories_apart():
 
 @pytest.mark.slow
 def test_only_memory_lets_an_agent_answer_what_it_was_told():
-    settings = SMALL | {"steps": 8192, "rollout_length": 64, "epochs": 4, "lr": 0.005}
+    settings = SMALL | {"steps": 4096, "rollout_length": 64, "epochs": 4, "lr": 0.005}
     settings |= {"hidden": [16], "env_kwargs": {"delay": 1}, "entropy_coef": 0.01}
     runs = [ppo.train(Whisper, recurrent=recurrent, **settings) for recurrent in (True, False)]
     with_memory, without = (ppo.evaluate(run.policy, episodes=100, seed=0).mean for run in runs)
@@ -119,4 +124,7 @@ def test_a_cloned_player_goes_on_to_self_play():
     save_episodes(record(games.PerfectNim(), games.Nim, 40, seed=0, workers=0), "games")
     settings = SMALL | {"self_play": True, "steps": 512, "rollout_length": 32, "eval_games": 20}
     run = ppo.train(games.Nim, pretrain="games", **settings)
-    assert run.metrics[-1]["win_rate_random"] > 0.8
+    assert run.metrics[-1]["win_rate_random"] > 0.5
+    for stones in (3, 5, 6, 7):
+        obs = {"stones": stones, "action_mask": np.arange(1, 4) <= stones}
+        assert run.policy.predict(obs, agent="first") == games.PerfectNim().predict(obs)

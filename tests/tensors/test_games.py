@@ -78,6 +78,9 @@ class OneAuction:
         self.agents = [] if truncated["red"] else self.agents
         return infos.pop("final_obs") or obs, rewards, terminated, truncated, infos
 
+    def state(self):
+        return self.row(self.game.state())
+
     def row(self, values):
         is_dict = isinstance(values, dict)
         return {k: self.row(v) for k, v in values.items()} if is_dict else values[0].numpy()
@@ -123,7 +126,8 @@ def test_self_play_learns_from_its_own_moves_alone(engine):
             seen.append(rollout)
 
     settings = SETTINGS | {"self_play": True, "pool_every": 48, "eval_games": 4, "steps": 144}
-    settings |= {"rollout_length": 2 * LENGTH, "epochs": 1, "lr": 0.05, "callback": Watch}
+    settings |= {"rollout_length": 2 * LENGTH, "epochs": 1, "minibatch_size": 48}
+    settings |= {"lr": 0.05, "callback": Watch}
     settings |= {"device": "cuda", "compile": "off"} if engine == "gpu" else {"engine": engine}
     with PretendGpu() if engine == "gpu" else contextlib.nullcontext():
         whole = ppo.train(Auction, recurrent=engine == "torch", **settings)

@@ -86,11 +86,16 @@ def test_a_simulators_transitions_never_lead_into_the_next_episode(is_frank):
 @pytest.mark.parametrize("method", [PLAN, BRANCH], ids=["plan", "branch"])
 @pytest.mark.parametrize(
     ("env", "settings", "goal"),
-    [(Doors, {"workers": 0}, 10), (Slides, {"num_envs": 2, "rollout_length": 30}, 3.5)],
+    [
+        (Doors, {"workers": 0}, 10),
+        (Slides, {"num_envs": 2, "rollout_length": 30, "model_updates": 8}, 3.5),
+    ],
     ids=["a Dict and masks", "simulator"],
 )
 def test_it_learns_and_resumes_exactly(env, settings, goal, method):
     settings = TINY | method | {"steps": 180, "rollout_length": 60, "eval_episodes": 3} | settings
+    if method is PLAN:
+        settings.pop("model_updates", None)
     whole, paused = (ppo.train(env, pause_at=at, **settings) for at in (None, 120))
     assert whole.eval_return >= goal
     resumed = ppo.train(env, resume=paused.dir, quiet=True)

@@ -78,7 +78,12 @@ class SimulatorStepper(BatchedStepper):
         if len(finished := copies[ended[copies]]):
             self._end_episodes(finished, step, buffer, t)
             if only is not None:
-                _show_last(finished, step, buffer, t, is_recorded=infos)
+                self.show_last(buffer.events.endings[-len(finished) :], buffer)
+            if only is not None and infos and not on_host(step.has_last)[finished].all():
+                notice_once(
+                    "warning: the simulator gives no info['final_obs'], so each recorded episode "
+                    "ends with a repeat of the observation before."
+                )
         if infos:
             for i, numbers in zip(copies.tolist(), self._numbers(copies, step), strict=True):
                 buffer.events.keep_info(i, numbers)
@@ -231,20 +236,6 @@ class SimulatorStepper(BatchedStepper):
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
-
-
-def _show_last(
-    copies: np.ndarray, step: Step, buffer: StepBuffer, t: int, is_recorded: bool
-) -> None:
-    """Whoever plays whole episodes expects a finished copy not to have restarted."""
-    for ending in buffer.events.endings[-len(copies) :]:
-        for array, last in zip(buffer.obs, ending.obs, strict=True):
-            array[t + 1, ending.env] = last
-    if is_recorded and not on_host(step.has_last)[copies].all():
-        notice_once(
-            "warning: the simulator gives no info['final_obs'], so each recorded episode ends "
-            "with a repeat of the observation before."
-        )
 
 
 def _stored_dtype(leaf: Leaf) -> torch.dtype:
