@@ -21,6 +21,7 @@ from ppo.vector.making.old_gym import Step, five_values
 from ppo.vector.masks import GIVEN, MASK_KEYS, MASK_METHOD
 
 FRAMES_FOR_A_LAYER = 3  # that one wrapper's `step` may put on Python's stack
+OF_ENDINGS = "final_obs", "final_info"
 
 
 class WrappedStepper(ForeignStepper):
@@ -129,10 +130,8 @@ class WrappedCopies(VectorEnv):
         return self._batch(*zip(*firsts, strict=True))
 
     def step(self, actions: Action) -> Step:
-        self._given, self._was_resetting = (
-            list(iterate(self.action_space, actions)),
-            self.is_resetting(),
-        )
+        self._given = list(iterate(self.action_space, actions))
+        self._was_resetting = self.is_resetting()
         self._flat = np.tile(self.inner.env_info.actions.offset, (self.num_envs, 1)).astype(float)
         self._steps: dict[int, Step] = {}
         try:
@@ -161,7 +160,7 @@ class WrappedCopies(VectorEnv):
     def state_of(self, i: int) -> tuple[Observation, Info]:
         """What the whole shows of copy i now."""
         buffer, row = self._buffer, self._row
-        info = {k: v for k, v in buffer.events.infos.get(i, {}).items() if "final_" not in str(k)}
+        info = {k: v for k, v in buffer.events.infos.get(i, {}).items() if k not in OF_ENDINGS}
         if buffer.events.masked & GIVEN:
             info[MASK_KEYS[0]] = buffer.masks[row, i]
         return self._nest([leaf[row, i] for leaf in buffer.obs]), info
