@@ -1,5 +1,6 @@
 """Say what is wrong with what a user's `act`, `advantages` or `loss` has returned."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,9 +13,10 @@ from ppo.engines.base import Batch
 from ppo.errors import DivergedError, InputError, notice, notice_once
 from ppo.interfaces import UserCode
 from ppo.nn.acting import RESULTS, call_act, eval_mode, method_name
-from ppo.nn.batches import ArrayLike, device_of, library_of, placed_like, to_numpy
+from ppo.nn.batches import ArrayLike, device_of, library_of, on_device, placed_like, to_numpy
 from ppo.nn.provenance import provenance_of
-from ppo.utils.nested import map_leaves
+from ppo.nn.random_state import own_random_state
+from ppo.utils.nested import Nested, map_leaves, walk
 from ppo.utils.overrides import overridden
 
 STOCK_TERMS = "policy", "value", "entropy"
@@ -67,22 +69,67 @@ def check_steady(policy: nn.Module, batch: Batch, rows: np.ndarray) -> None:
     rows = rows[:: math.ceil(len(rows) / PROBE_ROWS)]
     with eval_mode(policy):
         among_all, among_few = (log_probs(policy, batch, r) for r in (rows, rows[: len(rows) // 2]))
-    if (drift := float((among_all[: len(among_few)] - among_few).abs().mean())) > MOST_DRIFT:
-        raise InputError(
-            f"{method_name(policy, 'act')} scores the same actions differently at each call, by "
-            f"{drift:.2g} in log-probability, which PPO would take for a change of the policy.\n"
-            "Look for F.dropout without training=self.training, batch norm without running "
-            "statistics, or noise. If it is meant, give the policy scores_vary = True."
+    if not (drift := _distance(among_all[: len(among_few)], among_few)) > MOST_DRIFT:
+        return
+    if (fault := act_fault(policy, batch, rows)) == _ignoring(policy):
+        return notice_once(f"warning: {fault}")
+    raise InputError(
+        f"{method_name(policy, 'act')} scores the same actions differently at each call, by "
+        f"{drift:.2g} in log-probability, which PPO would take for a change of the policy.\n"
+        "Look for F.dropout without training=self.training, batch norm without running "
+        "statistics, or noise. If it is meant, give the policy scores_vary = True."
+    )
+
+
+def act_fault(policy: nn.Module, batch: Batch | Rollout, rows: np.ndarray) -> str | None:
+    """Whether `act` scores the actions that it is given, and as it did when it chose them."""
+    rows = rows[:: math.ceil(len(rows) / PROBE_ROWS) or 1]
+    others = np.roll(rows, 1)
+    try:
+        own, swapped = (_scored_by_a_copy(policy, batch, rows, chosen) for chosen in (rows, others))
+    except Exception:  # a policy need not be copyable, nor take an action that its mask forbids
+        return None
+    differ = any(not x[rows].equal(x[others]) for _, x in walk(batch.actions))
+    if differ and own.equal(swapped) and own.min() < own.max():
+        return _ignoring(policy)
+    drift = _distance(own, batch.log_probs_old[rows].to(own))
+    if drift > 2 * MOST_DRIFT and not getattr(policy, "scores_vary", False):
+        return (
+            f"{method_name(policy, 'act')} scores its own actions otherwise than when it chose "
+            f"them, by {drift:.2g} in log-probability, which PPO takes for a change of the policy. "
+            "Look for an action that is clipped or squashed after it is scored."
         )
+    return None
+
+
+def _ignoring(policy: nn.Module) -> str:
+    return (
+        f"{method_name(policy, 'act')} ignores the actions that it is given: its log_pi_a is the "
+        "same whichever they are, so the update learns nothing. Sample only if actions is None."
+    )
+
+
+def _scored_by_a_copy(
+    policy: nn.Module, batch: Batch | Rollout, rows: np.ndarray, action_rows: np.ndarray
+) -> Tensor:
+    """With the same random draws each time, and no trace in the policy or in any generator."""
+    twin = copy.deepcopy(policy, {id(weight): weight for weight in policy.parameters()})
+    with own_random_state(0), eval_mode(twin):
+        return log_probs(twin, batch, rows, action_rows)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().mean())
 
 
 @torch.no_grad()
-def log_probs(policy: UserCode, batch: Batch, rows: np.ndarray) -> Tensor:
+def log_probs(
+    policy: UserCode, batch: Batch | Rollout, rows: np.ndarray, action_rows: Nested = None
+) -> Tensor:
+    given = map_leaves(lambda x: x[rows], (batch.states, batch.masks, batch.memory))
+    actions = map_leaves(lambda x: x[rows if action_rows is None else action_rows], batch.actions)
     device = device_of(policy)
-    states, actions, mask, memory = map_leaves(
-        lambda x: torch.as_tensor(x[rows], device=device),
-        (batch.states, batch.actions, batch.masks, batch.memory),
-    )
+    (states, mask, memory), actions = map_leaves(lambda x: on_device(x, device), (given, actions))
     return call_act(policy, len(rows), states, actions, mask=mask, memory=memory)["log_pi_a"]
 
 

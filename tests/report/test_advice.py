@@ -1,79 +1,202 @@
-"""Advice says only what is true of the run, and names only what its user can change."""
+"""Planted faults are named, healthy runs get no word, and looking changes nothing."""
 
-import dataclasses
+import random
+from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL
-from toys import Match
+from conftest import ROOT, same_weights
+from devices import PretendGpu
+from toys import Counter, MaskedRecall, Match, Picture, Recall
 
 import ppo
-from ppo.config.settings import DEFAULTS
-from ppo.report.advice import Facts, advise
-from ppo.report.metrics import Metrics
+from benchmarks import faults
+from benchmarks.diagnosis import (
+    FROZEN,
+    LOTTERY,
+    NO_ACTIONS,
+    POSITIONS,
+    RANDOM_ACTIONS,
+    ZEROS,
+    kinds_in,
+)
+from benchmarks.faults import Bandit, Delayed, spikes, stale, tampered
+from envs.cartpoles import CartPoles
+from ppo.runs.callbacks import StockCallback
 
 pytestmark = pytest.mark.usefixtures("no_curve")
-HEALTHY = {"kl": 0.01, "entropy": 1, "explained_variance": 0.9, "episode_length": 10}
-NOISY = np.resize([5, 4, 6], 12)
+QUIET = {"num_envs": 4, "workers": 0, "eval_episodes": 0, "quiet": True, "seed": 0}
+QUIET |= {"epochs": 1, "compile": "off"}
+ONE_ROLLOUT = {"rollout_length": 250, "steps": 1000}
+THREE_UPDATES = {"rollout_length": 8, "steps": 96, "minibatch_size": 16}
+WHOLE = {"rollout_length": 128, "steps": 5120}
+CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 
 
-def advice(rewards=(0, 1), env="CartPole-v1", settings=None, rows=slice(12), **columns):
-    columns = HEALTHY | {"steps": 64 * np.arange(1, 13), "episode_return": NOISY} | columns
-    metrics = Metrics()
-    for k in range(12)[rows]:
-        metrics.append({name: np.broadcast_to(values, 12)[k] for name, values in columns.items()})
-    config = dataclasses.replace(DEFAULTS, **settings or {})
-    with ppo.parallelEnv(env, 1, workers=0) as envs:
-        return " ".join(advise(Facts(metrics, config, envs.stepper.env_info, *rewards, False)))
+def train(env, settings):
+    return ppo.train(env, **QUIET | ONE_ROLLOUT | settings)
 
 
-@pytest.mark.parametrize("size", [1e9, 1e12])
-def test_rewards_that_differ_below_float32_are_named_as_such(size):
-    run = ppo.train(
-        lambda: gym.wrappers.TransformReward(Match(), lambda r: size + r), steps=320, **SMALL
+def paying(reward):
+    return tampered(reward=lambda _, given: reward(given))
+
+
+class Spot(Picture):
+    """One pixel of many, and none of those that are sampled."""
+
+    def __init__(self):
+        super().__init__((24, 24))
+
+    def show(self):
+        image = super().show() * 0
+        image[0, 1] = self.sign
+        return image
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "settings", "words"),
+    [
+        ("frozen", CARTPOLE, FROZEN, "within an episode in the first 1,000 steps"),
+        ("zero", CARTPOLE, ZEROS, "all zero"),
+        ("stale", CARTPOLE, stale(1), "one step stale"),
+        ("stale", PENDULUM, {"wrapper": ["DelayObservation(2)"]}, "2 steps stale"),
+        ("stale", Match, stale(1), "first came twice"),
+        ("no effect", CARTPOLE, RANDOM_ACTIONS, "ignores its action"),
+        ("no effect", PENDULUM, NO_ACTIONS, "ignores its action"),
+        ("one step", CARTPOLE, tampered(terminated=lambda *_: True), "`terminated`"),
+        ("one step", PENDULUM, {"max_episode_steps": 1}, "`truncated`"),
+        ("huge", CARTPOLE, spikes(-1e6, 0.005, 2), "observation[2] reached a size of 1e+06"),
+        ("rounding", Match, paying(lambda reward: 1e9 + reward), "1,000,000,000"),
+        ("gamma", CARTPOLE, {"gamma": 0.3}, "a fall takes"),
+        ("gamma", PENDULUM, {"gamma": 0.5}, "hardly responds"),
+        ("gamma", Delayed, {"gamma": 0.8}, "--gamma 0.99"),
+        ("ignores", CARTPOLE, THREE_UPDATES | {"policy": faults.Resamples}, "Resamples.act()"),
+        ("ignores", PENDULUM, THREE_UPDATES | {"policy": faults.Resamples}, "actions is None"),
+        ("rescored", PENDULUM, THREE_UPDATES | {"policy": faults.Clips}, "clipped"),
+        ("no gradient", CARTPOLE, THREE_UPDATES | {"policy": faults.Detached}, "trunk.0.weight"),
+        ("no gradient", CARTPOLE, THREE_UPDATES | {"policy": faults.Rounds}, "trunk.0.bias"),
+        ("normalizers", CARTPOLE, THREE_UPDATES | {"policy": faults.Forgets}, ": normalizer."),
+        ("low lr", CARTPOLE, THREE_UPDATES | {"lr": 1e-7}, "rate of 1e-07"),
+        ("high lr", CARTPOLE, THREE_UPDATES | {"lr": 1, "epochs": 4}, "--lr 0.001"),
+        ("flat", Match, WHOLE | paying(lambda _: 0.1), "it was 0.1 at each of 5,120"),
+        ("no gain", Match, WHOLE | LOTTERY, "±"),
+        ("no episode", partial(Counter, 10**6), WHOLE | {"num_envs": 8}, "--max-episode-steps"),
+    ],
+)
+def test_a_planted_fault_is_named_and_nothing_else(kind, env, settings, words):
+    advice = train(env, settings).advice
+    assert kinds_in(advice) == [kind] and words in advice[0]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (CARTPOLE, {}),
+        (PENDULUM, {"gamma": 0.9}),
+        (CARTPOLE, {"wrapper": [POSITIONS]}),  # a push shows late in a position
+        (CARTPOLE, {"wrapper": [POSITIONS, "FrameStackObservation(2)"]}),
+        (f"{ROOT}/envs/maze.py:Maze", THREE_UPDATES | {"policy": faults.Net}),  # no reward yet
+        (f"{ROOT}/envs/reach.py:Reach", {"gamma": 0}),
+        (Bandit, {}),
+        (partial(Bandit, pulls=20), {}),
+        (partial(Bandit, pulls=20, context=3), {"gamma": 0}),
+        (Delayed, {}),
+        (Recall, {}),
+        (MaskedRecall, {}),
+        (Spot, {"rollout_length": 128, "steps": 512, "minibatch_size": 512, "hidden": []}),
+        (CARTPOLE, THREE_UPDATES | {"policy": faults.Frozen, "value_coef": 0}),
+        (CARTPOLE, THREE_UPDATES | {"raw_observations": True, "engine": "torch"}),
+        (CARTPOLE, THREE_UPDATES | {"lr": lambda progress: 1e-7 + 1e-6 * progress}),
+        (CARTPOLE, THREE_UPDATES | {"lr": 1e-5, "minibatch_size": 32}),  # one step has no KL
+        ("MountainCar-v0", {}),
+        (Match, WHOLE),
+    ],
+)
+def test_a_healthy_run_gets_no_advice(env, settings, capsys):
+    assert train(env, settings).advice == [] and not capsys.readouterr().err
+
+
+def test_a_policy_that_came_perfect_need_not_improve():
+    sample = {"init_from": ROOT / "checkpoints/cartpole.safetensors", "max_episode_steps": 20}
+    run = train(CARTPOLE, WHOLE | sample | {"lr": 0})
+    assert set(run.metrics["episode_return"]) == {20} and not run.advice
+
+
+def test_a_fault_is_said_at_once_and_again_in_the_summary(capsys):
+    said = []
+    settings = {"rollout_length": 512, "steps": 4096, "quiet": False}
+    run = train(
+        CARTPOLE, ZEROS | settings | {"callback": lambda _: said.append(capsys.readouterr())}
     )
-    assert "differ too little" in run.advice[0] and "never varied" not in str(run.advice)
+    assert [part.err for part in said] == [f"warning: {run.advice[0]}\n", ""]
+    assert f"Advice:  {run.advice[0]}" in capsys.readouterr().out
 
 
-def test_self_play_is_judged_by_its_return_against_random_play():
-    sure = {"entropy": 1e-3, "settings": {"self_play": True}}
-    assert "collapsed" in advice(eval_return=NOISY, **sure)
-    assert not advice(eval_return=np.arange(12), **sure)
+def test_findings_outlast_a_resume_until_their_cause_changes():
+    settings = {"lr": 1e-7, "gamma": 0.3, "rollout_length": 170, "steps": 6800, "out": "run"}
+    found = train(CARTPOLE, settings | {"pause_at": 2040}).advice
+    resume = partial(ppo.train, resume="run", quiet=True)
+    assert kinds_in(found) == ["gamma", "low lr"] and resume(pause_at=2720).advice == found
+    assert resume(pause_at=3000, lr=1e-3).advice == found[:1]
+    assert "gamma" not in kinds_in(resume(pause_at=3500, gamma=0.99).advice)
 
 
-def test_a_reward_is_called_constant_only_if_all_agrees():
-    assert "it was -1 at every step" in advice((-1, -1), episode_return=-10)
-    assert "it was 0.1 at" in advice((float(np.float32(0.1)),) * 2, episode_return=sum([0.1] * 10))
-    assert "it was 0 at" in advice((0, 0), episode_return=0, episode_length=NOISY)
-    assert not advice((0, 0), episode_return=1e-50)  # which is 0 in float32
-    assert not advice((0, 0), episode_return=1)  # earned in steps that the range left out
-    assert not advice((np.inf, -np.inf), episode_return=10)  # no step was valid
-    assert not advice((1, 1), episode_return=10, rows=slice(1))
-    assert not advice((1, 1), episode_return=10.5, episode_length=10.5)
-    assert not advice((1, 1), episode_return=10, rows=slice(8, 12))  # resumed without its rows
+def test_an_edit_of_the_environments_file_has_it_judged_anew(monkeypatch):
+    Path("task.py").write_text("from toys import Match\nclass Task(Match): ...")
+    with monkeypatch.context() as patch:
+        patch.setattr(Match, "draw", lambda env: 1e6 * (env.np_random.random() < 0.01))
+        assert kinds_in(train("task.py:Task", {"out": "run"}).advice) == ["huge"]
+    assert ppo.train(resume="run", steps=2000, quiet=True).advice
+    Path("task.py").write_text("from toys import Match\nclass Task(Match): pass")
+    assert not ppo.train(resume="run", steps=3000, quiet=True).advice
 
 
-def test_a_solved_task_leaves_nothing_to_explain():
-    assert "explains nothing" in advice(explained_variance=0)
-    assert not advice(explained_variance=0, episode_return=[2, 7, *np.resize([9.9, 10], 10)])
-    assert not advice(explained_variance=0, episode_return=10)
-    assert not advice(explained_variance=0, settings={"init_from": "run"})
-    assert not advice(explained_variance=0, settings={"policy": torch.nn.Linear(1, 1)})
+class Restless(faults.Net):
+    """Each call leaves its mark on the policy, and on the global generators."""
+
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.register_buffer("marks", torch.zeros(()))
+
+    def act(self, states, actions=None, mask=None):
+        self.marks += torch.rand(()) + np.random.random() + random.random()
+        return super().act(states, actions, mask)
 
 
-def test_advice_names_what_this_run_can_change():
-    functions = {"lr": lambda _: 1, "entropy_coef": lambda _: 0}
-    text = advice(kl=3, entropy=1e-3, settings=functions)
-    assert "lr function" in text and "entropy_coef function" in text and "--lr" not in text
-    for settings in ({"policy": "mine.py:Net"}, {"separate_critic": True, "recurrent": True}):
-        text = advice(explained_variance=0, settings=settings)
-        assert "explains nothing" in text and "--separate" not in text and "--recur" not in text
+def test_the_checks_change_no_result(monkeypatch):
+    settings = {"policy": Restless, "num_envs": 32, "rollout_length": 6, "steps": 576}
+    checked = train(CARTPOLE, settings)
+    monkeypatch.setattr("ppo.features.Diagnosis", lambda *_: StockCallback())
+    assert same_weights(checked.policy, train(CARTPOLE, settings).policy)
 
 
-def test_only_a_stock_gaussian_is_judged_by_its_entropy():
-    assert "collapsed" in advice(env="Pendulum-v1", entropy=-9)
-    for settings in ({"distribution": "beta"}, {"distribution": "squashed"}, {"policy": "a.py:B"}):
-        assert not advice(env="Pendulum-v1", entropy=-9, settings=settings)
-    assert not advice(entropy=0, settings={"policy": "a.py:B"})  # it reports none
+class Unsteered(CartPoles):
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs)
+        self.device = device
+
+    def _starts(self):
+        return 0.1 * torch.rand(self.num_envs, 4, device=self.device) - 0.05
+
+    def step(self, actions):
+        return super().step(actions * 0)
+
+
+def test_a_simulator_is_judged_from_a_few_reads():
+    with PretendGpu() as gpu:
+        sizes = {"num_envs": 512, "rollout_length": 16, "steps": 8192, "minibatch_size": 8192}
+        run = train(Unsteered, sizes | {"device": "cuda"})
+    assert kinds_in(run.advice) == ["no effect"]
+    assert sum("_sample" in callers for _, callers in gpu.reads) <= 4
+
+
+def test_a_nested_observation_names_its_key():
+    def nested(env):
+        space = gym.spaces.Dict(turn=gym.spaces.Discrete(2), pole=env.observation_space)
+        return gym.wrappers.TransformObservation(env, lambda x: {"turn": 1, "pole": x}, space)
+
+    (advice,) = train(CARTPOLE, {"wrapper": [*spikes(1e4, 0.01, 3)["wrapper"], nested]}).advice
+    assert "observation['pole'][3]" in advice

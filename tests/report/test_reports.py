@@ -1,16 +1,15 @@
-"""Plots, TensorBoard and advice."""
+"""Plots and TensorBoard."""
 
 import csv
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import gymnasium as gym
 import numpy as np
 import pytest
-from conftest import ROOT, SMALL
+from conftest import SMALL
 from PIL import Image
-from toys import Counter, Match, Scaled
+from toys import Match
 
 import ppo
 from ppo import InputError
@@ -98,48 +97,3 @@ def test_a_missing_extra_is_named_before_any_work(package, use, monkeypatch):
     with pytest.raises(InputError, match=f'pip install "{package}"'):
         use()
     assert not Path("checkpoints").exists()
-
-
-def lottery():
-    rng = np.random.default_rng(0)
-    return gym.wrappers.TransformReward(Match(), lambda _: rng.normal())
-
-
-FAULTS = {
-    "No episode ever finished": (lambda: Counter(10**6), {"steps": 64}, "--max-episode-steps"),
-    "reward never varied": (lambda: Scaled(0), {}, "--noise-correlation"),
-    "KL was too large": ("CartPole-v1", {"lr": 0.1}, "--lr 0.02"),
-    "entropy collapsed": ("CartPole-v1", {"lr": 1.0}, "--entropy-coef"),
-    "explains nothing": (lottery, {}, "--separate-critic"),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_summary_names_a_fault_and_a_flag(fault, capsys):
-    env, settings, flag = FAULTS[fault]
-    sizes = {"steps": 2560, "rollout_length": 64, "quiet": False}
-    ppo.train(env, **SMALL | sizes | settings)
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if fault in line]
-    assert line.startswith("Advice:") and flag in line
-
-
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-def test_a_healthy_run_gets_no_advice(env):
-    """CartPole's reward is always 1, but its returns vary."""
-    run = ppo.train(env, steps=20_480, seed=0, workers=0, eval_episodes=0, quiet=True)
-    assert run.advice == []
-
-
-def test_a_policy_that_is_sure_because_it_is_right_has_not_collapsed():
-    run = ppo.train(
-        Match, **SMALL | {"steps": 3200, "lr": 3e-3, "epochs": 8, "noise_correlation": 0}
-    )
-    assert run.metrics[-1]["entropy"] < 0.03
-    assert not any("entropy" in advice for advice in run.advice)
-
-
-def test_a_policy_that_came_perfect_gets_no_advice():
-    sample = ROOT / "checkpoints/cartpole.safetensors"
-    settings = SMALL | {"steps": 2560, "rollout_length": 64, "max_episode_steps": 20, "lr": 0}
-    run = ppo.train(init_from=sample, **settings)
-    assert set(run.metrics["episode_return"]) == {20} and not run.advice
