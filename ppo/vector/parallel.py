@@ -64,7 +64,7 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
             opened = open_source(
                 factory, parse_argument("num_envs", n), seed, backend, running, stack
             )
-            self.vector_env, self.stepper, self.n, self.is_whole = opened
+            self.vector_env, self.stepper, self.n, self.is_whole, self.is_only_one = opened
             require_all_keys(self.stepper, ignore_unsupported_keys)
             self._own, self._lent = stack.pop_all(), env_name if is_made(env_name) else None
         self.num_envs = self.stepper.num_envs

@@ -41,7 +41,8 @@ class Opened(NamedTuple):
     vector_env: EnvSource
     stepper: Stepper
     n: int  # that would make the same again. A function may make several copies for each.
-    is_whole: bool = False  # one object of the user's has all copies, and may exist only once
+    is_whole: bool = False  # one object of the user's steps all copies
+    is_only_one: bool = False  # for all that is known, it can't be made a second time
 
 
 def open_source(
@@ -54,7 +55,7 @@ def open_source(
         if is_whole(env):
             return _open_whole(env, factory, stack)
         lent = replace(factory, source=lambda: env, is_lent=True)
-        return _open_copies(lent, 1, seed, running._replace(workers=0), stack)
+        return _open_copies(lent, 1, seed, running._replace(workers=0), stack, is_only_one=True)
     if backend != "subprocess":
         _refuse(running.of_processes(), f"--backend {backend}")
         stepper = make_backend(backend, factory, n, seed)
@@ -101,15 +102,21 @@ def _open_function(
         factory = replace(factory, ready=[env])
     else:
         close(env)
-    return _open_copies(factory, n, seed, running._replace(workers=0) if stays else running, stack)
+    running = running._replace(workers=0) if stays else running
+    return _open_copies(factory, n, seed, running, stack, is_only_one=stays and n == 1)
 
 
 def _open_copies(
-    factory: EnvFactory, n: int, seed: int | None, running: Running, stack: ExitStack
+    factory: EnvFactory,
+    n: int,
+    seed: int | None,
+    running: Running,
+    stack: ExitStack,
+    is_only_one: bool = False,
 ) -> Opened:
     envs = ProcessVectorEnv(factory, n, seed=seed, **running._asdict())
     stack.callback(envs.close)
-    return Opened(envs, envs.stepper, envs.num_envs)
+    return Opened(envs, envs.stepper, envs.num_envs, is_only_one=is_only_one)
 
 
 def _open_whole(
@@ -118,14 +125,15 @@ def _open_whole(
     if isinstance(getattr(env, "stepper", None), Stepper) and not isinstance(env, ProcessVectorEnv):
         env = env.vector_env  # of a `parallelEnv`
     if isinstance(env, ProcessVectorEnv) and not (factory.wrappers or factory.max_episode_steps):
-        return Opened(env, env.stepper, env.num_envs)
+        return Opened(env, env.stepper, env.num_envs, is_only_one=True)
     if is_on_tensors(env, was_counted):
         from ppo.vector.simulators.stepper import SimulatorStepper
 
         stepper: BatchedStepper = SimulatorStepper(env, factory.with_state)
     else:
         stepper = ForeignStepper(as_gymnasiums(env), limits=factory.limits)
-    return Opened(env, _wrapped(stepper, factory, stack), int(attribute(env, "num_envs")), True)
+    n = int(attribute(env, "num_envs"))
+    return Opened(env, _wrapped(stepper, factory, stack), n, is_whole=True, is_only_one=True)
 
 
 def _wrapped(stepper: BatchedStepper, factory: EnvFactory, stack: ExitStack) -> Stepper:

@@ -168,7 +168,10 @@ def test_what_can_exist_only_once_is_made_once(make, is_object):
 
 
 def test_a_function_of_one_copy_is_called_once_for_one():
-    assert ppo.train(lambda: OneDoor(), num_envs=1, **BRIEF | {"eval_episodes": 2}).eval_return
+    settings = BRIEF | {"num_envs": 1, "eval_every": 32, "eval_episodes": 2}
+    ours, plain = ppo.train(lambda: OneDoor(), **settings), ppo.train(Doors, workers=0, **settings)
+    assert_same_run(ours, plain)
+    assert ours.metrics[-1]["eval_return"] == plain.metrics[-1]["eval_return"]
 
 
 def test_workers_refuse_a_whole_before_a_second_is_made():

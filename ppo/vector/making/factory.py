@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from ppo.errors import InputError, missing_package
+from ppo.errors import InputError, describe, missing_package, notice
 from ppo.interfaces import EnvSource, UserCode
 from ppo.redaction import remember_secrets
 from ppo.spaces.padded import Limits
@@ -136,8 +136,12 @@ class _LeftOpen(gym.Wrapper):
 
 
 def close(env: object) -> None:
-    if hasattr(env, "close"):
-        env.close()
+    """A failure here, as of a simulator that has already died, is no reason to lose a result."""
+    try:
+        if hasattr(env, "close"):
+            env.close()
+    except Exception as error:
+        notice(f"warning: closing an environment raised {describe(error)}")
 
 
 def is_list(source: EnvSource) -> bool:
