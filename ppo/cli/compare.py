@@ -15,6 +15,7 @@ def make_parser(prog: str) -> Parser:
     add("--episodes", metavar="N", help="each policy plays so many [its closing score is used]")
     add("--env", metavar="NAME", help="each plays in this environment")
     add("--env-kwargs", metavar="JSON", help="each plays with these arguments, over its own")
+    add("--opponent", metavar="RUN", help="in a game of two sides, each plays random or this run")
     add("--out", metavar="FILE", help="also write a .md, .tex, .csv or .txt")
     add("--trust")
     add("--quiet")

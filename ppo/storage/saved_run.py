@@ -26,9 +26,11 @@ class SavedRun:
         self.steps: int = training.get("steps", content.get("trained_steps", 0))
         self.launches = read_launches(self.file.parent)
         self.is_own: bool = content["is_own"]
-        self.settings = _bearing(record(self.config)) if stored else {}
-        self.settings["ranks"] = 1 + len(training.get("other_ranks", ()))
-        self.settings["changes on resuming"] = "; ".join(training.get("changes", ())) or None
+        self.settings: Settings = {}
+        if stored:  # a policy that was made by hand has none
+            changes = "; ".join(training.get("changes", ())) or None
+            self.settings = _bearing(record(self.config)) | {"changes on resuming": changes}
+            self.settings["ranks"] = 1 + len(training.get("other_ranks", ()))
 
     @property
     def closing_returns(self) -> list[float]:

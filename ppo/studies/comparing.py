@@ -8,7 +8,7 @@ from typing import Any
 from ppo.config.parsing import count, optional
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.errors import InputError, RunError
-from ppo.interfaces import EnvSource, PathLike, Settings
+from ppo.interfaces import EnvSource, PathLike, Settings, UserCode
 from ppo.redaction import SECRET
 from ppo.report.comparison import Comparison, Entry, Pair, shown
 from ppo.report.estimates import chance_of_beating, iqm_estimate, mean_estimate
@@ -29,7 +29,8 @@ MEANINGS = {
     "another seed would do. To compare settings, train with --seeds 5.",
 }
 # Where one of these differs, so does what a return means.
-OF_THE_TASK = "env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrapper", "max_episode_steps"
+OF_THE_TASK = {"env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrapper", "max_episode_steps"}
+OF_THE_TASK |= {"self_play"}  # whose score is against random play
 
 
 def compare(
@@ -38,6 +39,7 @@ def compare(
     episodes: int | None = None,
     env: EnvSource = None,
     env_kwargs: Mapping[str, object] | None = None,
+    opponent: UserCode = None,
     trust: bool = False,
     out: PathLike | None = None,
     quiet: bool = False,
@@ -45,12 +47,12 @@ def compare(
     """Print the scores of runs or sets of seeds, which beats which, and all that differs.
 
     Each is a `Run`, a `RunSet`, a folder or a checkpoint. Scores are the closing ones. With
-    `episodes`, `env` or `env_kwargs`, each policy plays anew, as does one that has no such score.
-    `out` names a .md, .tex, .csv or .txt file to write.
+    `episodes`, `env`, `env_kwargs` or `opponent`, each policy plays anew, as does one that has no
+    such score. `out` names a .md, .tex, .csv or .txt file to write.
     """
     episodes = parse_value("episodes", episodes, optional(count(1)))
     kwargs = parse_argument("env_kwargs", env_kwargs) or None
-    playing = {"episodes": episodes, "env": env, "env_kwargs": kwargs}
+    playing = {"episodes": episodes, "env": env, "env_kwargs": kwargs, "opponent": opponent}
     playing = {name: value for name, value in playing.items() if value is not None}
     path = None if out is None else output_file(out, FORMATS)
     if path and path.name == METRICS and path.exists():
@@ -149,7 +151,7 @@ def _play(run: SavedRun, playing: Settings, trust: bool, live: Any) -> list[floa
         options["max_episode_steps"] = config.max_episode_steps
         for name, code in () if live else named_code(options).items():
             require_trust(name, code, trust or run.is_own)
-    if config.self_play:
+    if config.self_play and "opponent" not in playing:
         options["episodes"] += options["episodes"] % 2
         options["opponent"] = RANDOM_HALF
     seed = derive_seed(config.seed or 0, "evaluation")
@@ -165,7 +167,7 @@ def _pair(first: Entry, second: Entry) -> Pair:
 
 def _values(groups: list[list[SavedRun]]) -> dict[str, list[list[object]]]:
     """By name, the values that each group has had. None stands for one that it had not set."""
-    settings = [[run.settings for run in group] for group in groups]
+    settings = [[run.settings for run in group if run.settings] for group in groups]
     launches = [[facts for run in group for facts in run.what_ran()] for group in groups]
     values = {}
     for records in (settings, launches):
@@ -174,7 +176,7 @@ def _values(groups: list[list[SavedRun]]) -> dict[str, list[list[object]]]:
             distinct = ({repr(one.get(name)): one.get(name) for one in each} for each in records)
             values[name] = [list(found.values()) for found in distinct]
     if "seed" in values:
-        values["seed"] = [[_seeds(found)] for found in values["seed"]]
+        values["seed"] = [found and [_seeds(found)] for found in values["seed"]]
     return values
 
 
@@ -200,6 +202,7 @@ def _doubts(
     """What could make the tables mislead."""
     given = {f"env_kwargs.{key}" for key in playing.get("env_kwargs", ())}
     given |= {"env", "eval_env"} if "env" in playing else set()
+    given |= {"self_play"} if "opponent" in playing else set()
     if tasks := [n for n in differences if n.split(".")[0] in OF_THE_TASK and n not in given]:
         yield (
             f"The scores may be of different tasks: see {', '.join(tasks)}. To have all play the "

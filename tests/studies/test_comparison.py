@@ -139,6 +139,15 @@ def test_a_run_in_hand_plays_with_its_objects():
     assert "may differ unseen: see env, lr" in str(result)
 
 
+@pytest.mark.slow
+def test_players_of_a_game_are_compared_against_an_opponent():
+    run = train("a", "pettingzoo.classic.tictactoe_v3:env")
+    result = ppo.compare(run, FIXTURES / "network-v2.safetensors", quiet=True)
+    assert result.entries[0].returns == [0] * 4 and not result.differences
+    (entry,) = ppo.compare(run, opponent="random", episodes=20).entries
+    assert {-1, 1} <= set(entry.returns) and len(entry.returns) == 20
+
+
 @pytest.fixture
 def hostile():
     Path("pole.py").write_text(OWN_ENV.format(9.8))
