@@ -32,7 +32,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         name: {"nargs": "+", "action": "extend", "metavar": "KEY"}
         for name in ("info_keys", "critic_only")
     },
-    "raw_observations": {"nargs": "*", "metavar": "KEY"},
+    **{name: {"nargs": "*", "metavar": "KEY"} for name in ("raw_observations", "choose_from")},
     "init_from": {"metavar": "RUN"},
     **{
         name: {"metavar": "NAME"}
@@ -88,6 +88,8 @@ def add_playing_flags(parser: Parser) -> None:
     add("--env", metavar="NAME", help="another environment, or the same one named again")
     add("--env-kwargs", metavar="JSON", help="arguments, over those it was trained with")
     add("--max-episode-steps", metavar="N", help="a time limit, in place of the environment's")
+    add("--max-elements", metavar="N", help="most in a Sequence or Graph [as in training]")
+    add("--max-edges", metavar="N", help="most in a Graph [as in training]")
     add("--wrapper", action="append", metavar="NAME", help="in place of its own; repeatable")
     add("--policy")
     add("--policy-kwargs")
@@ -161,6 +163,6 @@ class SettingsParser(Parser):
             if "env" in given:
                 self.error(f"didn't expect {given['env_name']!r}")
             given["env"] = given.pop("env_name")
-        for name in given.keys() & {"info_keys", "critic_only", "raw_observations"}:
+        for name in given.keys() & {"info_keys", "critic_only", "raw_observations", "choose_from"}:
             given[name] = ",".join(given[name]) or True  # the flag alone means all
         return given

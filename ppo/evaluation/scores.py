@@ -19,15 +19,16 @@ from ppo.engines.select import useful_threads
 from ppo.errors import InputError, RunError, notice
 from ppo.evaluation.players import Player, player_for
 from ppo.evaluation.playing import Rules, Segment, Watch, first_seed, play, rules_for
-from ppo.evaluation.saved_env import copies_for, env_settings, loaded
+from ppo.evaluation.saved_env import copies_for, env_settings, loaded, taken_by
 from ppo.evaluation.screen import Screen, WindowClosedError, renderable
 from ppo.interfaces import EnvSource, Numbers, PathLike, Settings, UserCode
 from ppo.nn.acting import eval_mode
-from ppo.nn.provenance import provenance_of, spaces_of
+from ppo.nn.provenance import provenance_of
 from ppo.nn.random_state import own_random_state
 from ppo.nn.threads import torch_threads
 from ppo.report.estimates import iqm_estimate, mean_estimate
 from ppo.report.metrics import mean, mean_by_key
+from ppo.spaces.padded import Limits
 from ppo.storage.locations import is_set
 from ppo.storage.saved_run import read_set
 from ppo.utils.files import expand_path
@@ -113,6 +114,8 @@ def evaluate(
     video: PathLike | None = None,
     trust: bool = False,
     opponent: UserCode = None,
+    max_elements: int | None = None,
+    max_edges: int | None = None,
 ) -> Evaluation:
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
 
@@ -140,9 +143,11 @@ def evaluate(
     with own_random_state(seed), contextlib.ExitStack() as stack:
         is_made = isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env)
         if is_made or is_simulator(env):
-            envs = _borrow(env, policy, limit, is_altered=bool(env_kwargs or wrapper))
+            taken = taken_by(policy, max_elements, max_edges)
+            envs = _borrow(env, taken, limit, is_altered=bool(env_kwargs or wrapper))
         else:
             making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
+            making |= {"max_elements": max_elements, "max_edges": max_edges}
             settings = env_settings(policy, trust, **making, max_episode_steps=limit)
             settings = renderable(settings, screen) if screen else settings
             copies = 1 if screen else copies_for(policy, episodes)
@@ -251,16 +256,15 @@ def _is_made_game(env: EnvSource) -> bool:
 
 
 def _borrow(
-    env: parallelEnv | VectorEnv | gym.Env, policy: UserCode, limit: int | None, is_altered: bool
+    env: parallelEnv | VectorEnv | gym.Env, taken: Settings, limit: int | None, is_altered: bool
 ) -> parallelEnv:
     """What the caller made is the caller's to close."""
     if is_altered:
         raise InputError("env_kwargs and wrapper can't be applied to environments already made.")
-    leaving: Settings = {"ignore_unsupported_keys": bool(spaces_of(policy))}
     if _is_made_game(env):
         from ppo.vector.agents.game import Game
 
-        env = Game(env, limit, with_state=False)
+        env = Game(env, limit, False, Limits(taken["max_elements"], taken["max_edges"]))
     if isinstance(env, gym.Env) and not is_simulator(env):
-        return parallelEnv(lambda: _LeftOpen(env), 1, workers=0, **leaving)
-    return env if isinstance(env, parallelEnv) else parallelEnv(env, **leaving)
+        return parallelEnv(lambda: _LeftOpen(env), 1, workers=0, **taken)
+    return env if isinstance(env, parallelEnv) else parallelEnv(env, **taken)

@@ -83,7 +83,8 @@ def write_card(
     _drop_missing_secrets(policy, parse_argument("env_kwargs", options.get("env_kwargs")))
     making = {k: options.get(k) for k in ("env", "env_kwargs", "wrapper", "max_episode_steps")}
     played = env_settings(policy, trust, **making)._asdict()
-    del played["with_state"], played["ignore_unsupported_keys"]  # which follow from the policy
+    for name in ("with_state", "ignore_unsupported_keys", "max_elements", "max_edges"):
+        del played[name]  # which follows from the policy
     if (provenance_of(policy).run_settings or {}).get("self_play"):
         options["opponent"] = "random"  # against itself, its mean return would say nothing
     check_writable(out / CARD)

@@ -14,8 +14,8 @@ from ppo.report.progress import with_margin
 ALL_PAIRS = 5  # of more entries, a table shows only the pairs with the first
 Table = list[list[str]]  # the first row has the headings
 
-# Also what would make a bare address a link.
-MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]|~$@]|:(?=//)|(?<=www)\.")
+# Also what would make a bare address a link. Not "[", which after a backslash may begin a formula.
+MARKDOWN_SIGNS = re.compile(r"[\\`*_\]|~$@]|:(?=//)|(?<=www)\.")
 LATEX_SIGNS = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}",
