@@ -9,33 +9,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_argument, parse_value
 from ppo.engines.select import useful_threads
-from ppo.errors import InputError, RunError, notice
+from ppo.errors import RunError, notice
 from ppo.evaluation.players import Player, player_for
 from ppo.evaluation.playing import Rules, Segment, Watch, first_seed, play, rules_for
-from ppo.evaluation.saved_env import copies_for, env_settings, loaded, taken_by
+from ppo.evaluation.saved_env import copies_for, env_settings, loaded
 from ppo.evaluation.screen import Screen, WindowClosedError, renderable
-from ppo.interfaces import EnvSource, Numbers, PathLike, Settings, UserCode
+from ppo.interfaces import EnvSource, Numbers, PathLike, UserCode
 from ppo.nn.acting import eval_mode
 from ppo.nn.provenance import provenance_of
 from ppo.nn.random_state import own_random_state
 from ppo.nn.threads import torch_threads
 from ppo.report.estimates import iqm_estimate, mean_estimate
 from ppo.report.metrics import mean, mean_by_key
-from ppo.spaces.padded import Limits
 from ppo.storage.locations import is_set
 from ppo.storage.saved_run import read_set
 from ppo.utils.files import expand_path
 from ppo.utils.importing import name_of
 from ppo.utils.machine import available_cores
-from ppo.vector.adapter import has_many_agents
-from ppo.vector.making.simulators import is_simulator
+from ppo.vector.making.simulators import is_made, is_whole
 from ppo.vector.parallel import parallelEnv
 
 
@@ -125,33 +121,28 @@ def evaluate(
     `opponent` is "random" or another policy, against which it plays each seat equally often.
     Two players that would repeat one game get random openings.
 
-    Of a set of seeds, each plays so many episodes, and the next goes on from where it ended.
+    Of a set of seeds, each plays `episodes` episodes of its own.
     """
+    arguments = dict(locals())
     if not (hasattr(policy, "predict") or hasattr(policy, "act")):
         policy = getattr(policy, "dir", policy)  # of a `Run` or a `RunSet`
     if isinstance(policy, str | os.PathLike) and is_set(folder := expand_path(policy)):
-        return evaluate_set(
-            folder, episodes, seed, video, env=env, env_kwargs=env_kwargs, wrapper=wrapper,
-            max_episode_steps=max_episode_steps, deterministic=deterministic, render=render,
-            trust=trust, opponent=opponent,
-        )  # fmt: skip
+        return evaluate_set(**arguments | {"policy": folder})
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
     is_random = isinstance(opponent, str) and opponent.lower() == "random"
     opponent = "random" if is_random else loaded(opponent, trust)
     screen = Screen(render, video) if render or video else None
     with own_random_state(seed), contextlib.ExitStack() as stack:
-        is_made = isinstance(env, parallelEnv | VectorEnv | gym.Env) or _is_made_game(env)
-        if is_made or is_simulator(env):
-            taken = taken_by(policy, max_elements, max_edges)
-            envs = _borrow(env, taken, limit, is_altered=bool(env_kwargs or wrapper))
-        else:
-            making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
-            making |= {"max_elements": max_elements, "max_edges": max_edges}
-            settings = env_settings(policy, trust, **making, max_episode_steps=limit)
-            settings = renderable(settings, screen) if screen else settings
-            copies = 1 if screen else copies_for(policy, episodes)
-            env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
+        # The rules below cut the episodes of a whole, more quickly than a wrapper would.
+        is_cut = isinstance(env, parallelEnv) or (is_made(env) and is_whole(env))
+        making = {"env": env, "env_kwargs": env_kwargs, "wrapper": wrapper}
+        making |= {"max_elements": max_elements, "max_edges": max_edges}
+        making["max_episode_steps"] = None if is_cut else limit
+        settings = env_settings(policy, trust, **making)
+        settings = renderable(settings, screen) if screen and not is_made(env) else settings
+        copies = 1 if screen else copies_for(policy, episodes)
+        env, envs = settings.env, stack.enter_context(settings.open(copies, seed))
         stack.enter_context(torch_threads(useful_threads(policy, available_cores())))
         stack.enter_context(envs.tracker.keeping_episodes())
         stack.enter_context(eval_mode(policy))
@@ -181,19 +172,19 @@ def evaluate(
 
 
 def evaluate_set(
-    folder: Path,
+    policy: Path,
     episodes: int,
     seed: int | None = None,
     video: PathLike | None = None,
     pick: Callable[[Path], UserCode] = Path,
     **options: Any,
 ) -> SetEvaluation:
-    """`pick` gives the policy in a seed's folder.
+    """`policy` is the set's folder, and `pick` gives the policy in a seed's.
 
     Seeds don't share episodes: the luck of shared ones would be missing from the interval.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
-    runs, left_out = read_set(folder)
+    runs, left_out = read_set(policy)
     for note in left_out:
         notice(f"warning: {note}")
     total = SetEvaluation("")
@@ -242,29 +233,3 @@ def _score_match(
     wins, losses = sum(g.ours > g.theirs for g in games), sum(g.ours < g.theirs for g in games)
     draws = len(games) - wins - losses
     return Evaluation(env, returns, lengths, capped, infos, wins, draws, losses)
-
-
-class _LeftOpen(gym.Wrapper):
-    """Older Gymnasiums close a vector environment when it is dropped."""
-
-    def close(self) -> None:
-        pass
-
-
-def _is_made_game(env: EnvSource) -> bool:
-    return has_many_agents(env) and not isinstance(env, type)
-
-
-def _borrow(
-    env: parallelEnv | VectorEnv | gym.Env, taken: Settings, limit: int | None, is_altered: bool
-) -> parallelEnv:
-    """What the caller made is the caller's to close."""
-    if is_altered:
-        raise InputError("env_kwargs and wrapper can't be applied to environments already made.")
-    if _is_made_game(env):
-        from ppo.vector.agents.game import Game
-
-        env = Game(env, limit, False, Limits(taken["max_elements"], taken["max_edges"]))
-    if isinstance(env, gym.Env) and not is_simulator(env):
-        return parallelEnv(lambda: _LeftOpen(env), 1, workers=0, **taken)
-    return env if isinstance(env, parallelEnv) else parallelEnv(env, **taken)

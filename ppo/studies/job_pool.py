@@ -15,7 +15,7 @@ from typing import NamedTuple, Self, TypeVar, cast
 from ppo.errors import InputError, RunError
 from ppo.runs.signals import SignalGuard
 from ppo.utils.child import connect_to_parent, end_group, exit_child, reply_of
-from ppo.utils.machine import available_cores
+from ppo.utils.machine import available_cores, limit_cores
 from ppo.utils.processes import Channel, Child, await_ends, dumps, dumps_by_value, within_limits
 
 Item = TypeVar("Item")
@@ -115,7 +115,7 @@ class JobPool:
                 raise StoppedError
             if self._idle.empty():
                 with within_limits("a process for a run", "Train one run at a time"):
-                    self._children.append(JobProcess(__name__, self.cores))
+                    self._children.append(JobProcess(__name__, self.cores, (self.cores,)))
                 return self._children[-1]
             return self._idle.get()
 
@@ -137,8 +137,9 @@ def _listen(channel: Channel, inbox: queue.SimpleQueue[bytes], dismissed: thread
     end_group()
 
 
-def main() -> None:
+def main(cores: int) -> None:
     """The program that a pool's process runs: one job after another."""
+    limit_cores(cores)
     channel = connect_to_parent("train a single seed, with --workers 0")
     inbox, dismissed = queue.SimpleQueue[bytes](), threading.Event()
 

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gymnasium.vector import VectorEnv
-
 from ppo.config.files import record_chosen, shown
 from ppo.config.settings import Config, parse_settings
 from ppo.errors import InputError, RunError
@@ -27,8 +25,7 @@ from ppo.runs.spec import Request, RunSpec
 from ppo.storage.locations import CONFIG, LAST, seed_folders
 from ppo.storage.settings_file import write_settings
 from ppo.studies.job_pool import JobPool
-from ppo.vector.making.simulators import Maker, is_simulator
-from ppo.vector.parallel import parallelEnv
+from ppo.vector.making.simulators import is_made
 
 REPORT_SECONDS = 0.2
 STAGES = 10  # a trial reports at each such share of its steps
@@ -117,10 +114,9 @@ def share_of_workers(config: Config, cores: int) -> Settings:
     """The `workers` setting of a run that has only `cores`, unless it has one already."""
     if config.workers is not None or config.backend != "subprocess" or os.name != "posix":
         return {}
-    if Maker.of(config.env, config.env_kwargs):  # a simulator steps in the run's own process
-        return {}
     needs_one = config.step_timeout or config.max_restarts  # to outlive a hang or a segfault
-    return {"workers": cores if cores > 1 or needs_one else 0}
+    # With more it takes one a core by itself, unless its environment steps its own copies.
+    return {} if cores > 1 or needs_one else {"workers": 0}
 
 
 def create_folder(request: Request, spec: RunSpec, stack: contextlib.ExitStack) -> RunFolder:
@@ -140,7 +136,7 @@ def refuse_live_envs(given: Settings) -> None:
     if is_launched():
         raise InputError("seeds and trials share one machine's cores: start without torchrun.")
     envs = given.get("env"), given.get("eval_env")
-    if any(isinstance(env, parallelEnv | VectorEnv) or is_simulator(env) for env in envs):
+    if any(map(is_made, envs)):
         raise InputError(
             "each run needs environments of its own: pass a name, or a function that makes one."
         )

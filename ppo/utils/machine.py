@@ -8,6 +8,12 @@ from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+_shares: list[int] = []
+
+
+def limit_cores(cores: int) -> None:
+    """For a process that shares the machine with others like it."""
+    _shares.append(cores)
 
 
 def available_cores() -> int:
@@ -20,7 +26,7 @@ def available_cores() -> int:
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             if len(limit := _positive_numbers(folder, files)) == 2:
                 cores = min(cores, math.ceil(limit[0] / limit[1]))
-    return cores
+    return min([cores, *_shares])
 
 
 @functools.cache
