@@ -19,7 +19,7 @@ from ppo.evaluation.players import Player, player_for
 from ppo.evaluation.playing import Rules, Segment, Watch, first_seed, play, rules_for
 from ppo.evaluation.saved_env import copies_for, env_settings, loaded
 from ppo.evaluation.screen import Screen, WindowClosedError, renderable
-from ppo.interfaces import EnvSource, Numbers, PathLike, UserCode
+from ppo.interfaces import EnvSource, Numbers, PathLike, Settings, UserCode
 from ppo.nn.acting import eval_mode
 from ppo.nn.provenance import provenance_of
 from ppo.nn.random_state import own_random_state
@@ -123,11 +123,11 @@ def evaluate(
 
     Of a set of seeds, each plays `episodes` episodes of its own.
     """
-    arguments = dict(locals())
+    arguments: Settings = dict(locals())
     if not (hasattr(policy, "predict") or hasattr(policy, "act")):
         policy = getattr(policy, "dir", policy)  # of a `Run` or a `RunSet`
     if isinstance(policy, str | os.PathLike) and is_set(folder := expand_path(policy)):
-        return evaluate_set(**arguments | {"policy": folder})
+        return evaluate_set(folder, **{k: v for k, v in arguments.items() if k != "policy"})
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
     policy, limit = loaded(policy, trust), parse_argument("max_episode_steps", max_episode_steps)
     is_random = isinstance(opponent, str) and opponent.lower() == "random"
@@ -172,19 +172,19 @@ def evaluate(
 
 
 def evaluate_set(
-    policy: Path,
+    folder: Path,
     episodes: int,
     seed: int | None = None,
     video: PathLike | None = None,
     pick: Callable[[Path], UserCode] = Path,
     **options: Any,
 ) -> SetEvaluation:
-    """`policy` is the set's folder, and `pick` gives the policy in a seed's.
+    """`pick` gives the policy in a seed's folder.
 
     Seeds don't share episodes: the luck of shared ones would be missing from the interval.
     """
     episodes, seed = parse_value("episodes", episodes, count(1)), first_seed(seed)
-    runs, left_out = read_set(policy)
+    runs, left_out = read_set(folder)
     for note in left_out:
         notice(f"warning: {note}")
     total = SetEvaluation("")
