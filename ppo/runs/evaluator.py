@@ -127,7 +127,7 @@ def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
     env = config.env if config.eval_env is None else config.eval_env
     if env is None:
         raise InputError("evaluating needs an environment: pass eval_env.")
-    is_only_one = run.envs.is_whole or is_made(config.env)  # which may be unable to exist twice
+    is_only_one = run.envs.is_only_one or config.env is run.envs
     if is_only_one and env == config.env and not (config.eval_env_kwargs or config.offline):
         return run.envs
     if is_made(env):  # it comes with its wrappers, unless the run's own came without
