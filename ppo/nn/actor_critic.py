@@ -1,6 +1,8 @@
 """The stock policy, made of the parts in `ppo.nn`."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from gymnasium import spaces
@@ -18,7 +20,7 @@ from ppo.nn.heads import ACTION_GAIN, VALUE_GAIN, ElementHead
 from ppo.nn.inputs import ObservationNormalizer
 from ppo.nn.normalizers import ValueNormalizer, holding_updates
 from ppo.nn.predictor import Predictor
-from ppo.nn.provenance import SAVED_DEFAULTS, Provenance
+from ppo.nn.provenance import SAVED_DEFAULTS, Provenance, check_fit
 from ppo.nn.threads import seeded
 from ppo.nn.trunk import Trunk
 from ppo.nn.user_encoder import UserEncoder
@@ -27,6 +29,7 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
 from ppo.utils.nested import KeyPath, Nested, map_leaves, pick
 from ppo.utils.seeds import derive_seed
+from ppo.vector.masks import as_pairs
 
 
 class ActorCritic(nn.Module):
@@ -67,7 +70,7 @@ class ActorCritic(nn.Module):
             separate_critic=separate_critic, critic_hidden=critic_hidden, critic_only=critic_only,
             raw_observations=raw_observations, distribution=distribution, recurrent=recurrent,
             encoder=encoder, encoder_kwargs=encoder_kwargs, initial_std=initial_std,
-            **{"choose_from": choose_from} if choose_from else {},
+            choose_from=choose_from,
         )  # fmt: skip
         subclass = {} if type(self) is ActorCritic else {"policy": type(self)}
         config = resolve(SAVED_DEFAULTS.get({}) | chosen | subclass, Task(observations, actions))
@@ -151,6 +154,18 @@ class ActorCritic(nn.Module):
         """Clear the memory that `predict` keeps. Call it at the start of each episode."""
         self.predictor.reset()
 
+    def for_actions(self, action_space: spaces.Space) -> Self:
+        """A copy for a space with room for more of the elements that it chooses from, or fewer."""
+        twin, layout = copy.deepcopy(self), ActionLayout(action_space)
+        if self.action_layout.paired and not layout.is_nested and layout.width == 2:
+            layout = ActionLayout(as_pairs(layout.space))
+        if not (self.chosen_sets and twin.head.widen(layout.space)):
+            check_fit(self, self.observation_space, layout.space)
+        twin.action_layout, twin.action_space = layout, layout.space
+        twin.provenance.spaces = both = twin.observation_space, twin.action_space
+        twin.predictor = Predictor(twin, both)
+        return twin
+
     def value_loss(self, v: Tensor, returns: ArrayLike) -> Tensor:
         """The mean squared error, in units of the returns' variance, so it fits any reward."""
         return self.value_normalizer.loss(v, returns)
@@ -186,12 +201,12 @@ class ActorCritic(nn.Module):
         )
         self.value_normalizer = ValueNormalizer()
         self.chosen_sets: list[KeyPath] = []  # that of each choice among elements
-        if config.get("choose_from"):
+        if config.choose_from:
             self._make_element_head(config, seen)
 
     def _make_element_head(self, config: Config, seen: ObservationLayout) -> None:
         """It has encoders of its own, so it serves behind any trunk."""
-        keys: Nested = [True] if config["choose_from"] is True else config["choose_from"]
+        keys: Nested = [True] if config.choose_from is True else config.choose_from
         sets = [None if key == "none" else seen.named_set("choose_from", key) for key in keys]
         self.chosen_sets = [one.path for one in sets if one]
         self.choosers = module_list(ElementEncoder(one.space) for one in sets if one)

@@ -14,7 +14,7 @@ from ppo.interfaces import Action
 from ppo.nn.batches import ArrayLike, module_list
 from ppo.nn.bounded import DISTRIBUTIONS
 from ppo.nn.distributions import ActionDistribution, row_at
-from ppo.nn.encoders import HIDDEN_GAIN, linear, may_read
+from ppo.nn.encoders import linear, may_read
 from ppo.nn.normalizers import ValueNormalizer
 from ppo.spaces.actions import ActionLayout
 from ppo.utils.nested import Nested
@@ -55,7 +55,7 @@ class ActionHead(nn.Module):
         Pass on the `mask` and `noise` that the trainer gives to `act`. Without `noise`, it samples
         with torch's global generator.
         """
-        outputs = self._linear(_checked(features, self._linear, "ActionHead"))
+        outputs = self._linear(_checked(features, self._linear.in_features, self))
         return self._distribution(outputs, actions, mask=mask, noise=noise)
 
 
@@ -82,7 +82,7 @@ class PairHead(nn.Module):
         mask: ArrayLike | None = None,
         noise: ArrayLike | None = None,
     ) -> dict[str, Nested]:
-        table = self._linear(_checked(features, self._linear, "PairHead"))
+        table = self._linear(_checked(features, self._linear.in_features, self))
         table, distribution = table.unflatten(1, (self._sizes[0], -1)), self._distribution
         first, seconds = table[..., 0], table[..., 1:]
         draws = distribution.draws(features, actions, noise)
@@ -122,10 +122,15 @@ class ElementHead(nn.Module):
             )
         columns = zip(np.flatnonzero(choices).tolist(), sizes, strict=False)
         pointing = {column: size for column, size in columns if size is not None}
-        self._pointers = module_list(Pointer(in_features, size) for size in pointing.values())
         self._columns, self._widths = list(pointing), np.maximum(choices, 1).tolist()
-        self._other_widths = [n * (k not in pointing) for k, n in enumerate(self._widths)]
-        self._others = _linear(in_features, max(sum(self._other_widths), 1), ACTION_GAIN)
+        self._pointers = module_list(
+            Pointer(in_features, size, is_followed=column + 1 < len(choices))
+            for column, size in pointing.items()
+        )
+        self._in_features, self._others = in_features, nn.ModuleDict()
+        for column, width in enumerate(self._widths):
+            if column not in pointing:
+                self._others[str(column)] = _linear(in_features, width, ACTION_GAIN)
 
     def forward(
         self,
@@ -139,59 +144,67 @@ class ElementHead(nn.Module):
         """As `ActionHead`. `elements` is what an `ElementEncoder` gives, or a list with such a pair
         for each choice among elements: their features (rows, n, size), and `present` (rows, n).
         """
-        distribution, context = self._distribution, _checked(features, self._others, "ElementHead")
-        draws, each = distribution.draws(features, actions, noise), self._other_outputs(context)
+        distribution, context = self._distribution, _checked(features, self._in_features, self)
+        draws = distribution.draws(features, actions, noise)
         sets = [elements] if self._is_single else [one for one in elements if one is not None]
-        for column, pointer, (own, present) in zip(
-            self._columns, self._pointers, sets, strict=True
-        ):
-            each[column] = pointer(context, own, present.bool(), self._widths[column])
+        pointers = dict(zip(self._columns, zip(self._pointers, sets, strict=True), strict=True))
+        each = [context.new_zeros(context.shape[0], width) for width in self._widths]
+        for column, width in enumerate(self._widths):
+            if column not in pointers:
+                each[column] = self._others[str(column)](context)
+                continue
+            pointer, (own, present) = pointers[column]
+            each[column] = pointer(context, own, present.bool(), width)
             if column + 1 < len(each):
                 index = distribution.index_in(column, torch.cat(each, 1), actions, mask, draws)
                 context = pointer.given(context, own, present.bool(), index)
-                each[column + 1 :] = self._other_outputs(context)[column + 1 :]
         return distribution(torch.cat(each, dim=1), actions, mask=mask, noise=draws)
 
-    def _other_outputs(self, context: Tensor) -> list[Tensor]:
-        """For each column. Those of a choice among elements are zeros, until it is scored."""
-        outputs, first, each = self._others(context), 0, []
-        for width, own in zip(self._widths, self._other_widths, strict=True):
-            each.append(
-                outputs[:, first : (first := first + own)]
-                if own
-                else context.new_zeros(context.shape[0], width)
-            )
-        return each
+    def widen(self, action_space: spaces.Space) -> bool:
+        """Take a space that differs only in how many elements can be chosen, if this is one."""
+        old, new = self._distribution, ActionLayout(action_space)
+        if (new.paths, new.slices, new.paired) != (
+            old.layout.paths,
+            old.layout.slices,
+            old.layout.paired,
+        ):
+            return False
+        is_pointer = np.isin(np.arange(new.width), self._columns) & (new.choices > 0)
+        if any(new.low != old.layout.low) or any((new.high != old.layout.high) & ~is_pointer):
+            return False
+        self._distribution = type(old)(action_space, DEFAULTS.initial_std).to(old.log_std.device)
+        self._distribution.log_std, self._widths = old.log_std, np.maximum(new.choices, 1).tolist()
+        return True
 
 
 class Pointer(nn.Module):
     """One choice among elements (Vinyals et al., 2015)."""
 
-    def __init__(self, in_features: int, size: int) -> None:
+    def __init__(self, in_features: int, size: int, is_followed: bool) -> None:
         super().__init__()
         size = parse_value("element_features", size, count(1))
         self.key, self.query = linear(size, size, 1.0), _linear(in_features, size, 1.0)
         self.score = linear(size, 1, ACTION_GAIN)
-        self.chosen = linear(size, in_features, HIDDEN_GAIN)
+        if is_followed:
+            self.chosen = linear(size, in_features)
 
     def forward(self, context: Tensor, elements: Tensor, present: Tensor, width: int) -> Tensor:
         """(rows, `width`) logits."""
         if may_read(present) and present[:, width:].any():
             notice_once(
-                f"warning: there are more elements than the {width} choices of the action space, "
-                f"so only the first {width} can be chosen."
+                f"warning: only the first {width} elements can be chosen, since the action space "
+                "has no more choices. An ActorCritic's for_actions(space) takes a larger one."
             )
-        logits = self.score((self.key(elements) + self.query(context)[:, None]).relu())[..., 0]
-        return nn.functional.pad(logits.masked_fill(~present, ABSENT), (0, width), value=ABSENT)[
-            :, :width
-        ]
+        scores = self.score((self.key(elements) + self.query(context)[:, None]).relu())[..., 0]
+        logits = nn.functional.pad(scores.masked_fill(~present, ABSENT), (0, width), value=ABSENT)
+        return logits[:, :width]
 
     def given(self, context: Tensor, elements: Tensor, present: Tensor, index: Tensor) -> Tensor:
         """The context, once that element is chosen."""
-        is_chosen = present & (
-            torch.arange(present.shape[1], device=index.device) == index[:, None]
-        )
-        return (context + self.chosen(elements.masked_fill(~is_chosen[..., None], 0).sum(1))).relu()
+        places = torch.arange(present.shape[1], device=index.device)
+        is_other = ~present | (places != index[:, None])
+        element = elements.masked_fill(is_other[..., None], 0).sum(1)
+        return context + (context + self.chosen(element)).relu()
 
 
 class ValueHead(nn.Module):
@@ -206,7 +219,7 @@ class ValueHead(nn.Module):
         self._returns = ValueNormalizer()
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._returns(self._linear(_checked(features, self._linear, "ValueHead"))[:, 0])
+        return self._returns(self._linear(_checked(features, self._linear.in_features, self))[:, 0])
 
     def loss(self, v: Tensor, returns: ArrayLike) -> Tensor:
         """The mean squared error, in units of the returns' variance."""
@@ -221,10 +234,10 @@ def _linear(in_features: int, out_features: int, gain: float) -> nn.Linear:
     return linear(parse_value("in_features", in_features, count(1)), out_features, gain)
 
 
-def _checked(features: Tensor, layer: nn.Linear, part: str) -> Tensor:
-    if features.shape[1:] != (layer.in_features,):
+def _checked(features: Tensor, size: int, head: nn.Module) -> Tensor:
+    if features.shape[1:] != (size,):
         raise InputError(
-            f"{part} got features of shape {tuple(features.shape)}, where "
-            f"(rows, {layer.in_features}) is due."
+            f"{type(head).__name__} got features of shape {tuple(features.shape)}, where "
+            f"(rows, {size}) is due."
         )
     return features

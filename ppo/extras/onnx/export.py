@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ Arrays = dict[str, np.ndarray]  # a model's inputs or outputs, by name
 
 OPSET = 18
 PACKAGES = "onnx", "onnxscript", "onnxruntime"
-TRACED_ROWS, CHECKED_ROWS = 2, 33
+TRACED_ROWS, CHECKED_ROWS, MOST_ELEMENTS = 2, 33, 8
 TOLERANCE = 1e-4  # of an output's largest value, or of 1
 TIED_ROWS = 3  # a near tie between two choices may fall either way
 
@@ -79,22 +79,29 @@ def describe_model(path: Path) -> str:
     session = _session(path.read_bytes())
     sides = {"in ": session.get_inputs(), "out": session.get_outputs()}
     return "\n".join(
-        f"  {side}  {port.name}: {port.type[7:-1]} ({', '.join(map(str, port.shape))})"
+        f"  {side}  {port.name}: {port.type[7:-1]} ({', '.join(map(_size, port.shape))})"
         for side, ports in sides.items()
         for port in ports
     )
 
 
+def _size(axis: int | str) -> str:
+    """The exporter makes up a name for each axis of a set."""
+    return str(axis) if isinstance(axis, int) or axis == "batch" else "any"
+
+
 def _convert(deployed: Deployed) -> bytes:
     tensors = tuple(map(torch.from_numpy, _samples(deployed, TRACED_ROWS).values()))
-    batch = torch.export.Dim("batch")
+    shapes: list[dict[int, Any]] = [{0: torch.export.Dim("batch")} for _ in tensors]
+    for shape, leaf in zip(shapes, deployed.leaves, strict=False):  # unless the policy fixes them
+        shape |= dict.fromkeys(range(1, 1 + leaf.set_axes), torch.export.Dim.AUTO)
     with _hushed(), _without_validation():
         program = torch.onnx.export(
             deployed,
             tensors,
             input_names=deployed.inputs,
             output_names=deployed.outputs,
-            dynamic_shapes=(tuple({0: batch} for _ in tensors),),
+            dynamic_shapes=(tuple(shapes),),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -145,7 +152,9 @@ def _samples(deployed: Deployed, rows: int) -> Arrays:
     for leaf in deployed.leaves:
         space = copy.deepcopy(leaf.space)
         space.seed(0)
-        if leaf.dtype.kind == "f" and not leaf.is_image:  # whose bounds are often far too wide
+        if leaf.set_axes and leaf.is_index and not leaf.is_categorical:
+            arrays.append(_flags_or_links(leaf, deployed, rows, rng))
+        elif leaf.dtype.kind == "f" and not leaf.is_image:  # whose bounds are often far too wide
             arrays.append(_normal_in_bounds(leaf, *_statistics(deployed.policy, leaf), rows, rng))
         else:
             arrays.append(np.array([space.sample() for _ in range(rows)], leaf.dtype))
@@ -157,9 +166,25 @@ def _samples(deployed: Deployed, rows: int) -> Arrays:
     return dict(zip(deployed.inputs, arrays, strict=True))
 
 
+def _flags_or_links(
+    leaf: Leaf, deployed: Deployed, rows: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Of sets of a few elements, which any choice among them has room for."""
+    few = min([MOST_ELEMENTS, *filter(None, deployed.layout.choices)])
+    if leaf.path == leaf.flags:
+        return np.arange(leaf.shape[-1]) < rng.integers(few + 1, size=(rows, *leaf.shape[:-1], 1))
+    return rng.integers(
+        min(few, leaf.space.high.max() + 1), size=(rows, *leaf.shape), dtype=leaf.dtype
+    )
+
+
 def _statistics(policy: UserCode, leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a leaf, where a normalizer has them."""
     for normalizer in parts_in(policy, ObservationNormalizer):
+        for one in normalizer.elements:
+            if one.leaf.path == leaf.path:
+                repeats = leaf.size // len(one.shift)
+                return np.tile(one.shift.numpy(), repeats), np.tile(one.scale.numpy(), repeats)
         if (own := normalizer.layout.features_of([leaf.path])).sum() == leaf.size:
             return normalizer.vector.shift.numpy()[own], normalizer.vector.scale.numpy()[own]
     return np.zeros(leaf.size), np.ones(leaf.size)
