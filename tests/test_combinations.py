@@ -132,6 +132,10 @@ def vector():
     return SyncVectorEnv([Steady] * COPIES, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
+def vec_env():
+    return pytest.importorskip("stable_baselines3.common.vec_env").DummyVecEnv([Steady] * COPIES)
+
+
 class FromParts(nn.Module):
     """With the layers that differ between training and evaluation."""
 
@@ -158,6 +162,9 @@ ENVIRONMENTS = {
     "masks and a Dict": (lambda: Masked, {"workers": 0}, Masked),
     "images": (lambda: Pictured, {"workers": 0}, Pictured),
     "vector": (vector, WHOLE_EPISODES, Steady),
+    "VecEnv": (lambda: vec_env, WHOLE_EPISODES, Steady),
+    "wrapped vector": (vector, WHOLE_EPISODES | {"wrapper": ["OrderEnforcing"]}, Steady),
+    "one object": (Masked, {"num_envs": 1, "steps": 18}, Masked),
     "simulator": (lambda: Simulator, WHOLE_EPISODES, Steady),
     "game": (lambda: Game, {"workers": 0}, Game),
     "workers": (lambda: Masked, {"workers": 2}, Masked),

@@ -320,5 +320,5 @@ def turn_takers(env_info: EnvInfo) -> int:
 
 
 def _brief(action: object) -> str:
-    with np.printoptions(precision=3, threshold=8, legacy="1.25"):
+    with np.printoptions(precision=3, threshold=8, legacy="1.21"):
         return f"{action!s:.80}"

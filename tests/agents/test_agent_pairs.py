@@ -32,7 +32,8 @@ class Summing(Counting):
     def act(self, states, actions=None, mask=None, memory=None, starts=None):
         total = memory + states["observation"][:, :1]
         chosen = (total[:, 0] == 1).long() if actions is None else actions
-        return self.head(total, chosen) | {"v": total[:, 0], "memory": total}
+        out = self.head(total, chosen)
+        return out | {"v": out["ent"], "memory": total}
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 11])

@@ -9,7 +9,7 @@ from ppo.extras.selfplay.pool import OpponentPool
 from ppo.interfaces import EnvSource, UserCode
 from ppo.report.metrics import rate_margin
 from ppo.runs.best import is_zero_sum
-from ppo.runs.evaluator import MADE, Evaluator
+from ppo.runs.evaluator import Evaluator
 from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.vector.games.stepper import GameStepper
@@ -34,8 +34,7 @@ class GameEvaluator(Evaluator):
         if run.config.is_scored or run.ranks.rank or not is_zero_sum(run):
             return
         if run.is_due(-(-run.config.steps // MATCHES)) or run.steps >= run.config.steps:
-            if not isinstance(run.config.env, MADE):  # else the run's own, which a replay restores
-                self.open(run, MOST_GAMES)
+            self.open(run, MOST_GAMES)
             self.score(run)
 
 
