@@ -1,15 +1,13 @@
 """How a command ends: its result as JSON, a signal, or a failure in plain words."""
 
-import contextlib
 import errno
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from ppo.errors import InputError, RunError, describe
 from ppo.interfaces import Settings
-from ppo.runs.signals import SignalGuard
 
 # Torch has a class only for a GPU's allocator. CUDA itself and the CPU's raise RuntimeError.
 NO_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|not enough memory")
@@ -45,17 +43,6 @@ def reserve_stdout(given: Settings) -> Callable[[Mapping[str, object]], None] | 
             raise RunError(f"can't print the result: {error.strerror}.") from None
 
     return print_result
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Any signal unwinds the block, so that its environments are closed, and ends the command."""
-    with SignalGuard() as guard:
-        try:
-            with guard.interruptible():
-                yield
-        except KeyboardInterrupt:
-            guard.exit()
 
 
 def explain(error: Exception, command: str) -> str | None:

@@ -77,40 +77,41 @@ class Evaluator(StockCallback):
         try:
             if config.offline:  # whose own environments are a model
                 self.open(run, config.eval_episodes)
-            closing = self.score(run, seed=derive_seed(config.seed, "evaluation"))
+            closing = self.score(run)
             run.eval_return, run.eval_returns = closing.mean, closing.returns
         except RunError as error:
             where = f"That was in the closing evaluation. The run is saved in {run.dir}."
             error.args = (f"{error}\n{where}",)
             raise
 
-    def score(self, run: Run, policy: UserCode = None, seed: int | None = None) -> Evaluation:
-        """Whatever playing does to a policy of the user's, or to the random streams, is undone."""
-        seed = derive_seed(run.config.seed, "evaluation during training") if seed is None else seed
-        with (
-            run.clock.timing("evaluation"),
-            keeping_random_state(),
-            contextlib.ExitStack() as stack,
-        ):
-            if self.envs is run.envs:
-                stack.enter_context(_borrowing(run.envs.tracker))
-            if policy is None:
-                policy = run.policy
-                if run.config.policy:
-                    stack.callback(policy.load_state_dict, copy.deepcopy(policy.state_dict()))
-                    stack.callback(set_switches, policy, switches_of(policy))
-                    policy = copy.copy(policy)
+    def score(self, run: Run) -> Evaluation:
+        purpose = "evaluation" if self.is_closing else "evaluation during training"
+        seed = derive_seed(run.config.seed, purpose)
+        envs = run.envs if self.envs is None else self.envs
+        with run.clock.timing("evaluation"), _lending(run, self.envs) as policy:
             while True:
                 try:
-                    return self.play(
-                        run, policy, run.envs if self.envs is None else self.envs, seed
-                    )
+                    return self.play(run, policy, envs, seed)
                 except BrokenEpisodeError:
                     continue  # each has used up a restart
                 except RunError as error:
                     if self.envs is not None:
                         error.args = (f"{error}\nThat was in an environment for evaluation.",)
                     raise
+
+
+@contextlib.contextmanager
+def _lending(run: Run, envs: EnvSource) -> Iterator[UserCode]:
+    """The policy to play. What playing does to a user's, or to the random streams, is undone."""
+    policy = run.policy
+    with keeping_random_state(), contextlib.ExitStack() as stack:
+        if envs is run.envs:
+            stack.enter_context(_borrowing(run.envs.tracker))
+        if run.config.policy:
+            stack.callback(policy.load_state_dict, copy.deepcopy(policy.state_dict()))
+            stack.callback(set_switches, policy, switches_of(policy))
+            policy = copy.copy(policy)
+        yield policy
 
 
 @contextlib.contextmanager

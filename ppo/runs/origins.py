@@ -46,6 +46,10 @@ def _files(code: UserCode) -> Iterator[str | Path | None]:
     elif code is not None:
         is_definition = inspect.isroutine(code) or inspect.isclass(code)
         yield _module_file((code if is_definition else type(code)).__module__ or "")
+        if isinstance(code, gym.Wrapper | gym.vector.VectorWrapper):
+            yield from _files(code.env)
+        elif isinstance(code, gym.vector.SyncVectorEnv):
+            yield from _files(code.envs[0])
 
 
 def _module_file(name: str) -> str | None:

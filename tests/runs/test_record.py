@@ -80,6 +80,8 @@ def test_each_named_file_is_copied(monkeypatch):
     assert copies(launches()[0]) == files
     train(lambda: toys.Match(), wrapper=toys.Doubled, out="objects")
     assert list(launches("objects")[0]["sources"]) == [__file__, toys.__file__]
+    train(gym.wrappers.TimeLimit(toys.Match(), 3), num_envs=1, workers=None, out="made")
+    assert list(launches("made")[0]["sources"]) == [toys.__file__]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
