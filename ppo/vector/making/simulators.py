@@ -73,16 +73,6 @@ def is_on_tensors(whole: EnvSource, was_counted: bool = False) -> bool:
     return was_counted or is_on_gpu or is_maniskill or not _takes_arrays(whole)
 
 
-def is_simulator(env: EnvSource) -> bool:
-    return is_made(env) and is_whole(env)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Maker":
-        raise AttributeError(name)
-    return __import__("ppo.vector.making.maker", fromlist=["Maker"]).Maker
-
-
 def has_tensors(values: object) -> bool:
     torch = sys.modules.get("torch")  # whoever has made a tensor has imported it
     return bool(torch and any(isinstance(leaf, torch.Tensor) for _, leaf in walk(values)))
