@@ -5,9 +5,6 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
-import gymnasium as gym
-from gymnasium.vector import VectorEnv
-
 from ppo.errors import InputError, RunError, notice, notice_once
 from ppo.evaluation.playing import BrokenEpisodeError
 from ppo.evaluation.saved_env import EnvSettings, taken_by
@@ -28,8 +25,6 @@ from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed
 from ppo.vector.making.simulators import is_made
 from ppo.vector.parallel import parallelEnv
-
-MADE = parallelEnv | VectorEnv | gym.Env
 
 
 class Evaluator(StockCallback):

@@ -80,6 +80,7 @@ class Dawdling(ppo.Callback):
         time.sleep(0.3)
 
 
+@pytest.mark.slow
 def test_each_other_part_is_its_own_and_all_add_up_to_the_wall_clock():
     own = {"policy": Pondering, "learner": Studious, "callback": Dawdling}
     scored = {"eval_env": Sleeper, "eval_every": 48, "eval_episodes": 2}
@@ -108,6 +109,7 @@ def test_the_time_of_a_run_that_had_no_split_is_not_lost():
     assert last["seconds_other"] >= before["seconds"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "flag"),
     [
