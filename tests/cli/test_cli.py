@@ -53,6 +53,8 @@ def test_json_is_alone_on_standard_output_whatever_the_env_prints(no_curve):
     assert result.pop("steps_per_second") == pytest.approx(64 / result.pop("seconds"))
     same = ppo.train(config="run/config.toml", quiet=True)
     assert result.pop("eval_return") == same.eval_return > 0
+    assert result.pop("eval_return_margin") >= 0 and result.pop("time")["startup"] > 0
+    assert isinstance(result.pop("advice"), list)
     assert result == {"run_dir": "run", "steps": 64, "engine": "compiled", "workers": 0}
     flags = "run --json --episodes 8 --seed 1 --stochastic"
     status, output, _ = finish(start(ROOT / "evaluate.py", *flags.split()))

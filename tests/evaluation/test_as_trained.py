@@ -193,4 +193,5 @@ def test_a_list_of_factories_trains_and_many_info_keys_are_capped(capsys):
     factories = [lambda length=length: Talkative(length) for length in (1, 2)]
     run = train(factories, steps=32, **SMALL | {"num_envs": 2})
     assert run.metrics[-1]["episode_return"] == pytest.approx((16 * 1 + 8 * 3) / 24)
-    assert run.metrics.columns[-1] == "info_k63" and "first 64 keys" in capsys.readouterr().err
+    infos = [name for name in run.metrics.columns if name.startswith("info_")]
+    assert infos[-1] == "info_k63" and "first 64 keys" in capsys.readouterr().err

@@ -132,6 +132,7 @@ def test_earlier_releases_compare_and_a_strangers_code_is_not_run():
         ppo.compare("received", episodes=2)
 
 
+@pytest.mark.slow
 def test_a_run_in_hand_plays_with_its_objects():
     runs = [train(out, lambda: gym.make("CartPole-v1"), lr=lambda _: 0.01) for out in "ab"]
     result = ppo.compare(runs, episodes=5)
