@@ -29,7 +29,7 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import name_of
 from ppo.utils.nested import KeyPath, Nested, map_leaves, pick
 from ppo.utils.seeds import derive_seed
-from ppo.vector.masks import as_pairs
+from ppo.vector.masks import as_pairs, may_be_paired
 
 
 class ActorCritic(nn.Module):
@@ -157,9 +157,9 @@ class ActorCritic(nn.Module):
     def for_actions(self, action_space: spaces.Space) -> Self:
         """A copy for a space with room for more of the elements that it chooses from, or fewer."""
         twin, layout = copy.deepcopy(self), ActionLayout(action_space)
-        if self.action_layout.paired and not layout.is_nested and layout.width == 2:
+        if self.action_layout.paired and may_be_paired(layout):
             layout = ActionLayout(as_pairs(layout.space))
-        if not (self.chosen_sets and twin.head.widen(layout.space)):
+        if not (self.chosen_sets and twin.head.resize(layout.space)):
             check_fit(self, self.observation_space, layout.space)
         twin.action_layout, twin.action_space = layout, layout.space
         twin.provenance.spaces = both = twin.observation_space, twin.action_space
@@ -229,6 +229,12 @@ class ActorCritic(nn.Module):
             encoder = UserEncoder(seen, config.encoder, config.encoder_kwargs)
             self.inputs.pass_ids(encoder.ids)
         return Trunk(encoder, widths, config.activation, config.layer_norm, config.recurrent)
+
+
+def fitted(policy: UserCode, action_space: spaces.Space) -> UserCode:
+    """The policy, or its copy for an environment with another number of elements to choose from."""
+    is_other = getattr(policy, "chosen_sets", None) and policy.action_space != action_space
+    return policy.for_actions(action_space) if is_other else policy
 
 
 def _checked_shape(config: Config) -> Settings:

@@ -160,7 +160,7 @@ class ElementHead(nn.Module):
                 context = pointer.given(context, own, present.bool(), index)
         return distribution(torch.cat(each, dim=1), actions, mask=mask, noise=draws)
 
-    def widen(self, action_space: spaces.Space) -> bool:
+    def resize(self, action_space: spaces.Space) -> bool:
         """Take a space that differs only in how many elements can be chosen, if this is one."""
         old, new = self._distribution, ActionLayout(action_space)
         if (new.paths, new.slices, new.paired) != (

@@ -16,7 +16,7 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import map_leaves, walk
 from ppo.utils.seeds import derive_seed
-from ppo.vector.masks import as_masks, mask_leaf
+from ppo.vector.masks import as_masks, as_pairs, mask_leaf, may_be_paired
 
 
 class Predictor(Chooser):
@@ -145,10 +145,16 @@ class Predictor(Chooser):
     def _read_mask(self, mask: object, batch: tuple[int, ...]) -> np.ndarray | None:
         if mask is None or not self.actions.mask_size:
             return None
-        allowed = self.actions.convert_mask(mask, batch).reshape(-1, self.actions.mask_size)
-        if not self.actions.has_choice(allowed).all():
+        layout = self.actions
+        if is_table := may_be_paired(layout) and getattr(mask, "shape", 0) == (
+            *batch,
+            *layout.choices,
+        ):
+            layout = ActionLayout(as_pairs(layout.space))  # though it didn't learn with such masks
+        allowed = layout.convert_mask(mask, batch).reshape(-1, layout.mask_size)
+        if not layout.has_choice(allowed).all():
             raise InputError("an action mask that allows no action")
-        return allowed
+        return allowed.reshape(-1, *layout.choices) if is_table else allowed
 
 
 def predicts_by_act(policy: object) -> bool:

@@ -1,18 +1,18 @@
 """How observations are stored, checked and turned into a network's inputs."""
 
-import copy
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
 
 from ppo.errors import InputError, notice, suggest
 from ppo.interfaces import Observation
-from ppo.spaces import padded, tree
-from ppo.spaces.padded import EDGE_PRESENT, FLAGS_OF, LINKS, PRESENT, Limits, Padded
+from ppo.spaces import tree
+from ppo.spaces.padded import EDGE_PRESENT, EDGES, FLAGS_OF, LINKS, PRESENT, Limits, Padded, units
+from ppo.spaces.padding import is_padded, set_leaves
 from ppo.utils import nested
 
 MAX_CHANNELS = 16
@@ -40,9 +40,9 @@ class Leaf:
     set_axes = 0  # how many of its first axes count the elements of a set, and so may be any size
     flags: nested.KeyPath = ()  # in a set: the leaf that says which of its entries are there
 
-    def __init__(self, path: nested.KeyPath, space: Any, root: str = "observation") -> None:
+    def __init__(self, path: nested.KeyPath, space: Any) -> None:
         self.path, self.space = path, space
-        self.name = nested.label(root, path)
+        self.name = nested.label("observation", path)
         self.shape: tuple[int, ...] = space.shape
         self.dtype: np.dtype = space.dtype
         self.size = math.prod(self.shape)
@@ -62,23 +62,16 @@ class Leaf:
         """Whether it holds categories, flags or links, which are no numbers to compute with."""
         return self.state_dtype in (np.int64, np.bool_)
 
-    def within(self, owner: "SetLayout", path: nested.KeyPath, space: Any) -> "Leaf":
-        """This leaf of an element, as that of the set which has it at `path`."""
-        leaf, key = copy.copy(self), path[0]
-        leaf.path, leaf.name = owner.path + path, nested.label(owner.name, path)
-        flags = (
-            (key, *self.flags)
-            if self.flags
-            else (EDGE_PRESENT if key == LINKS else FLAGS_OF.get(key, key),)
-        )
-        leaf.space, leaf.set_axes, leaf.flags = space, self.set_axes + 1, owner.path + flags
-        leaf.shape, leaf.size, leaf.width = space.shape, math.prod(space.shape), 0
-        return leaf
+    def repeated(self, space: Any, flags: nested.KeyPath) -> Self:
+        """Turn this leaf of one element into that of its whole set."""
+        self.space, self.shape, self.size = space, space.shape, math.prod(space.shape)
+        self.set_axes, self.flags, self.width = self.set_axes + 1, self.flags or flags, 0
+        return self
 
-    def convert(self, value: Any, batch: tuple[int, ...] = (), grows: bool = False) -> np.ndarray:
-        """`value` as an array that this leaf's dtype can hold. A set that `grows` has any size."""
+    def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """`value` as an array that this leaf's dtype can hold. A set may have any size."""
         shape = self.shape
-        if grows and (axes := self.set_axes):
+        if axes := self.set_axes:
             shape = np.shape(value)[len(batch) :][:axes] + shape[axes:]
         array = tree.as_numbers(value, batch + shape, self.name)
         if self.dtype.kind != "f" and array.dtype != self.dtype:
@@ -88,6 +81,27 @@ class Leaf:
                 offender = tree.first_offender(array, kept, self.name)
                 raise InputError(f"{offender}, which its space's {self.dtype} can't hold")
         return array
+
+    def check_limit(self, values: np.ndarray) -> None:
+        if self.flags and self.path == self.flags and values[..., self.shape[-1] :].any():
+            what, owner = "edges" if self.path[-1] == EDGE_PRESENT else "elements", self.path[:-1]
+            count, name = values.nonzero()[-1].max() + 1, nested.label("observation", owner)
+            raise InputError(
+                f"{count:,} {what} in {name}, past the limit of {self.shape[-1]:,} "
+                f"(raise --max-{what})"
+            )
+
+    def padded(self, values: np.ndarray, flags: np.ndarray, grows: bool) -> np.ndarray:
+        """A set's values that are flagged, padded to its limit, or beyond it if it `grows`."""
+        if values.shape[: flags.ndim] != flags.shape:
+            raise InputError(f"{self.name} of shape {values.shape}, with flags of {flags.shape}")
+        axes = self.set_axes
+        limits, sizes = self.shape[:axes], flags.shape[-axes:]
+        sizes = tuple(map(max, limits, sizes)) if grows else limits
+        padded = self.blank(flags.shape[:-axes] + sizes + self.shape[axes:])
+        there = flags.nonzero()
+        padded[there] = values[there]
+        return padded
 
     def blank(self, shape: tuple[int, ...]) -> np.ndarray:
         """Zeros, or the first category: for padding, and for what nobody is going to look at."""
@@ -118,117 +132,29 @@ class Leaf:
         out[np.arange(len(out))[:, None], counts.cumsum() - counts + chosen] = 1
 
 
-class SetLayout:
-    """One Sequence or Graph of an observation: its leaves, and how values are padded into them."""
+class SetPart(NamedTuple):
+    """One Sequence or Graph of an observation."""
 
-    def __init__(self, path: nested.KeyPath, space: Padded, root: str = "observation") -> None:
-        self.path, self.space, self.name = path, space, nested.label(root, path)
-        self.contents = {
-            key: ObservationLayout(one, root=self.name + f".{key}" * space.is_graph)
-            for key, one in space.contents.items()
-        }
-        inner = {(key, *x.path): x for key, one in self.contents.items() for x in one.leaves}
-        self.leaves = []
-        for within, part in nested.walk(space):
-            if (leaf := inner.get(within)) is None:
-                leaf = Leaf((), spaces.Box(0, 1, part.shape[1:], part.dtype))
-                leaf.state_dtype = np.int64 if within == (LINKS,) else np.bool_
-            self.leaves.append(leaf.within(self, within, part))
-
-    def is_padded(self, value: object) -> bool:
-        return isinstance(value, Mapping) and value.keys() == self.space.spaces.keys()
-
-    def convert(self, value: Any, batch: tuple[int, ...], grows: bool) -> list[np.ndarray]:
-        """The leaves. If it `grows`, they are as large as need be, and there is no limit."""
-        if self.is_padded(value):
-            start = len(self.path)
-            given = [nested.pick(value, self.name, leaf.path[start:]) for leaf in self.leaves]
-            return [
-                leaf.convert(x, batch, grows) for leaf, x in zip(self.leaves, given, strict=True)
-            ]
-        if batch and _length(value, self.name) != batch[0]:
-            raise InputError(f"{len(value)} of {self.name}, where {batch[0]} are due")
-        each = [self._fields(one) for one in (value if batch else [value])]
-        arrays: dict[str, list[np.ndarray]] = {}
-        for key, layout in self.contents.items():
-            columns = [self._columns(layout, fields[key]) for fields in each]
-            present = self._flags(key, [_length(one[0], self.name) for one in columns], grows)
-            arrays[key], arrays[FLAGS_OF[key]] = _spread(layout, columns, present, grows), [present]
-        if self.space.is_graph:
-            arrays |= self._links([fields[LINKS] for fields in each], arrays, grows)
-        return [x if batch else x[0] for key in self.space for x in arrays[key]]
-
-    def _fields(self, value: Any) -> dict[str, Any]:
-        if not self.space.is_graph:
-            return {padded.ELEMENTS: value}
-        if not isinstance(value, tuple) or len(value) != 3:
-            raise InputError(f"{value!r:.60} as {self.name}, where a GraphInstance is due")
-        return {
-            k: () if v is None else v
-            for k, v in zip(spaces.GraphInstance._fields, value, strict=True)
-        }
-
-    def _columns(self, layout: "ObservationLayout", elements: Any) -> list[Any]:
-        """For each part of an element, its values in all the elements."""
-        if not layout.is_nested or isinstance(layout.space, Padded):
-            return [elements]
-        is_empty = not _length(elements, self.name)
-        is_tuple = isinstance(layout.space, spaces.Tuple)
-        if isinstance(elements, Mapping) or (self.space.stack and is_tuple and not is_empty):
-            return [nested.pick(elements, layout.root, part.path) for part in layout.parts]
-        return [[nested.pick(x, layout.root, part.path) for x in elements] for part in layout.parts]
-
-    def _flags(self, key: str, counts: list[int], grows: bool) -> np.ndarray:
-        limit, most = self.space.limit(FLAGS_OF[key]), max(counts, default=0)
-        if most > limit and not grows:
-            flag = "--max-edges" if key == padded.EDGES else "--max-elements"
-            raise InputError(
-                f"{most:,} {key} in {self.name}, past the limit of {limit:,} (raise {flag})"
-            )
-        return np.arange(max(limit, most)) < np.array(counts, int)[:, None]
-
-    def _links(
-        self, each: list[Any], arrays: dict[str, list[np.ndarray]], grows: bool
-    ) -> dict[str, list[np.ndarray]]:
-        name = f"{self.name}.{LINKS}"
-        present = self._flags(padded.EDGES, [_length(links, name) for links in each], grows)
-        if not np.array_equal(arrays.get(EDGE_PRESENT, [present])[0], present):
-            raise InputError(f"{name} and {self.name}.edges of different lengths")
-        every = np.zeros((*present.shape, 2), np.int32)
-        for row, links, nodes in zip(every, each, arrays[PRESENT][0].sum(1), strict=True):
-            if count := len(links):
-                row[:count] = links = tree.as_numbers(links, (count, 2), name)
-                if not (fine := (links == row[:count]) & (links >= 0) & (links < nodes)).all():
-                    offender = tree.first_offender(links, fine, name)
-                    raise InputError(f"{offender}, which is none of its {nodes} nodes")
-        return {LINKS: [every], EDGE_PRESENT: [present]}
+    path: nested.KeyPath
+    space: Padded
+    name: str
 
 
-def _length(values: Any, name: str) -> int:
-    try:
-        return len(values)
-    except TypeError:
-        raise InputError(f"{values!r:.60} as {name}, where a sequence is due") from None
-
-
-def _spread(
-    layout: "ObservationLayout", columns: list[list[Any]], present: np.ndarray, grows: bool
-) -> list[np.ndarray]:
-    """The elements of all the rows, checked together and put in their places among blanks."""
-    arrays, count = [], int(present.sum())
-    for k, part in enumerate(layout.parts):
-        values = columns[0][k] if len(columns) == 1 else [x for row in columns for x in row[k]]
-        if isinstance(part, SetLayout):
-            arrays += part.convert(values if count else (), (count,), grows)
-        else:
-            arrays.append(part.convert(values, (count,)) if count else np.zeros((0, *part.shape)))
-    blanks = [
-        leaf.blank(present.shape + x.shape[1:])
-        for leaf, x in zip(layout.leaves, arrays, strict=True)
-    ]
-    for blank, values in zip(blanks, arrays, strict=True):
-        blank[present] = values
-    return blanks
+def _leaves_of(space: spaces.Space, path: nested.KeyPath = ()) -> Iterator[Leaf]:
+    for inner, part in units(space, path):
+        if not isinstance(part, Padded):
+            yield Leaf(inner, part)
+            continue
+        for key in part:
+            whole: Any = part[key]
+            flags = (*inner, EDGE_PRESENT if key == LINKS else FLAGS_OF.get(key, key))
+            if key in part.contents:
+                leaves = list(_leaves_of(part.contents[key], (*inner, key)))
+            else:
+                leaves = [Leaf((*inner, key), spaces.Box(0, 1, whole.shape[1:], whole.dtype))]
+                leaves[0].state_dtype = np.int64 if key == LINKS else np.bool_
+            for leaf, (_, repeated) in zip(leaves, nested.walk(whole), strict=True):
+                yield leaf.repeated(repeated, flags)
 
 
 class ObservationLayout:
@@ -237,17 +163,15 @@ class ObservationLayout:
     Those that are neither images nor in such a set form one row of features.
     """
 
-    def __init__(
-        self, space: spaces.Space, limits: Limits | None = None, root: str = "observation"
-    ) -> None:
+    def __init__(self, space: spaces.Space, limits: Limits | None = None) -> None:
         self.left_out: list[str] = []
-        self.space, self.root = tree.plain_space(space, root, self.left_out, limits), root
-        self.parts = [
-            SetLayout(path, part, root) if isinstance(part, Padded) else Leaf(path, part, root)
-            for path, part in padded.units(self.space)
+        self.space = tree.plain_space(space, "observation", self.left_out, limits)
+        self.leaves, self._units = list(_leaves_of(self.space)), list(units(self.space))
+        self.sets = [
+            SetPart(path, part, nested.label("observation", path))
+            for path, part in self._units
+            if isinstance(part, Padded)
         ]
-        self.sets = [part for part in self.parts if isinstance(part, SetLayout)]
-        self.leaves: list[Leaf] = [x for p in self.parts for x in getattr(p, "leaves", [p])]
         self.has_image = any(leaf.is_image for leaf in self.leaves)
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
         ends = [0, *itertools.accumulate(leaf.width for leaf in self.leaves)]
@@ -275,21 +199,32 @@ class ObservationLayout:
         """The checked leaves of one observation, or of a batch."""
         if not self.is_nested:
             return [self.leaves[0].convert(observation, batch)]
-        arrays = []
-        for part in self.parts:
-            value = nested.pick(observation, "observation", part.path)
-            converted = part.convert(value, batch, grows)
-            arrays += converted if isinstance(converted, list) else [converted]
-        return arrays
+        given = []
+        for path, part in self._units:
+            value = nested.pick(observation, "observation", path)
+            if isinstance(part, Padded):
+                given += set_leaves(part, value, batch, nested.label("observation", path))
+            else:
+                given.append(value)
+        arrays = [leaf.convert(x, batch) for leaf, x in zip(self.leaves, given, strict=True)]
+        if not self.sets:
+            return arrays
+        found = {leaf.path: array for leaf, array in zip(self.leaves, arrays, strict=True)}
+        for leaf in () if grows else self.leaves:
+            leaf.check_limit(found[leaf.path])
+        return [
+            leaf.padded(x, found[leaf.flags], grows) if leaf.flags else x
+            for leaf, x in zip(self.leaves, arrays, strict=True)
+        ]
 
     def batch_shape(self, observation: Observation) -> tuple[int, ...]:
         """(rows,) for a batch, and () for one observation, which a set that isn't padded means."""
-        for part in self.parts:
-            value = nested.pick(observation, "observation", part.path)
-            if isinstance(part, Leaf):
+        for path, part in self._units:
+            value = nested.pick(observation, "observation", path)
+            if not isinstance(part, Padded):
                 shape = np.shape(value)
                 return shape[:1] if shape and shape[1:] == part.shape else ()
-            if part.is_padded(value):
+            if is_padded(part, value):
                 return np.shape(value[PRESENT])[:-1]
         return ()
 
@@ -340,7 +275,7 @@ class ObservationLayout:
                 )
         return frozenset(path for key in keys for path in beneath[key])
 
-    def named_set(self, setting: str, key: str | bool) -> SetLayout:
+    def named_set(self, setting: str, key: str | bool) -> SetPart:
         """The one at this key, such as `shop.jobs` or `jobs`. True is the only one."""
         names = {".".join(map(str, one.path)) or "observation": one for one in self.sets}
         ending = [one for name, one in names.items() if key is True or name.endswith(f".{key}")]
@@ -370,7 +305,7 @@ def _without(
         kept = [(key, part) for key, part in entries if part is not None]
         if not (kept and isinstance(space, Padded)):
             return spaces.Dict(kept) if kept else None
-        if lost := [key for key, part in entries if part is None and key != padded.EDGES]:
+        if lost := [key for key, part in entries if part is None and key != EDGES]:
             raise InputError(
                 f"critic_only can't take {lost[0]!r} out of {nested.label('observation', path)}.\n"
                 "Name all of it, its edges, or some of the keys of its elements."

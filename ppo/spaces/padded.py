@@ -7,6 +7,7 @@ So buffers, workers and files take it as they do any Dict. No weight depends on 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Padded(spaces.Dict):
         self.stack = stack  # whether the environment gives its elements as one batch
         self.is_graph = LINKS in self.spaces
 
-    @property
+    @cached_property
     def contents(self) -> dict[str, spaces.Space]:
         """The space of one element, or those of one node and of one edge."""
         return {key: _single(part) for key, part in self.spaces.items() if key in FLAGS_OF}

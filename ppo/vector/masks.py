@@ -48,7 +48,7 @@ def masked_actions(
     So for such a space, `first_mask` resets the environment and gives that of one copy.
     """
     actions = ActionLayout(space)
-    if actions.width != 2 or type(actions.space) is not spaces.MultiDiscrete:
+    if not may_be_paired(actions):
         return actions
     paired = ActionLayout(as_pairs(actions.space))
     if mask_leaf(observations, actions) is not None:
@@ -58,6 +58,10 @@ def masked_actions(
     with contextlib.suppress(Exception, SystemExit):  # the run's first reset reports any fault
         return paired if is_over_pairs(first_mask(), actions) else actions
     return actions
+
+
+def may_be_paired(actions: ActionLayout) -> bool:
+    return actions.width == 2 and type(actions.space) is spaces.MultiDiscrete
 
 
 def as_pairs(space: Nested) -> Pairs:
