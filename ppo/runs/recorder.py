@@ -12,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ppo.errors import InputError, RunError, describe, notice, notice_once, transcript
+from ppo.redaction import remember_secrets
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.folder import RunFolder
 from ppo.runs.origins import git_state, users_files, versions
@@ -31,6 +32,7 @@ class Recorder(StockCallback):
         self._run, self._folder, self._transcript = run, folder, transcript()
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         self._launch, self._scrubber = Launch(started, first_step=run.steps), Scrubber()
+        self._files: dict[Path, str] = {}  # until they have been scrubbed
         self._copies: dict[str, bytes] = {}
         self._earlier: list[Launch] | None = None  # until they have been read
         self._is_written, self._unlogged, self._retry_at = False, "", 0.0
@@ -56,21 +58,26 @@ class Recorder(StockCallback):
         """Now, since the user may edit the files while the run goes on."""
         launch.command = self._scrubber.command(sys.orig_argv)
         launch.directory, launch.versions = str(Path.cwd()), versions()
-        launch.machine = (
-            f"{platform.system()} {platform.machine()}, {self._run.ranks.cores()} cores"
-        )
+        cores = self._run.ranks.cores()
+        launch.machine = f"{platform.system()} {platform.machine()}, {cores} cores"
         files = users_files(self._run.config)
         states = map(git_state, [*(file.parent for file in files), Path.cwd()])
         launch.commit, launch.dirty = next(filter(None, states), (None, None))
-        for file in files:
-            copy = self._scrubber.code(importlib.util.decode_source(file.read_bytes())).encode()
+        self._files = {file: importlib.util.decode_source(file.read_bytes()) for file in files}
+
+    def _scrub_files(self) -> None:
+        """As late as can be, by when callbacks may have given the environments a secret."""
+        remember_secrets(self._run.envs.tracker.attributes)
+        for file in list(self._files):
+            copy = self._scrubber.code(self._files.pop(file)).encode()
             name = f"source-{file.stem}-{hashlib.sha256(copy).hexdigest()[:8]}.py"
-            launch.sources[str(file)], self._copies[name] = name, copy
+            self._launch.sources[str(file)], self._copies[name] = name, copy
 
     def _write(self, with_launch: bool) -> None:
         if not self._folder.is_in_place():  # of which saving tells
             return
         with self._tolerating():
+            self._scrub_files()
             for line in self._transcript.take():
                 self._unlogged += f"{self._scrubber.text(line)}\n"
             with (self._folder.path / LOG).open("ab") as log:

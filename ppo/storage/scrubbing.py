@@ -26,7 +26,7 @@ KEY_SHAPES = re.compile(
     r"|(?<=://)[^\s/:@'\"{]{8,}(?=@)"  # a token in place of a URL's user
 )
 UNQUOTED = re.compile(r"""(?<![\w-])([\w-]+) *[:=] *(?=([^\s"'&;,{<(\[][^\s"'&;,]{3,}))""")
-KEYLIKE = re.compile(r"(?=.*\d)\S{10,}")  # which makes a secret of any `key`
+KEYLIKE = re.compile(r"(?=.*\d)(?![a-z_]+\d$)\S{8,}")  # which makes a secret of any `key`
 ANY_KEY = "0123456789"
 LOOKUPS = "get", "getenv", "pop", "setdefault"  # whose first argument names what is looked up
 PROSE = {"COMMENT", "STRING", "FSTRING_MIDDLE"}
@@ -131,6 +131,8 @@ def _bindings(node: ast.AST) -> Iterator[tuple[object, ast.expr | None]]:
             positional = reversed([*node.posonlyargs, *node.args])
             yield from zip(positional, reversed(node.defaults), strict=False)
             yield from zip(node.kwonlyargs, node.kw_defaults, strict=True)
+        case ast.Call(setter, [*_, name, value]) if _name(setter) in ("setattr", "set_attr"):
+            yield name if isinstance(name, ast.Constant) else "key", value
         case ast.Compare(left, _, [right]):
             yield from [(left, right), (right, left)]
         case ast.Call(_, [ast.Constant() as key, value]) | ast.Tuple(

@@ -122,6 +122,13 @@ def test_no_secret_is_recorded(monkeypatch):
         assert b"in-a" not in file.read_bytes() and KEY.encode() not in file.read_bytes()
 
 
+def test_a_secret_is_known_by_the_attribute_that_it_was_given_to():
+    source = "WORD = 'Sesame!!'.strip()\nNAME = 'password'\n"
+    Path("give.py").write_text(f"{source}def give(run):\n    run.envs.set_attr(NAME, WORD)\n")
+    train(callback="give.py:give")
+    assert "WORD = '<secret>'.strip()" in copies(launches()[0])["give.py"]
+
+
 def test_a_workers_warning_is_in_the_log():
     train(toys.Breaks, env_kwargs={"once": "once"}, workers=1, engine="torch", max_restarts=1)
     assert log().count("rebuilding environment") == 1 and "the cable came loose" in log()

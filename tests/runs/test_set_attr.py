@@ -160,7 +160,8 @@ def test_a_secret_reaches_no_file_and_is_asked_for_again(name, key):
 
     setattr(simulator := Levels(2), name, {key: "made-up-1"} if key else "made-up-1")
     ppo.train(simulator, callback=renew, pause_at=16, out="run", **QUICK)
-    assert not any(b"made-up" in file.read_bytes() for file in Path("run").iterdir())
+    # In two parts, since the folder has a copy of this file.
+    assert not any(b"made-" + b"up" in file.read_bytes() for file in Path("run").iterdir())
     with pytest.raises(ppo.InputError, match=f"{name}.* not saved"):
         ppo.train(Levels(2), resume="run", quiet=True)
 

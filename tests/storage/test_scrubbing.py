@@ -32,6 +32,7 @@ KEY = "made-up-4711"
         "def __init__(self, size, *, access_token='KEY'): ...",
         "def password():\n    return 'KEY'",
         "assert given_token == 'KEY'",
+        "setattr(env, 'password', 'KEY'); envs.set_attr(name, ['KEY'])",
         "client.set_api_key('KEY')",
         "URL = 'postgres://me:KEY@host/db'",
         "URL = f'https://{host}/?a=1&api_key=KEY'",
@@ -62,6 +63,7 @@ connect(api_key=api_key, password=None, sort_key="age")
 self.secret = rng.integers(5000)
 self.goal_token = nn.Parameter(torch.zeros(1, 1024, device="cpu"))
 pad_token, key = "<pad>", "observation"
+image_key = "camera_rgb_0"
 """
     for text in (code, *(file.read_text() for file in (ROOT / "examples").glob("*.py"))):
         assert Scrubber().code(text) == text
