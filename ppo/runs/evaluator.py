@@ -10,6 +10,7 @@ from ppo.evaluation.playing import BrokenEpisodeError
 from ppo.evaluation.saved_env import EnvSettings, taken_by
 from ppo.evaluation.scores import Evaluation, evaluate
 from ppo.interfaces import EnvSource, UserCode
+from ppo.nn.actor_critic import fitted
 from ppo.nn.choosing import SamplingError
 from ppo.nn.provenance import check_spaces
 from ppo.nn.random_state import keeping_random_state
@@ -140,8 +141,9 @@ def _open(run: Run, stack: contextlib.ExitStack, episodes: int) -> EnvSource:
         config, offline=None, env=env, env_kwargs=kwargs, num_envs=copies, rollout_length=1
     )
     envs = stack.enter_context(open_envs(replace(held_out, engine="torch"), ProcessGroup()))
-    trained = run.envs.observation_space, run.envs.action_space
+    policy = fitted(run.policy, envs.action_space)
+    trained = run.envs.observation_space, (run.envs if policy is run.policy else envs).action_space
     held = envs.observation_space, envs.action_space
-    if not view_to_play(run.policy, *held).sources:  # a student may do without its critic's keys
+    if not view_to_play(policy, *held).sources:  # a student may do without its critic's keys
         check_spaces(trained, held)
     return envs
