@@ -29,6 +29,12 @@ def is_place(value):
     return isinstance(value, torch.device | str) and str(value).startswith(("cpu", "cuda"))
 
 
+def copy_with_its_mark(parameter, memo, copy=torch.nn.Parameter.__deepcopy__):
+    result = copy(parameter, memo)
+    result.on_gpu = is_there(parameter)
+    return result
+
+
 def callers():
     return [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
 
@@ -56,10 +62,13 @@ class PretendGpu(TorchFunctionMode):
             CUDAGraph=lambda: PretendGraph(self),
         )
         self._patches.start()
+        self._copying = mock.patch.object(torch.nn.Parameter, "__deepcopy__", copy_with_its_mark)
+        self._copying.start()
         return super().__enter__()
 
     def __exit__(self, *error):
         self._patches.stop()
+        self._copying.stop()
         return super().__exit__(*error)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -105,8 +105,8 @@ class Game:
 
     metadata, render_mode, possible_agents = {}, None, ["left", "right"]
 
-    def __init__(self):
-        self.left, self.right = Walk(), Walk()
+    def __init__(self, walk=Walk):
+        self.left, self.right = walk(), walk()
 
     def observation_space(self, agent):
         return Walk.observation_space
@@ -126,6 +126,25 @@ class Game:
 
     def close(self):
         pass
+
+
+class Games:
+    """`Game` on tensors, but that both agents start at 0."""
+
+    possible_agents = Game.possible_agents
+    observation_space, action_space = Game.observation_space, Game.action_space
+
+    def __init__(self, num_envs, device="cpu"):
+        self.num_envs, self.device = num_envs, device
+        self.each = {agent: Simulator(num_envs, device) for agent in self.possible_agents}
+
+    def reset(self, seed=None):
+        return {agent: one.reset()[0] for agent, one in self.each.items()}, {}
+
+    def step(self, actions):
+        steps = {agent: self.each[agent].step(action) for agent, action in actions.items()}
+        *parts, infos = ({agent: step[k] for agent, step in steps.items()} for k in range(5))
+        return *parts, {"final_obs": {agent: info["final_obs"] for agent, info in infos.items()}}
 
 
 def vector():
@@ -167,12 +186,14 @@ ENVIRONMENTS = {
     "one object": (Masked, {"num_envs": 1, "steps": 18}, Masked),
     "simulator": (lambda: Simulator, WHOLE_EPISODES, Steady),
     "game": (lambda: Game, {"workers": 0}, Game),
+    "game on tensors": (lambda: Games, WHOLE_EPISODES | {"num_envs": 1}, partial(Game, Steady)),
     "workers": (lambda: Masked, {"workers": 2}, Masked),
 }
 POLICIES = {
     "stock": {"hidden": [8]},
     "memory": {"hidden": [8], "recurrent": True},
     "own": {"policy": FromParts},
+    "student": {"hidden": [8], "teacher": "teacher"},
 }
 ENGINES = {
     "compiled": {"engine": "compiled"},
@@ -185,7 +206,9 @@ def cells():
     for env, policy, engine in itertools.product(ENVIRONMENTS, POLICIES, ENGINES):
         has_no_kernels = engine == "compiled" and (policy != "stock" or env == "images")
         if not has_no_kernels:
-            is_slow = env == "workers" or (engine == "gpu" and policy != "own")
+            is_slow = (
+                env == "workers" or policy == "student" or (engine == "gpu" and policy != "own")
+            )
             yield pytest.param(env, policy, engine, marks=[pytest.mark.slow] * is_slow)
 
 
@@ -209,11 +232,14 @@ def test_a_combination(env, policy, engine):
     source, own, single = ENVIRONMENTS[env]
     settings = SETTINGS | {"num_envs": COPIES} | own | POLICIES[policy] | ENGINES[engine]
     train = partial(ppo.train, **settings)
+    if policy == "student":
+        train(source(), out="teacher", teacher=None, recurrent=True, pause_at=1, device="cpu")
     with PretendGpu() if engine == "gpu" else contextlib.nullcontext():
         whole = train(source(), out="whole")
         train(source(), out="resumed", pause_at=1)
         train(source(), resume="resumed")
-        scored = Simulator(COPIES, whole.config.device) if env == "simulator" else source()
+        scored = source()
+        scored = scored(COPIES, whole.config.device) if scored in (Simulator, Games) else scored
         returns = ppo.evaluate(whole.policy, scored, episodes=3, seed=5).returns
     # Each update is one gradient step, so its figures are those of its first minibatch.
     assert len(whole.metrics) == 3 and min(whole.metrics["grad_norm"]) > 0

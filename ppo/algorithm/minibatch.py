@@ -94,9 +94,12 @@ def in_lockstep(
 def _extras(rollout: Rollout) -> dict[str, Tensor]:
     """Each as T * n rows. Whoever added it may have given an array, or (T, n) as for rewards."""
     extras, shape, rows = {}, rollout.valid.shape, math.prod(rollout.valid.shape)
+    # With one copy, rows of one number look like that too.
+    collected = {*rollout.source.buffer.extras, *rollout.source.infos} if rollout.source else ()
     for name, values in rollout.extras.items():
         tensor = torch.as_tensor(values).detach()
-        tensor = tensor.flatten(0, 1) if tensor.shape[:2] == shape else tensor
+        if tensor.shape[:2] == shape and not (name in collected and len(tensor) == rows):
+            tensor = tensor.flatten(0, 1)
         if tensor.shape[:1] != (rows,):
             raise InputError(
                 f"rollout.extras[{name!r}] is {tuple(tensor.shape)}, where {rows} rows are due."

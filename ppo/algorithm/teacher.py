@@ -107,7 +107,7 @@ class Teacher:
 
     def loss(self, batch: Batch) -> Tensor:
         inputs = {"mask": batch.masks, "memory": batch.memory, "starts": batch.starts}
-        actions = actions_tensor(self._actions, batch.extras[ACTIONS])
+        actions = actions_tensor(self._actions, batch.extras[ACTIONS].reshape(len(batch.rows), -1))
         out = call_act(self._student, len(batch.rows), batch.states, actions, **inputs)
         return (batch.extras[LOG_PROBS] - out["log_pi_a"]).mean()
 

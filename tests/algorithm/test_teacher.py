@@ -141,3 +141,18 @@ def test_a_loss_gets_the_parameters_of_the_distribution_with_gradients():
         expected = expected + Categorical(logits=logits).log_prob(choice)
     assert torch.allclose(out["log_pi_a"], expected, atol=1e-5)
     assert all(out[name].requires_grad for name in ("logits", "mean", "std"))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_further_output_keeps_its_shape_whatever_the_copies(copies):
+    class Echo(Own):
+        def act(self, states, actions=None):
+            return super().act(states, actions) | {"echo": states["hint"]}
+
+    class Reading(ppo.PPO):
+        def loss(self, batch, out):
+            assert batch.extras["echo"].equal(out["echo"])
+            return super().loss(batch, out)
+
+    run = ppo.train(Hinted, policy=Echo, learner=Reading, steps=1, **SMALL | {"num_envs": copies})
+    assert run.status == "finished"

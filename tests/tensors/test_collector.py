@@ -148,7 +148,7 @@ def test_a_rollout_reads_its_device_once_and_an_update_only_a_few_numbers(make):
         return [size for size, _ in gpu.reads[1:]]
 
     few = reads(3, 5, 1)
-    assert reads(8, 8, 2) == few and len(few) <= 13 and max(few) <= 6
+    assert reads(8, 8, 2) == few and len(few) <= 10 and max(few) <= 6
 
 
 def test_the_pretended_gpu_refuses_and_counts_what_a_real_one_would():
