@@ -69,6 +69,26 @@ class Masked(Walk):
         return {"at": super().look(), "turn": self.time % 3}
 
 
+class Crowded(Masked):
+    """Sets that begin empty and grow, and a mask over pairs."""
+
+    point = box(-9, 9, (2,))
+    observation_space = spaces.Dict(trail=spaces.Sequence(point), map=spaces.Graph(point, None))
+    action_space = spaces.MultiDiscrete([3, 4])
+
+    def action_masks(self):
+        return np.eye(3, 4, self.time % 2, dtype=bool)
+
+    def push(self, action):
+        assert self.action_masks()[tuple(action)]
+        return float(action[0]) - 1
+
+    def look(self):
+        nodes = Walk.look(self) + np.arange(self.time)[:, None]
+        links = [(k, 0) for k in range(self.time)]
+        return {"trail": tuple(nodes), "map": spaces.GraphInstance(nodes, None, links)}
+
+
 class Pictured(Walk):
     observation_space = spaces.Box(0, 255, (1, 8, 8), np.uint8)
     action_space = spaces.MultiDiscrete([2, 2])
@@ -180,6 +200,7 @@ ENVIRONMENTS = {
     "copies": (lambda: Walk, {"workers": 0}, Walk),
     "masks and a Dict": (lambda: Masked, {"workers": 0}, Masked),
     "images": (lambda: Pictured, {"workers": 0}, Pictured),
+    "sets": (lambda: Crowded, {"workers": 0, "max_elements": 4, "max_edges": 4}, Crowded),
     "vector": (vector, WHOLE_EPISODES, Steady),
     "VecEnv": (lambda: vec_env, WHOLE_EPISODES, Steady),
     "wrapped vector": (vector, WHOLE_EPISODES | {"wrapper": ["OrderEnforcing"]}, Steady),
@@ -204,7 +225,7 @@ ENGINES = {
 
 def cells():
     for env, policy, engine in itertools.product(ENVIRONMENTS, POLICIES, ENGINES):
-        has_no_kernels = engine == "compiled" and (policy != "stock" or env == "images")
+        has_no_kernels = engine == "compiled" and (policy != "stock" or env in ("images", "sets"))
         if not has_no_kernels:
             is_slow = (
                 env == "workers" or policy == "student" or (engine == "gpu" and policy != "own")

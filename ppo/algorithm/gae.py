@@ -8,6 +8,7 @@ from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.config.settings import parse_argument
 from ppo.engines.compiler import Compiler
 from ppo.nn.batches import library_of, placed_like
+from ppo.vector.buffer import copy_of
 
 
 def compute_gae(
@@ -71,8 +72,7 @@ def discounted_sums(terms: PerStep, discounts: PerStep) -> PerStep:
 
     Each pass doubles the steps that a sum covers, so there are log2(T) passes and not T.
     """
-    xp = library_of(terms)
-    sums, discounts, reach = xp.asarray(terms, copy=True), xp.asarray(discounts, copy=True), 1
+    sums, discounts, reach = copy_of(terms), copy_of(discounts), 1
     while reach < len(sums):
         sums[:-reach] += discounts[:-reach] * sums[reach:]
         discounts[:-reach] = discounts[:-reach] * discounts[reach:]

@@ -12,6 +12,7 @@ import torch
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Actor, Observation, UserCode
+from ppo.nn.actor_critic import fitted
 from ppo.nn.batches import states_tensor
 from ppo.nn.choosing import Chooser, as_batch, predict
 from ppo.nn.memory import Memory
@@ -94,6 +95,7 @@ class NetworkPlayer(Player):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.policy = fitted(self.policy, self.envs.action_space)
         self._view = view_to_play(self.policy, self.envs.observation_space, self.envs.action_space)
         self._chooser = Chooser(self.policy, self.actions)
 
