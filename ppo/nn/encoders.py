@@ -30,7 +30,23 @@ def initialize(layer: nn.Linear | nn.Conv2d, gain: float = HIDDEN_GAIN) -> None:
         nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
 
-class Encoder(nn.Module):
+class Autocasting(nn.Module):
+    """An encoder that a run may train in bfloat16."""
+
+    _empty: Tensor  # follows the module's device and dtype, where it has no weights to tell them
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.autocasts = False
+        self.register_buffer("_empty", torch.zeros(0), persistent=False)
+
+    def precision(self) -> contextlib.AbstractContextManager[object]:
+        if not self.autocasts:
+            return contextlib.nullcontext()
+        return torch.autocast(self._empty.device.type, torch.bfloat16)
+
+
+class Encoder(Autocasting):
     """From a batch of observations, standardized or not, to (rows, `size`) features.
 
     Numbers are flattened, categories become one-hot, and each image passes through convolutions.
@@ -38,7 +54,6 @@ class Encoder(nn.Module):
     the mean and the largest of its elements' features, and their number, whatever their order.
     """
 
-    _empty: Tensor  # follows the module's device and dtype, where it has no weights to tell them
     _offsets: Tensor
 
     def __init__(self, observation_space: spaces.Space) -> None:
@@ -50,8 +65,6 @@ class Encoder(nn.Module):
         self.size: int = layout.num_features + sum(size for _, size in nets)
         self.sets = module_list(ElementEncoder(one.space) for one in layout.sets)
         self.size += sum(2 * one.size + 1 for one in self.sets)
-        self.autocasts = False
-        self.register_buffer("_empty", torch.zeros(0), persistent=False)
         self.register_buffer("_offsets", inputs.one_hot_offsets(layout), persistent=False)
         for module in self.convs.modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
@@ -75,8 +88,7 @@ class Encoder(nn.Module):
                 images.append(image / inputs.brightest(leaf) if is_bytes else image)
         if not images:
             return vector
-        device = like.device.type
-        with torch.autocast(device, torch.bfloat16) if self.autocasts else contextlib.nullcontext():
+        with self.precision():
             encoded = [conv(image) for conv, image in zip(self.convs, images, strict=True)]
         return torch.cat([vector, *encoded], dim=1)  # in the type of the vector
 
@@ -203,9 +215,13 @@ def has_bfloat16_kernels() -> bool:
 def in_bfloat16(policy: object) -> Iterator[None]:
     """For the time of a run. The weights stay float32, and so does a policy that is deployed."""
     modules = policy.modules() if isinstance(policy, nn.Module) else ()
-    encoders = [one for one in modules if isinstance(one, Encoder) and one.convs]
+    encoders = [
+        one for one in modules if isinstance(one, Autocasting) and getattr(one, "convs", True)
+    ]
     if not encoders:
-        raise InputError("--bfloat16 is for the stock convolutions, and this policy has none.")
+        raise InputError(
+            "--bfloat16 is for the stock convolutions or an --encoder, and this policy has neither."
+        )
     for encoder in encoders:
         encoder.autocasts = True
     try:

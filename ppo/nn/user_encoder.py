@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ppo.errors import InputError, suggest, user_code
 from ppo.interfaces import Observation, Settings, UserCode
 from ppo.nn.batches import blank
+from ppo.nn.encoders import Autocasting
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import PLACEHOLDER, accepts, import_object
 from ppo.utils.nested import KeyPath, nest
@@ -22,19 +23,16 @@ LOOKUPS = nn.functional.embedding, nn.functional.embedding_bag, nn.functional.on
 CASTS = Tensor.long, Tensor.int, Tensor.to, Tensor.type
 
 
-class UserEncoder(nn.Module):
+class UserEncoder(Autocasting):
     """The user's module in place of `Encoder`. It gets observations in the structure of its space.
 
     Categories are long and start at 0. All else is float, but for a set's flags and links, and
     `ids` that it looks up uncast.
     """
 
-    _empty: Tensor  # as in `Encoder`
-
     def __init__(self, layout: ObservationLayout, encoder: UserCode, kwargs: Settings) -> None:
         super().__init__()
         self.layout = layout
-        self.register_buffer("_empty", torch.zeros(0), persistent=False)
         for k, leaf in enumerate(layout.leaves):
             if leaf.is_categorical:
                 self.register_buffer(f"start_{k}", torch.tensor(leaf.start), persistent=False)
@@ -58,7 +56,9 @@ class UserEncoder(nn.Module):
                 leaves[k] = leaves[k].to(
                     torch.long if self.ids.get(leaf.path) else self._empty.dtype
                 )
-        return self.module(nest(self.layout.space, leaves, batch=True))
+        with self.precision():
+            features = self.module(nest(self.layout.space, leaves, batch=True))
+        return features.float() if self.autocasts else features
 
 
 def _build(encoder: UserCode, space: spaces.Space, kwargs: Settings) -> nn.Module:

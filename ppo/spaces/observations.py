@@ -11,7 +11,18 @@ from gymnasium import spaces
 from ppo.errors import InputError, notice, suggest
 from ppo.interfaces import Observation
 from ppo.spaces import tree
-from ppo.spaces.padded import EDGE_PRESENT, EDGES, FLAGS_OF, LINKS, PRESENT, Limits, Padded, units
+from ppo.spaces.padded import (
+    EDGE_PRESENT,
+    EDGES,
+    FLAGS_OF,
+    LINKS,
+    PRESENT,
+    Limits,
+    Padded,
+    items,
+    rebuilt,
+    units,
+)
 from ppo.spaces.padding import is_padded, set_leaves
 from ppo.utils import nested
 
@@ -300,24 +311,17 @@ class ObservationLayout:
 def _without(
     space: spaces.Space, dropped: Collection[nested.KeyPath], path: nested.KeyPath
 ) -> spaces.Space | None:
-    if isinstance(space, spaces.Dict):
-        entries = [(key, _without(part, dropped, (*path, key))) for key, part in space.items()]
-        kept = [(key, part) for key, part in entries if part is not None]
-        if not (kept and isinstance(space, Padded)):
-            return spaces.Dict(kept) if kept else None
-        if lost := [key for key, part in entries if part is None and key != EDGES]:
-            raise InputError(
-                f"critic_only can't take {lost[0]!r} out of {nested.label('observation', path)}.\n"
-                "Name all of it, its edges, or some of the keys of its elements."
-            )
-        return Padded(kept, space.stack)
-    if isinstance(space, spaces.Tuple):
-        items = [_without(part, dropped, (*path, i)) for i, part in enumerate(space.spaces)]
-        left = [item for item in items if item is not None]
-        if 0 < len(left) < len(items):
-            raise InputError(
-                f"critic_only can't take an item out of {nested.label('observation', path)}, "
-                "which is a Tuple.\nMake it a Dict, in a wrapper if need be."
-            )
-        return spaces.Tuple(left) if left else None
-    return None if path in dropped else space
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return None if path in dropped else space
+    entries = [(key, _without(part, dropped, (*path, key))) for key, part in items(space)]
+    kept = [(key, part) for key, part in entries if part is not None]
+    lost = [key for key, part in entries if part is None]
+    if not kept:
+        return None
+    if isinstance(space, Padded) and lost not in ([], [EDGES]):
+        raise InputError(
+            f"critic_only can't take {lost[0]!r} out of {nested.label('observation', path)}.\n"
+            "Name all of it, its edges, or some of the keys of its elements."
+        )
+    # What is left of a Tuple is a Dict, whose keys are the indices that its items had.
+    return spaces.Dict(kept) if lost and isinstance(space, spaces.Tuple) else rebuilt(space, kept)

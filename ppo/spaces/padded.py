@@ -68,7 +68,7 @@ def units(space: spaces.Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, An
     if isinstance(space, Padded) or not isinstance(space, spaces.Dict | spaces.Tuple):
         yield path, space
     else:
-        for key, part in _items(space):
+        for key, part in items(space):
             yield from units(part, (*path, key))
 
 
@@ -91,7 +91,7 @@ def unpadded(space: spaces.Space, obs: Nested) -> Nested:
     if not has_sets(space):
         return obs
     if not isinstance(space, Padded):
-        parts = {key: unpadded(part, obs[key]) for key, part in _items(space)}
+        parts = {key: unpadded(part, obs[key]) for key, part in items(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     kept = {}
     for key, element in space.contents.items():
@@ -103,13 +103,13 @@ def unpadded(space: spaces.Space, obs: Nested) -> Nested:
     return spaces.GraphInstance(kept[NODES], kept.get(EDGES), obs[LINKS][obs[EDGE_PRESENT]])
 
 
-def _items(space: Any) -> list[tuple[Any, spaces.Space]]:
+def items(space: Any) -> list[tuple[Any, spaces.Space]]:
     return list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
 def _repeated(space: spaces.Space, count: int) -> spaces.Space:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return _rebuilt(space, [(key, _repeated(part, count)) for key, part in _items(space)])
+        return rebuilt(space, [(key, _repeated(part, count)) for key, part in items(space)])
     if isinstance(space, spaces.MultiBinary):
         return spaces.MultiBinary((count, *space.shape))
     if isinstance(space, spaces.MultiDiscrete):  # which Gymnasium would make a Box
@@ -121,7 +121,7 @@ def _repeated(space: spaces.Space, count: int) -> spaces.Space:
 def _single(space: Any) -> spaces.Space:
     """The inverse of `_repeated`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return _rebuilt(space, [(key, _single(part)) for key, part in _items(space)])
+        return rebuilt(space, [(key, _single(part)) for key, part in items(space)])
     if isinstance(space, spaces.MultiBinary):
         return spaces.MultiBinary(space.shape[1] if len(space.shape) == 2 else space.shape[1:])
     if isinstance(space, spaces.Box):
@@ -131,7 +131,7 @@ def _single(space: Any) -> spaces.Space:
     return spaces.MultiDiscrete(space.nvec[0], space.dtype, start=space.start[0])
 
 
-def _rebuilt(space: spaces.Space, parts: list[tuple[Any, spaces.Space]]) -> spaces.Space:
+def rebuilt(space: spaces.Space, parts: list[tuple[Any, spaces.Space]]) -> spaces.Space:
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([part for _, part in parts])
     return Padded(parts, space.stack) if isinstance(space, Padded) else spaces.Dict(parts)

@@ -56,7 +56,7 @@ def _columns(element: spaces.Space, elements: Any, is_stacked: bool, name: str) 
     paths = [path for path, _ in units(element)]
     if paths == [()] or not _length(elements, name):
         return [elements] * len(paths)
-    if isinstance(elements, Mapping) or (is_stacked and isinstance(element, spaces.Tuple)):
+    if isinstance(elements, Mapping) or (is_stacked and isinstance(elements, tuple)):
         return [pick(elements, name, path) for path in paths]
     return [[pick(one, name, path) for one in elements] for path in paths]
 

@@ -127,7 +127,6 @@ def test_only_the_critic_depends_on_its_keys(network):
         (SPACE, {"raw_observations": "force"}, "raw_observations .* Did you mean arm.force"),
         (SPACE, {"critic_only": list(SPACE)}, "leave the actor one"),
         (VECTOR, {"critic_only": "a"}, "has no keys"),
-        (spaces.Tuple([VECTOR, VECTOR]), {"critic_only": "1"}, "Make it a Dict"),
         (VECTOR, {"activation": "rellu"}, "activation must be"),
         (VECTOR, {"layer_norm": True, "hidden": ()}, "there are none"),
         (VECTOR, {"encoder_kwargs": {"width": 3}}, "arguments of an encoder"),
