@@ -32,26 +32,9 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
     seed = env_seed(config, ranks)
     with contextlib.ExitStack() as stack:
         if isinstance(config.env, parallelEnv):
-            envs = config.env
-            for name in (*ENV_SETTINGS, "wrapper"):
-                is_set = getattr(config, name) != getattr(DEFAULTS, name)
-                if is_set and (name, config[name]) not in OF_OLDER_RUNS:
-                    raise InputError(
-                        f"{flag(name)} can't be applied to a parallelEnv: set it there."
-                    )
-            envs.tracker.reseed(seed)
+            envs = _given(config, seed)
         else:
-            keywords = {name: getattr(config, name) for name in ENV_SETTINGS}
-            keywords["rollout_length"] = config.rollout_length
-            keywords["with_state"] = "state" in config.critic_only
-            maker = Maker.of(config.env, config.env_kwargs)
-            if maker and maker.takes("device"):
-                device = ranks.device(fastest(config.device))
-                keywords["env_kwargs"] = config.env_kwargs | {"device": device}
-            envs = parallelEnv(
-                config.env, config.num_envs, seed, wrappers=config.wrapper, **keywords
-            )
-            stack.enter_context(envs.leaving_open())
+            envs = stack.enter_context(_made(config, seed, ranks))
         _check_network_fits(config, envs)
         plain = not (
             config.recurrent
@@ -67,6 +50,24 @@ def open_envs(config: Config, ranks: ProcessGroup) -> Iterator[parallelEnv]:
 
 def env_seed(config: Config, ranks: ProcessGroup) -> int:
     return derive_seed(config.seed, "environments", *([ranks.rank] if ranks.rank else []))
+
+
+def _given(config: Config, seed: int) -> parallelEnv:
+    for name in (*ENV_SETTINGS, "wrapper"):
+        if config[name] != DEFAULTS[name] and (name, config[name]) not in OF_OLDER_RUNS:
+            raise InputError(f"{flag(name)} can't be applied to a parallelEnv: set it there.")
+    config.env.tracker.reseed(seed)
+    return config.env
+
+
+def _made(config: Config, seed: int, ranks: ProcessGroup) -> parallelEnv:
+    keywords = {name: config[name] for name in (*ENV_SETTINGS, "rollout_length")}
+    keywords |= {"wrappers": config.wrapper, "with_state": "state" in config.critic_only}
+    if (maker := Maker.of(config.env, config.env_kwargs)) and maker.takes("device"):
+        keywords["env_kwargs"] = config.env_kwargs | {
+            "device": ranks.device(fastest(config.device))
+        }
+    return parallelEnv(config.env, config.num_envs, seed, **keywords).leaving_open()
 
 
 def _check_network_fits(config: Config, envs: parallelEnv) -> None:

@@ -52,14 +52,7 @@ OBJECTS = (
 )
 # A change in these makes the episodes in progress meaningless.
 RESHAPES_EPISODES = "num_envs", "env_kwargs", "wrapper", "max_episode_steps"
-ITS_ENVIRONMENT = (
-    "env",
-    "env_kwargs",
-    "max_episode_steps",
-    "ignore_unsupported_keys",
-    "max_elements",
-    "max_edges",
-)
+ITS_ENVIRONMENT = "env", "env_kwargs", "max_episode_steps", "ignore_unsupported_keys"
 
 
 class Request(NamedTuple):
@@ -235,6 +228,7 @@ def _inherit(given: Settings, initial: State) -> Settings:
             raise InputError(
                 f"{flag(name)} is {given[name]}, but the policy of --init-from has {shape[name]}."
             )
+    shape |= parse_settings({k: trained[k] for k in ("max_elements", "max_edges") if k in trained})
     if given.get("env") is None and trained and not named_code(trained | {"policy": None}):
         shape |= parse_settings({k: trained[k] for k in ITS_ENVIRONMENT if k in trained})
     given = {name: value for name, value in given.items() if value is not None or name not in shape}

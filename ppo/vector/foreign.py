@@ -274,7 +274,7 @@ def _vector_layers(envs: VectorEnv) -> list[VectorEnv]:
 
 def _method(envs: VectorEnv, name: str) -> Callable[..., Sequence[object]]:
     if not hasattr(envs, name):
-        raise RunError(f"{type(envs).__name__} has no {name}().")
+        raise RunError(f"{type(getattr(envs, 'source', envs)).__name__} has no {name}().")
     return getattr(envs, name)
 
 

@@ -19,6 +19,7 @@ from ppo.vector.making.simulators import attribute, is_made, is_on_tensors, is_w
 from ppo.vector.process_env import ProcessVectorEnv
 from ppo.vector.replay.randomness import PrivateGlobals
 from ppo.vector.stepper import Stepper
+from ppo.vector.tracker import EpisodeTracker
 from ppo.vector.vec_env import as_gymnasiums
 from ppo.vector.wrapped import WrappedStepper
 
@@ -55,7 +56,9 @@ def open_source(
         if is_whole(env):
             return _open_whole(env, factory, stack)
         lent = replace(factory, source=lambda: env, is_lent=True)
-        return _open_copies(lent, 1, seed, running._replace(workers=0), stack, is_only_one=True)
+        return _open_copies(lent, 1, seed, running._replace(workers=0), stack)._replace(
+            is_only_one=True
+        )
     if backend != "subprocess":
         _refuse(running.of_processes(), f"--backend {backend}")
         stepper = make_backend(backend, factory, n, seed)
@@ -76,54 +79,57 @@ def _open_function(
     stays = not running.of_processes() and (running.workers == 0 or n == 1 or not POSIX)
     shared = factory.kwargs if offers else collectors(factory.kwargs) if stays else ()
     first = replace(factory, kwargs={**factory.kwargs, **offers}, shared=frozenset(shared))
-    # As any first copy is built. A simulator may seed the global generators for itself.
-    call = operator.call if offers else PrivateGlobals(derive_seed(seed, "build")).call
+    env, is_many = _make_first(first, seed, was_counted=bool(offers))
+    if is_many:
+        stack.callback(close, env)
+        _refuse(running.of_processes(), f"a {type(env).__name__}, which steps its own copies")
+        if not offers:
+            return _open_whole(env, factory, stack)
+        if (copies := attribute(env, "num_envs")) % n:
+            raise InputError(f"num_envs is {n}, but the simulator made {copies} copies.")
+        if "max_episode_steps" in offers:
+            factory = replace(factory, max_episode_steps=None)
+        return _open_whole(env, factory, stack, was_counted=True)._replace(n=n)
+    if maker.needs_count():
+        factory = replace(factory, kwargs={**factory.kwargs, **maker.offers(1)})
+    if stays and offers in ({}, maker.offers(1)):  # so it is as any other copy would be
+        factory = replace(factory, ready=[env])
+    else:
+        close(env)
+    opened = _open_copies(
+        factory, n, seed, running._replace(workers=0) if stays else running, stack
+    )
+    return opened._replace(is_only_one=stays and n == 1)
+
+
+def _make_first(factory: EnvFactory, seed: int | None, was_counted: bool) -> tuple[EnvSource, bool]:
+    """A whole and True, or a copy with its wrappers and False."""
+    # With the generators of any first copy. A simulator may seed the global ones for itself.
+    call = operator.call if was_counted else PrivateGlobals(derive_seed(seed, "build")).call
     try:
-        env = call(first.make)
-        if not (is_many := is_whole(env, was_counted=bool(offers))):
-            env = call(factory.finish, env)
+        is_many = is_whole(env := call(factory.make), was_counted)
+        return env if is_many else call(factory.finish, env), is_many
     except (InputError, RunError):
         raise
     except (Exception, SystemExit) as error:
         raise RunError(blame(error, "environment 0 failed while being built:")) from error
-    if is_many:
-        stack.callback(close, env)
-        _refuse(running.of_processes(), f"a {type(env).__name__}, which steps its own copies")
-        if offers and (copies := attribute(env, "num_envs")) % n:
-            raise InputError(f"num_envs is {n}, but the simulator made {copies} copies.")
-        rest = (
-            replace(factory, max_episode_steps=None) if "max_episode_steps" in offers else factory
-        )
-        opened = _open_whole(env, rest, stack, was_counted=bool(offers))
-        return opened._replace(n=n) if offers else opened
-    if maker.needs_count():
-        factory = replace(factory, kwargs={**factory.kwargs, **maker.offers(1)})
-    if stays and offers in ({}, maker.offers(1)):
-        factory = replace(factory, ready=[env])
-    else:
-        close(env)
-    running = running._replace(workers=0) if stays else running
-    return _open_copies(factory, n, seed, running, stack, is_only_one=stays and n == 1)
 
 
 def _open_copies(
-    factory: EnvFactory,
-    n: int,
-    seed: int | None,
-    running: Running,
-    stack: ExitStack,
-    is_only_one: bool = False,
+    factory: EnvFactory, n: int, seed: int | None, running: Running, stack: ExitStack
 ) -> Opened:
     envs = ProcessVectorEnv(factory, n, seed=seed, **running._asdict())
     stack.callback(envs.close)
-    return Opened(envs, envs.stepper, envs.num_envs, is_only_one=is_only_one)
+    return Opened(envs, envs.stepper, envs.num_envs)
 
 
 def _open_whole(
     env: EnvSource, factory: EnvFactory, stack: ExitStack, was_counted: bool = False
 ) -> Opened:
-    if isinstance(getattr(env, "stepper", None), Stepper) and not isinstance(env, ProcessVectorEnv):
-        env = env.vector_env  # of a `parallelEnv`
+    if isinstance(getattr(env, "tracker", None), EpisodeTracker):
+        raise InputError("got a parallelEnv where an environment is due: use it as it is.")
+    if hasattr(env, "observe") and hasattr(env, "last"):  # SuperSuit's `vectorize_aec_env`
+        raise InputError(f"a {type(env).__name__} takes turns: pass the function of one game.")
     if isinstance(env, ProcessVectorEnv) and not (factory.wrappers or factory.max_episode_steps):
         return Opened(env, env.stepper, env.num_envs, is_only_one=True)
     if is_on_tensors(env, was_counted):

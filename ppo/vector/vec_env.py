@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
@@ -71,16 +71,16 @@ class FromVecEnv(FromLists):
         layers = [source]
         while "venv" in vars(layers[-1]):
             layers.append(layers[-1].venv)
-        self.envs = vars(layers[-1]).get("envs", [])  # a DummyVecEnv's
+        envs = vars(layers[-1]).get("envs", [])  # a DummyVecEnv's
+        self.envs = [env for env in envs if isinstance(env, Env)] if isinstance(envs, list) else []
         self.remotes = vars(layers[-1]).get("remotes", [])  # a SubprocVecEnv's
         self._inmost = layers[-1]
         # (holder, attribute, value) while it is reset or stepped, and then as its owner had them
         self._changes: list[tuple[object, str, object]] = []
         # SuperSuit's VecEnv is a wrapper around one of its own vector environments.
         self._is_bridged = isinstance(layers[-1], VectorEnv)
-        self._resets = layers[
-            -2 if self._is_bridged else -1
-        ]  # the others' `reset_infos` stay empty
+        # The other layers' `reset_infos` stay empty.
+        self._resets = layers[-2 if self._is_bridged else -1]
         if self._is_bridged:
             self._changes.append((layers[-2], "venv", _Bridge(layers[-1])))
         for layer in layers:
@@ -92,8 +92,7 @@ class FromVecEnv(FromLists):
                     "as they are before it. The stock policy standardizes them and the returns, "
                     "and saves the statistics; one of your own can use ppo.nn for that."
                 )
-        self._mask_layer = next((x for x in layers if hasattr(type(x), MASK_METHOD)), None)
-        self._copies_give_masks = self.has(MASK_METHOD)
+        self._mask_layer = next((x for x in layers if MASK_METHOD in dir(x)), None)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Any]:
         with self._changed():
@@ -106,6 +105,7 @@ class FromVecEnv(FromLists):
                     "if it is seeded as it is made."
                 )
             obs = self.source.reset()
+        self._copies_give_masks = self.has(MASK_METHOD)  # a property may need a reset first
         firsts = [dict(info or {}) for info in self._reset_infos([{}] * self.num_envs)]
         return obs, self._with_masks(firsts)
 
@@ -163,16 +163,20 @@ class FromVecEnv(FromLists):
         return vars(self._resets).get("reset_infos") or otherwise
 
     def _with_masks(self, infos: list[Info]) -> list[Info]:
-        masks = None
         if self._mask_layer is not None:
-            masks = getattr(self._mask_layer, MASK_METHOD)()
-        elif self._copies_give_masks:
-            with contextlib.suppress(NotImplementedError):  # its `get_attr` says yes to any name
-                masks = self.source.env_method(MASK_METHOD)
+            masks = _value_of(getattr(self._mask_layer, MASK_METHOD))
+        else:
+            masks = self._ask_for_masks() if self._copies_give_masks else None
         for info, mask in zip(infos, () if masks is None else masks, strict=False):
             if mask is not None:
                 info[MASK_KEYS[0]] = mask
         return infos
+
+    def _ask_for_masks(self) -> Any:
+        if not self.envs:
+            with contextlib.suppress(NotImplementedError):
+                return self.source.env_method(MASK_METHOD)
+        return map(_value_of, self.source.get_attr(MASK_METHOD) or ())
 
     @contextlib.contextmanager
     def _changed(self) -> Iterator[None]:
@@ -206,6 +210,10 @@ class _Bridge:
         flags = zip(infos, terminated, truncated, strict=True)
         infos = [info | {CUT: cut and not ended} for info, ended, cut in flags]
         return obs, rewards, terminated, truncated, infos
+
+
+def _value_of(attribute: UserCode) -> Any:
+    return attribute() if callable(attribute) else attribute
 
 
 def _first_infos(envs: UserCode, infos: Any) -> Any:

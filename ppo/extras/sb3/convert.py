@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 
 from ppo.errors import InputError, describe, notice
 from ppo.extras.sb3.files import (
@@ -25,6 +23,7 @@ from ppo.spaces.tree import plain_space
 from ppo.storage.checkpoint import describe_policy
 from ppo.utils.files import expand_path
 from ppo.utils.importing import name_of
+from ppo.vector.making.simulators import is_made
 from ppo.vector.parallel import parallelEnv
 
 
@@ -74,10 +73,9 @@ def _convert(
 
 
 def _spaces_of(env: EnvSource) -> tuple[spaces.Space, spaces.Space]:
-    if isinstance(env, VectorEnv):
-        found = env.single_observation_space, env.single_action_space
-    elif isinstance(env, gym.Env | parallelEnv) or hasattr(env, "step_wait"):  # or its VecEnv
-        found = env.observation_space, env.action_space
+    if is_made(env):  # only a vector environment of Gymnasium's has single spaces
+        prefix = "single_" * hasattr(env, "single_action_space")
+        found = getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
     else:
         with parallelEnv(env, 1, workers=0) as envs:
             found = envs.observation_space, envs.action_space
