@@ -128,7 +128,7 @@ def _open_whole(
 ) -> Opened:
     if isinstance(getattr(env, "tracker", None), EpisodeTracker):
         raise InputError("got a parallelEnv where an environment is due: use it as it is.")
-    if hasattr(env, "observe") and hasattr(env, "last"):  # SuperSuit's `vectorize_aec_env`
+    if type(env).__module__.startswith("supersuit.aec_vector."):
         raise InputError(f"a {type(env).__name__} takes turns: pass the function of one game.")
     if isinstance(env, ProcessVectorEnv) and not (factory.wrappers or factory.max_episode_steps):
         return Opened(env, env.stepper, env.num_envs, is_only_one=True)
