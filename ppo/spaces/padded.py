@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from ppo.utils.nested import KeyPath, Nested, rows
+from ppo.utils.nested import KeyPath, Nested, rows, walk
 
 ELEMENTS, NODES, PRESENT = "elements", "nodes", "present"
 EDGES, LINKS, EDGE_PRESENT = "edges", "edge_links", "edge_present"
@@ -42,6 +42,10 @@ class Padded(spaces.Dict):
     def contents(self) -> dict[str, spaces.Space]:
         """The space of one element, or those of one node and of one edge."""
         return {key: _single(part) for key, part in self.spaces.items() if key in FLAGS_OF}
+
+    @cached_property
+    def paths(self) -> list[KeyPath]:
+        return [path for path, _ in walk(self)]
 
     def limit(self, key: str = PRESENT) -> int:
         return (self[key].shape or ())[0]

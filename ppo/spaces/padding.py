@@ -9,7 +9,7 @@ from gymnasium import spaces
 from ppo.errors import InputError
 from ppo.spaces import tree
 from ppo.spaces.padded import EDGE_PRESENT, ELEMENTS, FLAGS_OF, LINKS, PRESENT, Padded, units
-from ppo.utils.nested import KeyPath, label, pick, walk
+from ppo.utils.nested import KeyPath, label, pick
 
 Arrays = dict[KeyPath, np.ndarray]  # by the path of their leaf in the padded space
 
@@ -20,11 +20,10 @@ def is_padded(space: Padded, value: object) -> bool:
 
 def set_leaves(space: Padded, value: Any, batch: tuple[int, ...], name: str) -> list[Any]:
     """Of one set or a batch of them. Zeros fill them up to the largest, unless they came padded."""
-    paths = [path for path, _ in walk(space)]
     if is_padded(space, value):
-        return [pick(value, name, path) for path in paths]
+        return [pick(value, name, path) for path in space.paths]
     arrays = _padded(space, _counted(value, batch[0], name) if batch else [value], name)
-    return [arrays[path] if batch else arrays[path][0] for path in paths]
+    return [arrays[path] if batch else arrays[path][0] for path in space.paths]
 
 
 def _padded(space: Padded, sets: Sequence[Any], name: str) -> Arrays:
@@ -32,9 +31,10 @@ def _padded(space: Padded, sets: Sequence[Any], name: str) -> Arrays:
     arrays: Arrays = {}
     for key, element in space.contents.items():
         root = f"{name}.{key}" if space.is_graph else name
-        columns = [_columns(element, fields[key], space.stack, root) for fields in each]
+        parts = dict(units(element))
+        columns = [_columns(list(parts), fields[key], space.stack, root) for fields in each]
         arrays[FLAGS_OF[key],] = present = _flags([_length(one[0], root) for one in columns])
-        for k, (path, part) in enumerate(units(element)):
+        for k, (path, part) in enumerate(parts.items()):
             given = [_counted(one[k], len(one[0]), label(root, path)) for one in columns]
             values = given[0] if len(given) == 1 else [x for one in given for x in one]
             for inner, array in _stacked(part, values, label(root, path)).items():
@@ -51,9 +51,8 @@ def _graph_fields(graph: Any, name: str) -> dict[str, Any]:
     return {key: () if values is None else values for key, values in fields}
 
 
-def _columns(element: spaces.Space, elements: Any, is_stacked: bool, name: str) -> list[Any]:
+def _columns(paths: list[KeyPath], elements: Any, is_stacked: bool, name: str) -> list[Any]:
     """For each part of an element, its values in all the elements."""
-    paths = [path for path, _ in units(element)]
     if paths == [()] or not _length(elements, name):
         return [elements] * len(paths)
     if isinstance(elements, Mapping) or (is_stacked and isinstance(elements, tuple)):
