@@ -71,7 +71,51 @@ PLANTED: list[tuple[str, Any, Settings]] = [
     ("no gain", "CartPole-v1", LOTTERY | WHOLE),
     ("no gain", "Pendulum-v1", LOTTERY | WHOLE),
 ]
-HELD_OUT: list[tuple[str, Any, Settings]] = []
+BEACONS, ROAD = f"{ROOT}/envs/beacons.py:Beacons", f"{ROOT}/envs/road.py:Road"
+LANDER, DOORKEY = "LunarLanderContinuous-v3", "MiniGrid-DoorKey-5x5-v0"
+HELD_OUT: list[tuple[str, Any, Settings]] = [
+    ("frozen", "Hopper-v5", FROZEN),
+    ("frozen", "Taxi-v4", FROZEN),
+    ("frozen", DOORKEY, FROZEN),
+    ("zero", "Swimmer-v5", ZEROS),
+    ("zero", "Acrobot-v1", ZEROS | {"recurrent": True, "epochs": 1}),
+    ("zero", BEACONS, ZEROS),
+    ("stale", "Walker2d-v5", stale(1)),
+    ("stale", "Reacher-v5", {"wrapper": ["DelayObservation(1)"]}),
+    ("stale", "BipedalWalker-v3", stale(1)),
+    ("stale", "Taxi-v4", stale(1)),
+    ("stale", ROAD, stale(2)),
+    ("no effect", "Hopper-v5", NO_ACTIONS),
+    ("no effect", "InvertedDoublePendulum-v5", NO_ACTIONS),
+    ("no effect", LANDER, NO_ACTIONS),
+    ("no effect", "Taxi-v4", RANDOM_ACTIONS),
+    ("one step", "Walker2d-v5", tampered(terminated=lambda *_: True)),
+    ("one step", "Acrobot-v1", tampered(truncated=lambda *_: True)),
+    ("one step", "Taxi-v4", {"max_episode_steps": 1}),
+    ("huge", "Hopper-v5", spikes(1e4, 0.002, 7)),
+    ("huge", LANDER, spikes(-9999, 0.02, 1)),
+    ("huge", "Acrobot-v1", spikes(1e9, 0.0005, 4)),
+    ("flat", "Hopper-v5", tampered(reward=lambda *_: 0.0) | WHOLE),
+    ("flat", ROAD, tampered(reward=lambda *_: -1.0) | WHOLE),
+    ("ignores", "Taxi-v4", {"policy": faults.Resamples}),
+    ("ignores", "Hopper-v5", {"policy": partial(faults.Plain, fault="samples")}),
+    ("no gradient", "Hopper-v5", {"policy": partial(faults.Plain, fault="std")}),
+    ("no gradient", "FrozenLake-v1", {"policy": faults.Unused}),
+    ("normalizers", "Reacher-v5", {"policy": partial(faults.Plain, fault="statistics")}),
+    ("normalizers", "Acrobot-v1", {"policy": faults.NeverUpdates}),
+    ("low lr", "Hopper-v5", {"lr": 1e-7}),
+    ("low lr", "LunarLander-v3", {"lr": 3e-6}),
+    ("low lr", f"{ROOT}/envs/cartpoles.py:CartPoles", {"lr": 1e-7, "num_envs": 64}),
+    ("high lr", "Hopper-v5", {"lr": 0.03}),
+    ("high lr", "LunarLander-v3", {"lr": 0.3}),
+    ("high lr", "Acrobot-v1", {"lr": 0.05}),
+    ("gamma", "InvertedDoublePendulum-v5", {"gamma": 0.1}),
+    ("gamma", "Hopper-v5", {"gamma": 0.5}),
+    ("gamma", ROAD, tampered(reward=faults.paid_at_the_end) | {"gamma": 0.5}),
+    ("gamma", partial(Delayed, 100, shows_choice=True), {"gamma": 0.9}),
+    ("no gain", "LunarLander-v3", LOTTERY | WHOLE),
+    ("no gain", "Reacher-v5", LOTTERY | WHOLE),
+]
 
 STANDARD = """CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0
 LunarLander-v3 LunarLanderContinuous-v3 BipedalWalker-v3 HalfCheetah-v5 Hopper-v5 Walker2d-v5 Ant-v5
@@ -89,6 +133,7 @@ HEALTHY: dict[str, tuple[Any, Settings]] = {name: (name, {}) for name in STANDAR
     "Pong": ("ALE/Pong-v5", {"num_envs": 8, "compile": "off", "pause_at": 2048}),
     "Memory": ("CartPole-v1", {"wrapper": [POSITIONS], "recurrent": True, "minibatch_size": 512}),
     "Stacked": ("CartPole-v1", {"wrapper": [POSITIONS, "FrameStackObservation(4)"]}),
+    "Angle alone": ("Pendulum-v1", {"wrapper": [faults.without_last_number]}),
     "Gamma 0.9": ("Pendulum-v1", {"gamma": 0.9}),
     "Greedy": (f"{ROOT}/envs/reach.py:Reach", {"gamma": 0}),
     "Simulator": (f"{ROOT}/envs/cartpoles.py:CartPoles", {"num_envs": 256}),
@@ -126,10 +171,13 @@ def train(env: Any, settings: Settings, seed: int) -> ppo.Run:
     given = {name: value for name, value in (fixed | settings).items() if value is not None}
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.redirect_stderr(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()) as said,
         mock.patch("ppo.runs.checkpointer.draw_curve"),  # which takes as long as a short run
     ):
-        return ppo.train(**given, out=folder)
+        run = ppo.train(**given, out=folder)
+    if "was skipped" in said.getvalue():
+        raise SystemExit(said.getvalue())
+    return run
 
 
 def kinds_in(advice: list[str]) -> list[str]:
@@ -146,7 +194,7 @@ def planted(cases: list[tuple[str, Any, Settings]], names: list[str], seeds: lis
             found = [kinds_in(train(env, settings, seed).advice) for seed in seeds]
             right, runs = right + sum(kind in one for one in found), runs + len(found)
             wrong += sum(bool(set(one) - {kind, "no gain"}) for one in found)
-            label = getattr(getattr(env, "func", env), "__name__", env)
+            label = getattr(getattr(env, "func", env), "__name__", env).rpartition(":")[2]
             print_row(kind, label, "; ".join(", ".join(one) or "-" for one in found))
     print(f"\nOf {runs} runs, {right} had their fault named, and {wrong} a wrong one.")
 

@@ -54,6 +54,12 @@ def spikes(size: float, chance: float, index: int) -> dict[str, Any]:
     return tampered(obs=spiked)
 
 
+def without_last_number(env: gym.Env) -> gym.Env:
+    space: Any = env.observation_space
+    kept = gym.spaces.Box(space.low[:-1], space.high[:-1])
+    return gym.wrappers.TransformObservation(env, lambda obs: obs[:-1], kept)
+
+
 def paid_at_the_end(env: Tampered, reward: float) -> float:
     env.owed += reward
     return env.owed * env.is_over
@@ -111,6 +117,17 @@ class Frozen(Net):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         super().__init__(observation_space, action_space)
         self.trunk.requires_grad_(False)
+
+
+class Unused(Net):
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        super().__init__(observation_space, action_space)
+        self.second = nn.Linear(32, 32)
+
+
+class NeverUpdates(ppo.ActorCritic):
+    def update_normalizers(self, states: Any, returns: Any) -> None:
+        pass
 
 
 class Plain(nn.Module):

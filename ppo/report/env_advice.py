@@ -60,9 +60,10 @@ class Experiment:
 
     @cached_property
     def surprises(self) -> np.ndarray:
-        """The part of each change that doesn't follow from the state. Zero where it is unknown."""
-        result = np.zeros_like(self.changes)
-        result[self.known] = _residual(self.changes[self.known], self.steps.states[self.known])
+        """What the state and the change before don't tell of a change. Zero where it is unknown."""
+        result, known = np.zeros_like(self.changes), self.known
+        before = self.steps.states[known], self.earlier(self.changes, 1)[known]
+        result[known] = _residual(self.changes[known], *before)
         return result
 
     @cached_property
@@ -72,26 +73,22 @@ class Experiment:
     @cached_property
     def lag(self) -> int | None:
         """The steps after which an action first shows in the observation."""
-        if self.affects(self.surprises):
-            return 0
-        lags = range(1, MOST_LAGS + 1)
-        return next((k for k in lags if _found(self.earlier(self.noise, k), self.surprises)), None)
+        return next((k for k in range(MOST_LAGS + 1) if self.affects(self.surprises, k)), None)
 
     @cached_property
-    def is_persistent(self) -> bool:
-        """Whether some number of the observation stays near what it was, as a state's does."""
-        changes, states = self.changes[self.known], self.steps.states
-        return bool(
-            len(changes) and ((changes.std(0) > 0) & (changes.std(0) < states.std(0))).any()
-        )
+    def lasting(self) -> np.ndarray:
+        """The numbers of an observation that change but stay near what they were, as a state's."""
+        sizes = self.changes[self.known].std(0) if self.known.any() else np.zeros(1)
+        return np.flatnonzero((sizes > 0) & (sizes < self.steps.states.std(0)))
 
-    def affects(self, outcomes: np.ndarray, states: np.ndarray | None = None) -> bool:
-        """Whether the action does at once: by itself, or in a way that depends on the state."""
-        if _found(self.noise, outcomes):
-            return True
-        states = _standardized(self.steps.states if states is None else states)
-        states = states[:, : MOST_CAUSES // max(self.noise.shape[1], 1)]
-        return _found((self.noise[:, :, None] * states[:, None]).reshape(len(states), -1), outcomes)
+    def affects(self, outcomes: np.ndarray, lag: int = 0, by: np.ndarray | None = None) -> bool:
+        """Whether an action does `lag` steps later: by itself, or if soon, `by` the state too."""
+        noise = self.earlier(self.noise, lag)
+        if (is_found := _found(noise, outcomes)) or lag > 2:
+            return is_found
+        states = _standardized(self.steps.states if by is None else by)
+        states = states[:, : MOST_CAUSES // max(noise.shape[1], 1)]
+        return _found((noise[:, :, None] * states[:, None]).reshape(len(states), -1), outcomes)
 
     def earlier(self, values: np.ndarray, lag: int) -> np.ndarray:
         """Those of `lag` steps before, or zero where the piece doesn't reach back so far."""
@@ -128,8 +125,8 @@ def _one_step(trial: Experiment) -> str | None:
     """A bandit's episodes are as short, but it pays for the action and has no state to move."""
     if not trial.steps.ended.all():
         return None
-    moves = trial.lag == 0
-    if moves and (not trial.pays_at_once or trial.is_persistent or (trial.time_limit or 1) > 1):
+    moves = trial.affects(trial.surprises)
+    if moves and (not trial.pays_at_once or len(trial.lasting) or (trial.time_limit or 1) > 1):
         sign = "the action moves the observation, as in a task that should go on"
     elif not np.ptp(trial.steps.rewards) and (trial.time_limit or 1) > 1:
         sign = f"the time limit is {trial.time_limit:,}"
@@ -203,18 +200,17 @@ def _shows_cues_late(trial: Experiment) -> bool:
     first, later = np.roll(steps.ended, 1) & trial.known, (steps.age > 0) & trial.known
     if first.sum() < 20 or steps.changed[first].mean() > 0.1 or steps.changed[later].sum() < 100:
         return False
-    return trial.affects(_residual(steps.rewards[:, None], steps.states), trial.surprises)
+    return trial.affects(_residual(steps.rewards[:, None], steps.states), by=trial.surprises)
 
 
 def _no_effect(trial: Experiment) -> str | None:
     """An effect may be too subtle to find, so all that happened must be explained without one."""
     steps = trial.steps
     sees_all = trial.numbers == steps.states.shape[1] <= MOST_CAUSES // steps.actions.shape[1]
-    if trial.lag is not None or not sees_all:
+    if trial.lag is not None or not sees_all or _has_noisy_sensors(trial):
         return None
     outcomes = _residual(np.stack([steps.rewards, steps.ended], axis=1), steps.states)
-    lagged = (trial.earlier(trial.noise, lag) for lag in range(1, MOST_LAGS + 1))
-    if trial.affects(outcomes) or any(_found(noise, outcomes) for noise in lagged):
+    if any(trial.affects(outcomes, lag) for lag in range(MOST_LAGS + 1)):
         return None
     if np.ptp(steps.rewards):
         both = np.hstack([steps.states, trial.changes])
@@ -222,13 +218,20 @@ def _no_effect(trial: Experiment) -> str | None:
         pays_at_the_end = steps.ended.any() and left[steps.ended].std() > 2 * left.std()
         if left.var() > 0.2 * steps.rewards.var() or pays_at_the_end:
             return None
-    elif not trial.is_persistent or _is_clock(trial):
+    elif not len(trial.lasting) or _is_clock(trial):
         return None  # it may be that a rare reward is yet to be found
     return (
         f"The actions change nothing: in the first {len(steps.age):,} steps, random ones had no "
         f"measurable effect on the observations or rewards of the next {MOST_LAGS} steps. Look for "
         "a step() or a wrapper that ignores its action, or scales it to nothing."
     )
+
+
+def _has_noisy_sensors(trial: Experiment) -> bool:
+    """Their second differences correlate by -2/3, and those of a state that is jostled by -1/2."""
+    bends = trial.earlier(trial.changes, 1) - trial.earlier(trial.changes, 2)
+    correlations = [trial.persistence(bends[:, k], start=3) for k in trial.lasting]
+    return bool(np.median(correlations or 0) < -0.57)
 
 
 def _is_clock(trial: Experiment) -> bool:
@@ -248,14 +251,11 @@ def short_gamma(trial: Experiment, gamma: float) -> str | None:
     life = len(rewards) / max(steps.ended.sum(), 1)
     is_rare = is_large.sum() >= LEAST_EVENTS and sizes[is_large].sum() > sizes.sum() / 2
     can_fall = steps.terminated.sum() >= LEAST_EVENTS and len(set(trial.lengths)) > 1
-    if is_rare and wait >= LEAST_DELAY and (trial.is_persistent or steps.ended[is_large].all()):
-        delay, fact = wait, f"a reward comes only every {wait:.0f} steps"
-        if trial.pays_at_once:
-            return None
-    elif (
-        can_fall and life >= LEAST_DELAY and rewards.mean() > rewards.std() and trial.is_persistent
-    ):
+    pays_to_last = rewards.mean() > rewards.std() and len(trial.lasting)
+    if can_fall and pays_to_last and life >= LEAST_DELAY:
         delay, fact = life / 2, f"it pays to last, and a fall takes {life:.0f} steps"
+    elif is_rare and wait >= LEAST_DELAY and (len(trial.lasting) or steps.ended[is_large].all()):
+        delay, fact = 0 if trial.pays_at_once else wait, f"one comes only every {wait:.0f} steps"
     elif life >= 2 * SLOW_RESPONSE and _responds_slowly(trial):
         delay, fact = SLOW_RESPONSE, "the reward hardly responds to an action within a step"
     else:

@@ -33,6 +33,7 @@ QUIET |= {"epochs": 1, "compile": "off"}
 ONE_ROLLOUT = {"rollout_length": 250, "steps": 1000}
 THREE_UPDATES = {"rollout_length": 8, "steps": 96, "minibatch_size": 16}
 WHOLE = {"rollout_length": 128, "steps": 5120}
+NOISY = tampered(obs=lambda env, obs: obs + env.np_random.normal(0, 0.1, 2).astype(np.float32))
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 
 
@@ -100,6 +101,8 @@ def test_a_planted_fault_is_named_and_nothing_else(kind, env, settings, words):
         (CARTPOLE, {"wrapper": [POSITIONS, "FrameStackObservation(2)"]}),
         (f"{ROOT}/envs/maze.py:Maze", THREE_UPDATES | {"policy": faults.Net}),  # no reward yet
         (f"{ROOT}/envs/reach.py:Reach", {"gamma": 0}),
+        (PENDULUM, {"wrapper": [faults.without_last_number]}),
+        (PENDULUM, {"wrapper": [faults.without_last_number, *NOISY["wrapper"]]}),
         (Bandit, {}),
         (partial(Bandit, pulls=20), {}),
         (partial(Bandit, pulls=20, context=3), {"gamma": 0}),
