@@ -133,10 +133,7 @@ class Predictor(Chooser):
         layout = self.observations
         if isinstance(obs, Tensor | dict):
             obs = map_leaves(lambda x: to_numpy(x) if isinstance(x, Tensor) else x, obs)
-        try:
-            batch = layout.batch_shape(obs)
-        except ValueError:
-            raise InputError("a ragged observation (is it the pair from reset()?)") from None
+        batch = layout.batch_shape(obs)
         leaves = layout.convert(obs, batch, grows=True)
         if complaint := layout.complaint(leaves):
             raise InputError(complaint)

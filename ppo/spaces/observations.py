@@ -62,7 +62,7 @@ class Leaf:
         if self.is_categorical:
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.counts = np.asarray(counts, np.int64)
-            self.start = np.asarray(space.start, np.int64)
+            self.start, self._categories = np.asarray(space.start, np.int64), space
         self.width = sum(self.counts.ravel().tolist()) if self.is_categorical else self.size
         self.width *= not self.is_image  # in the row of features
         numbers = np.uint8 if self.is_image and self.dtype == np.uint8 else np.float32
@@ -83,7 +83,7 @@ class Leaf:
         """`value` as an array that this leaf's dtype can hold. A set may have any size."""
         shape = self.shape
         if axes := self.set_axes:
-            shape = np.shape(value)[len(batch) :][:axes] + shape[axes:]
+            shape = _shape_of(value)[len(batch) :][:axes] + shape[axes:]
         array = tree.as_numbers(value, batch + shape, self.name)
         if self.dtype.kind != "f" and array.dtype != self.dtype:
             with np.errstate(invalid="ignore"):
@@ -129,7 +129,7 @@ class Leaf:
         if usable.all():
             return None
         offender = tree.first_offender(values, usable, self.name)
-        return f"{offender}, outside {self.space}" if self.is_categorical else offender
+        return f"{offender}, outside {self._categories}" if self.is_categorical else offender
 
     def write_features(self, values: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` (rows, width): one-hot for categories, else the numbers themselves."""
@@ -233,7 +233,7 @@ class ObservationLayout:
         for path, part in self._units:
             value = nested.pick(observation, "observation", path)
             if not isinstance(part, Padded):
-                shape = np.shape(value)
+                shape = _shape_of(value)
                 return shape[:1] if shape and shape[1:] == part.shape else ()
             if is_padded(part, value):
                 return np.shape(value[PRESENT])[:-1]
@@ -306,6 +306,13 @@ class ObservationLayout:
         if (space := _without(self.space, critic_only, ())) is None:
             raise InputError("critic_only names every key of the observation: leave the actor one.")
         return ObservationLayout(space)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    try:
+        return np.shape(value)
+    except ValueError:
+        raise InputError("a ragged observation (is it the pair from reset()?)") from None
 
 
 def _without(
