@@ -35,7 +35,7 @@ from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, U
 from ppo.nn.acting import eval_mode, method_name
 from ppo.nn.batches import ArrayLike, library_of, placed_like
 from ppo.nn.distributions import raise_noise
-from ppo.nn.provenance import provenance_of
+from ppo.nn.provenance import provenance_of, spaces_of
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.overrides import overridden
@@ -89,7 +89,7 @@ class PPO:
             gamma=gamma, gae_lambda=gae_lambda, clip=clip, entropy_coef=entropy_coef,
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             auto_horizon=auto_horizon, recompute_advantages=recompute_advantages, min_std=min_std,
-            teacher_coef=teacher_coef,
+            teacher=teacher, teacher_coef=teacher_coef,
         )  # fmt: skip
         config = _resolved(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -317,9 +317,8 @@ def _resolved(chosen: Settings, policy: nn.Module) -> Config:
     provenance = provenance_of(policy)
     if not chosen.get("auto_horizon"):
         chosen = learned_for(provenance.run_settings or {}) | chosen
-    if not (provenance.network_settings and (spaces := provenance.spaces)):
+    if not (spaces := provenance.spaces or spaces_of(chosen["teacher"])):
         return Config(**chosen)
-    made = provenance.network_settings | {
-        "init_from": "the policy" if policy.trained_steps else None
-    }
+    made = provenance.network_settings or {"policy": type(policy)}
+    made = made | {"init_from": "the policy" if getattr(policy, "trained_steps", 0) else None}
     return resolve(made | chosen, Task(ObservationLayout(spaces[0]), ActionLayout(spaces[1])))
