@@ -13,6 +13,7 @@ from ppo.utils.importing import split_name
 FEW_FEATURES, MANY_FEATURES = 8, 64
 LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
 MOST_LR = 6e-4
+STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 MIN_STD_OF_ONE = 0.25  # a single action's noise must do all the exploring
 # Noise and the KL of a step both add up over an action's dimensions, so `initial_std` and `lr` are
 # divided by the root of their count.
@@ -60,6 +61,8 @@ def resolve(chosen: Settings, task: Task) -> Config:
     if not config.method:  # whose preset has sizes that suit a learned model
         least = defaults.get("minibatch_size", DEFAULTS.minibatch_size)
         defaults |= sizes_for(task.copies_in_whole, chosen.get("rollout_length"), least)
+    if config.teacher is not None and not task.observations.has_image:
+        defaults["lr"] = STUDENT_LR
     if task.is_simulator:
         defaults["device"] = "auto"  # which is the simulator's
     return Config(**defaults | chosen)
