@@ -30,7 +30,7 @@ KINDS = {
     "gamma": "far too short", "no gain": "no better than", "no episode": "No episode ever",
     "rounding": "differ too little",
 }  # fmt: skip
-EARLY, WHOLE = {"pause_at": 6144, "steps": "1M"}, {"steps": 20_480}
+EARLY, WHOLE = {"pause_at": 6144, "steps": "1M", "compile": "off"}, {"steps": 20_480}
 ZEROS = tampered(obs=lambda _, obs: obs * 0)
 FROZEN = tampered(obs=lambda env, _: env.first)
 RANDOM_ACTIONS = tampered(action=lambda env, _: env.np_random.integers(env.action_space.n))

@@ -11,7 +11,7 @@ from ppo.report.metrics import Metrics
 from ppo.report.progress import score, with_margin
 
 # Healthy updates have a KL near 0.01. A policy jumps if a quarter are large, or one is ruinous.
-TINY_KL, LARGE_KL, RUINOUS_KL = 1e-5, 0.15, 2.0
+TINY_KL, SMALL_KL, LARGE_KL, RUINOUS_KL = 1e-5, 1e-3, 0.15, 2.0
 LOW_LR, LOW_GRAD_NORM = 3e-5, 1e-4
 MOST_NAMES = 4
 PROGRESS = {"eval_return", "info_success", "info_is_success"}
@@ -82,7 +82,7 @@ def high_rate(kl: np.ndarray, config: Config) -> str | None:
 
 def low_rate(kl: np.ndarray, lr: np.ndarray, config: Config) -> str | None:
     """A small KL alone may come from few gradient steps, and a small rate may be warming up."""
-    if not (len(kl) and len(lr)) or kl.max() > TINY_KL or lr[-1] > lr[0]:
+    if not len(lr) or lr[-1] > lr[0]:
         return None
     if lr.max() < LOW_LR:
         cause = f"The learning rate of {lr.max():.2g} is too low. Try --lr 3e-4."

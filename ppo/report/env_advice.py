@@ -17,6 +17,7 @@ Findings = dict[str, str]  # the text, by the name of the fault
 
 MOST_LAGS, MOST_CAUSES = 8, 1024  # beyond these, an action's effect is not looked for
 LEAST_NOISE = 0.1  # of an action in [-1, 1], for its effect to show
+DUMMY_NUMBERS = 4  # at most, in the observation of a bandit that has nothing to show
 HUGE = 100  # times a number's usual size
 LEAST_WEIGHT = 0.01  # under which gamma has discounted a reward away
 LEAST_DELAY, LEAST_EVENTS = 5, 4
@@ -159,7 +160,8 @@ def _blind(trial: Experiment) -> str | None:
 def _is_bandit(trial: Experiment) -> bool:
     """Its rewards vary with the action, and hint at no state that the observation leaves out."""
     rewards, piece = trial.steps.rewards, np.cumsum(trial.steps.age == 0) - 1
-    if not np.ptp(rewards):
+    has_context = np.ptp(trial.steps.states, axis=0).any()
+    if not np.ptp(rewards) or not (has_context or trial.numbers <= DUMMY_NUMBERS):
         return False
     if not trial.steps.actions.size:  # too many to tell
         return True
@@ -215,7 +217,8 @@ def _no_effect(trial: Experiment) -> str | None:
     if np.ptp(steps.rewards):
         both = np.hstack([steps.states, trial.changes])
         left = _residual(steps.rewards[:, None], both, both**2, steps.ended[:, None])
-        pays_at_the_end = steps.ended.any() and left[steps.ended].std() > 2 * left.std()
+        last, others = steps.rewards[steps.ended], steps.rewards[~steps.ended]
+        pays_at_the_end = len(last) and last.std() > 2 * others.std()
         if left.var() > 0.2 * steps.rewards.var() or pays_at_the_end:
             return None
     elif not len(trial.lasting) or _is_clock(trial):

@@ -25,7 +25,7 @@ from ppo.runs.run import Run
 from ppo.runs.spec import RunSpec
 from ppo.runs.users import ppo_of
 
-FIRST_UPDATES = 3  # in which the policy and the rate are judged
+FIRST_UPDATES, RATE_UPDATES = 3, 10  # in which the policy is judged, and the rate
 SAMPLED_STEPS, FEWEST_SAMPLED = 2000, 500  # for the environment, the latter in a shorter run
 WATCHED_STEPS = 100_000  # for huge values
 PATIENCE = 1_000_000  # steps, for a rare reward
@@ -42,7 +42,7 @@ class Notes:
     findings: Findings = field(default_factory=dict)
     has_seen_task: bool = False
     has_seen_policy: bool = False
-    began_at_random: bool = False  # with a new policy, on the present task
+    began_at_random: bool = False  # with a new policy and no teacher, on the present task
     rate_since: int = 0  # the step from which it has been as it is
     episodes: int = 0
     first_return: tuple[float, float] | None = None
@@ -59,7 +59,8 @@ class Diagnosis(StockCallback):
         self._gradients = Counter[str]()  # the sums of their sizes
 
     def on_start(self, run: Run) -> None:
-        is_new = not (run.config.init_from or run.config.pretrain or self._spec.resumed)
+        is_taught = run.config.init_from or run.config.pretrain or run.config.teacher is not None
+        is_new = not (is_taught or self._spec.resumed)
         self._notes = Notes(began_at_random=is_new and not getattr(run.policy, "trained_steps", 0))
         self._run, self._first_step = run, run.steps
         self._peaks = Peaks(run.envs.stepper.env_info.observations)
@@ -76,7 +77,8 @@ class Diagnosis(StockCallback):
                 self._note("huge", self._peaks.finding(rollout.states))
             if not notes.has_seen_policy and isinstance(ppo_of(run), PPO):
                 self._weights = self._weights or sizes(dict(run.policy.named_parameters()))
-                if own_layers(run.policy):
+                is_open = run.steps == self._first_step or "act" not in notes.findings
+                if is_open and own_layers(run.policy):
                     self._note("act", act_fault(run.policy, rollout, valid_rows(rollout)))
 
     def on_update(self, run: Run) -> None:
@@ -85,7 +87,7 @@ class Diagnosis(StockCallback):
             if self._weights and not notes.has_seen_policy:
                 notes.has_seen_policy = run.steps - self._first_step >= FIRST_UPDATES * size
                 self._examine_policy(run)
-            if run.steps - notes.rate_since <= FIRST_UPDATES * size:
+            if run.steps - notes.rate_since <= RATE_UPDATES * size and "rate" not in notes.findings:
                 self._note("rate", self._rate(run))
             # The first episodes to end are the short ones, so each copy must have had two.
             is_due = not notes.first_return and run.steps <= run.total_steps / 4
@@ -164,17 +166,21 @@ class Diagnosis(StockCallback):
             has_signal = has_reward and notes.has_seen_policy and "blind" not in notes.findings
             self._note("no gradient", advice.no_gradient(moved, self._gradients, has_signal))
 
-    def _rate(self, run: Run) -> str | None:
+    def _rate(self, run: Run, least_kl: float = advice.TINY_KL) -> str | None:
         notes, config = self._notes, run.config
         if notes.findings.keys() & {"act", "huge"} or getattr(run.policy, "scores_vary", False):
             return None  # these spoil the KL at any rate
+        if config.teacher is not None:
+            return None  # a student is meant to jump
         kl, lr = (column(run.metrics, name, notes.rate_since) for name in ("kl", "lr"))
         if len(kl) < FIRST_UPDATES:
             return advice.high_rate(kl[kl > advice.RUINOUS_KL], config)
         # An update's first gradient step has no KL.
         has_kl = config.epochs > 1 or config.minibatch_size < run.steps_per_update / run.ranks.size
-        is_low = advice.low_rate(kl, lr, config) if has_kl and self._is_fresh(run) else None
-        return is_low or advice.high_rate(kl, config)
+        is_held = not (lr.any() or self._is_fresh(run))  # a trained policy, by a rate of 0
+        if has_kl and not is_held and kl.max() < least_kl:
+            return advice.low_rate(kl, lr, config)
+        return advice.high_rate(kl, config)
 
     def _flat(self, run: Run) -> str | None:
         history, causes = run.history, {"rounding", "one step", "blind", "no effect"}
@@ -196,7 +202,8 @@ class Diagnosis(StockCallback):
         if first and self._is_fresh(run) and _measures_progress(run) and not late["flat"]:
             outcome = metrics, Mean(*first), _latest_returns(run)
             if no_gain := advice.no_gain(*outcome):
-                late |= {"rate": found.get("rate") or self._rate(run), "no gain": no_gain}
+                late["rate"] = found.get("rate") or self._rate(run, advice.SMALL_KL)
+                late["no gain"] = no_gain
             elif advice.gain(*outcome) > 2:  # so the actions do matter
                 late["no effect"] = None
         return list(filter(None, (found | late).values()))

@@ -14,7 +14,7 @@ from ppo.errors import InputError
 from ppo.nn.batches import flat_actions, to_numpy
 from ppo.nn.heads import ValueHead
 from ppo.nn.inputs import ObservationNormalizer
-from ppo.nn.normalizers import Normalizer, RunningStatistics
+from ppo.nn.normalizers import Normalizer, RunningStatistics, ValueNormalizer
 from ppo.report.env_advice import HUGE, Steps, huge_value
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
@@ -131,17 +131,18 @@ def never_updated(policy: nn.Module) -> list[str]:
             counts = [
                 part.count for part in module.modules() if isinstance(part, RunningStatistics)
             ]
-            is_idle = _has_work(module) and not any(counts)
+            is_idle = _has_work(module, policy) and not any(counts)
         else:
             is_idle = module.training and _has_first_statistics(module)
         names += [name or type(module).__name__] * is_idle
     return names
 
 
-def _has_work(normalizer: nn.Module) -> bool:
+def _has_work(normalizer: nn.Module, policy: nn.Module) -> bool:
     """Raw or discrete observations need no statistics, and a frozen head keeps its scale."""
     if not isinstance(normalizer, ObservationNormalizer):
-        return all(weight.requires_grad for weight in normalizer.parameters())
+        head = policy if isinstance(normalizer, ValueNormalizer) else normalizer
+        return all(weight.requires_grad for weight in head.parameters())
     scaled = (x for x in normalizer.layout.leaves if x.path not in normalizer.raw_paths)
     return any(isinstance(leaf.space, Box) and leaf.size for leaf in scaled)
 

@@ -34,6 +34,7 @@ ONE_ROLLOUT = {"rollout_length": 250, "steps": 1000}
 THREE_UPDATES = {"rollout_length": 8, "steps": 96, "minibatch_size": 16}
 WHOLE = {"rollout_length": 128, "steps": 5120}
 NOISY = tampered(obs=lambda env, obs: obs + env.np_random.normal(0, 0.1, 2).astype(np.float32))
+SAMPLE = ROOT / "checkpoints/cartpole.safetensors"
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 
 
@@ -43,6 +44,12 @@ def train(env, settings):
 
 def paying(reward):
     return tampered(reward=lambda _, given: reward(given))
+
+
+class FrozenCritic(ppo.ActorCritic):
+    def __init__(self, *spaces, **shape):
+        super().__init__(*spaces, **shape)
+        self.critic.requires_grad_(False)
 
 
 class Spot(Picture):
@@ -55,6 +62,19 @@ class Spot(Picture):
         image = super().show() * 0
         image[0, 1] = self.sign
         return image
+
+
+class Glance(faults.Net):
+    """Quicker than the stock convolutions."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__(Match.observation_space, action_space)
+
+    def features(self, states):
+        return super().features(states[:, 0, 1:2].float())
+
+    def update_normalizers(self, states, returns):
+        super().update_normalizers(states[:, 0, 1:2].float(), returns)
 
 
 @pytest.mark.parametrize(
@@ -109,11 +129,14 @@ def test_a_planted_fault_is_named_and_nothing_else(kind, env, settings, words):
         (Delayed, {}),
         (Recall, {}),
         (MaskedRecall, {}),
-        (Spot, {"rollout_length": 128, "steps": 512, "minibatch_size": 512, "hidden": []}),
-        (CARTPOLE, THREE_UPDATES | {"policy": faults.Frozen, "value_coef": 0}),
+        (Spot, {"rollout_length": 128, "steps": 512, "policy": Glance}),
+        (CARTPOLE, THREE_UPDATES | {"policy": faults.Net, "value_coef": 0}),
+        (CARTPOLE, THREE_UPDATES | {"policy": faults.Frozen}),
+        (CARTPOLE, THREE_UPDATES | {"policy": FrozenCritic}),
         (CARTPOLE, THREE_UPDATES | {"raw_observations": True, "engine": "torch"}),
         (CARTPOLE, THREE_UPDATES | {"lr": lambda progress: 1e-7 + 1e-6 * progress}),
         (CARTPOLE, THREE_UPDATES | {"lr": 1e-5, "minibatch_size": 32}),  # one step has no KL
+        (CARTPOLE, THREE_UPDATES | {"teacher": SAMPLE, "lr": 0.1, "epochs": 4}),
         ("MountainCar-v0", {}),
         (Match, WHOLE),
     ],
@@ -123,7 +146,7 @@ def test_a_healthy_run_gets_no_advice(env, settings, capsys):
 
 
 def test_a_policy_that_came_perfect_need_not_improve():
-    sample = {"init_from": ROOT / "checkpoints/cartpole.safetensors", "max_episode_steps": 20}
+    sample = {"init_from": SAMPLE, "max_episode_steps": 20}
     run = train(CARTPOLE, WHOLE | sample | {"lr": 0})
     assert set(run.metrics["episode_return"]) == {20} and not run.advice
 
@@ -147,6 +170,7 @@ def test_findings_outlast_a_resume_until_their_cause_changes():
     assert "gamma" not in kinds_in(resume(pause_at=3500, gamma=0.99).advice)
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_environments_file_has_it_judged_anew(monkeypatch):
     Path("task.py").write_text("from toys import Match\nclass Task(Match): ...")
     with monkeypatch.context() as patch:
