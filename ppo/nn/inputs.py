@@ -62,7 +62,7 @@ class ObservationNormalizer(nn.Module):
                 parts.append(x.bool() if leaf.state_dtype is np.bool_ else x.long())
             elif leaf.is_image and not leaf.set_axes:
                 parts.append(self._image(own[leaf.path], x))
-            elif leaf.path in self.raw_paths or not (leaf.width or leaf.path in own):
+            elif leaf.path in self.raw_paths or not (leaf.num_features or leaf.path in own):
                 parts.append(x if leaf.is_image else x.to(like.dtype))
             elif leaf.set_axes:
                 parts.append(own[leaf.path](x.to(like.dtype)))
@@ -217,12 +217,12 @@ def flat_features(
     rows = leaves[0].shape[0]  # never `len`, which would fix the batch size of an exported policy
     parts = []
     for leaf, values in zip(layout.leaves, leaves, strict=True):
-        if leaf.is_categorical and leaf.width:
+        if leaf.is_categorical and leaf.num_features:
             columns = values.reshape(rows, leaf.size).long() + offsets[: leaf.size]
-            one_hot = torch.zeros(rows, leaf.width, dtype=dtype, device=values.device)
+            one_hot = torch.zeros(rows, leaf.num_features, dtype=dtype, device=values.device)
             parts.append(one_hot.scatter_(1, columns, 1.0))
             offsets = offsets[leaf.size :]
-        elif leaf.width:
+        elif leaf.num_features:
             parts.append(values.reshape(rows, leaf.size).to(dtype))
     if not parts:
         return leaves[0].new_zeros(rows, 0, dtype=dtype)
@@ -233,7 +233,7 @@ def one_hot_offsets(layout: ObservationLayout) -> Tensor:
     """For each categorical number, the feature of its leaf that stands for a value of 0."""
     parts = [np.zeros(0, np.int64)]
     for leaf in layout.leaves:
-        if leaf.is_categorical and leaf.width:
+        if leaf.is_categorical and leaf.num_features:
             counts = leaf.counts.ravel().astype(np.int64)
             parts.append(counts.cumsum() - counts - leaf.start.ravel().astype(np.int64))
     return torch.as_tensor(np.concatenate(parts))  # unlike from_numpy, it heeds the default device

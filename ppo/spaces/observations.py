@@ -64,7 +64,7 @@ class Leaf:
             self.counts = np.asarray(counts, np.int64)
             self.start, self._categories = np.asarray(space.start, np.int64), space
         self.width = sum(self.counts.ravel().tolist()) if self.is_categorical else self.size
-        self.width *= not self.is_image  # in the row of features
+        self.num_features = 0 if self.is_image else self.width  # in its layout's row of them
         numbers = np.uint8 if self.is_image and self.dtype == np.uint8 else np.float32
         self.state_dtype: type = np.int64 if self.is_categorical else numbers  # as a policy gets it
 
@@ -76,7 +76,8 @@ class Leaf:
     def repeated(self, space: Any, flags: nested.KeyPath) -> Self:
         """Turn this leaf of one element into that of its whole set."""
         self.space, self.shape, self.size = space, space.shape, math.prod(space.shape)
-        self.set_axes, self.flags, self.width = self.set_axes + 1, self.flags or flags, 0
+        self.width, self.num_features = self.width * space.shape[0], 0
+        self.set_axes, self.flags = self.set_axes + 1, self.flags or flags
         return self
 
     def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
@@ -185,7 +186,7 @@ class ObservationLayout:
         ]
         self.has_image = any(leaf.is_image for leaf in self.leaves)
         self.is_nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
-        ends = [0, *itertools.accumulate(leaf.width for leaf in self.leaves)]
+        ends = [0, *itertools.accumulate(leaf.num_features for leaf in self.leaves)]
         self.columns = list(itertools.starmap(slice, itertools.pairwise(ends)))  # of each leaf
         self.num_features = ends[-1]
         # The usual case, in which an observation is its own row of features.
@@ -254,7 +255,7 @@ class ObservationLayout:
         """(rows, num_features) float32, from a batch of each leaf."""
         out = np.empty((len(arrays[0]), self.num_features), np.float32)
         for leaf, columns, values in zip(self.leaves, self.columns, arrays, strict=True):
-            if leaf.width:
+            if leaf.num_features:
                 leaf.write_features(values, out[:, columns])
         return out
 
