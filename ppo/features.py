@@ -88,13 +88,13 @@ def _evaluator_and_extras(
     run: Run, spec: RunSpec, quiet: bool, guard: SignalGuard, stack: contextlib.ExitStack
 ) -> tuple[Evaluator, list[StockCallback]]:
     config, is_new, extras = run.config, not spec.resumed, list[StockCallback]()
-    if config.pretrain:
+    if config.pretrain and not config.planner:
         from ppo.episodes.cloning import Cloning
 
         extras.append(Cloning(is_new, quiet, guard))
     if teaching := getattr(run.learner, "teaching", None):
         extras.append(KeptTeacher(teaching.policy))
-    if config.offline and is_new:
+    if is_new and (config.offline or (config.pretrain and config.planner)):
         from ppo.world.runs import FirstFit
 
         extras.append(FirstFit(quiet, guard))

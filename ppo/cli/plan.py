@@ -3,15 +3,15 @@
 from ppo.cli.parser import SettingsParser
 from ppo.cli.train import run_and_report, with_run_flags
 from ppo.config.presets import method_defaults
-from ppo.config.settings import LEARNING, NETWORK, SELF_PLAY, SETTINGS
+from ppo.config.settings import LEARNING, NETWORK, SETTINGS
 from ppo.storage.settings_file import read_settings
 
-FOR_PPO_ALONE = "init_from", "pretrain", "model_based", "offline", "model_updates", "info_keys"
+FOR_PPO_ALONE = "init_from", "model_based", "offline", "model_updates"
 NAMES = [
     name
     for name, about in SETTINGS.items()
     if name in ("rollout_length", "device")
-    or not (about["group"] in (LEARNING, NETWORK, SELF_PLAY) or name in FOR_PPO_ALONE)
+    or not (about["group"] in (LEARNING, NETWORK) or name in FOR_PPO_ALONE)
 ]
 
 

@@ -242,11 +242,13 @@ class Config(Mapping[str, Any]):
     @property
     def method(self) -> str | None:
         """How the run uses a learned model: "plan", "model-based", "offline" or not at all."""
-        uses = {"plan": self.planner, "model-based": self.model_based, "offline": self.offline}
-        chosen = [name for name, is_used in uses.items() if is_used]
-        if len(chosen) > 1:
-            raise InputError(f"a run can't be both {chosen[0]} and {chosen[1]}: choose one.")
-        return chosen[0] if chosen else None
+        if self.planner and (self.model_based or self.offline):
+            raise InputError(
+                "--model-based and --offline train a network, and a planner has none: choose one.\n"
+                "To plan from recorded episodes, use --pretrain FILE, and --steps 0 for no others."
+            )
+        uses = {"plan": self.planner, "offline": self.offline, "model-based": self.model_based}
+        return next((name for name, is_used in uses.items() if is_used), None)
 
 
 def is_recorded(callback: UserCode) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ppo.algorithm.minibatch import random_sample
 from ppo.algorithm.ppo import PPO
 from ppo.episodes.storage import convert_trajs, load_episodes
-from ppo.episodes.trajectory import lay_out
+from ppo.episodes.trajectory import Episodes, lay_out
 from ppo.errors import InputError
 from ppo.interfaces import Observation
 from ppo.nn.acting import call_act, eval_mode
@@ -58,10 +58,14 @@ class Cloning(StockCallback):
         share_weights(run)
 
 
+def read_demonstrations(path: str) -> Episodes:
+    return convert_trajs(path, None) if Path(path).suffix == ".npz" else load_episodes(path)
+
+
 def pretrain(run: Run) -> str:
     """Clone the episodes in a file of ours or an .npz. Returns a line that reports on it."""
     policy, path, info = run.policy, str(run.config.pretrain), run.envs.stepper.env_info
-    episodes = convert_trajs(path, None) if Path(path).suffix == ".npz" else load_episodes(path)
+    episodes = read_demonstrations(path)
     try:
         laid_out = lay_out(episodes, info.observations, info.actions)
     except InputError as error:

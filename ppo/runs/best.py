@@ -35,6 +35,8 @@ class Stopping(StockCallback):
     def on_update(self, run: Run) -> None:
         goal = run.config.stop_at_return
         recent = None if goal is None else run.history.settled_return()
+        if run.config.self_play and len(run.metrics):  # whose mean return says nothing
+            recent = run.metrics[-1].get("eval_return")
         if run.steps >= run.config.steps:
             run.status = "finished"
         elif goal is not None and recent is not None and recent >= goal:

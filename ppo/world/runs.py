@@ -10,6 +10,7 @@ from gymnasium import Space
 from ppo.algorithm.rollout import Rollout
 from ppo.config.files import PLANNER_TAKES, record
 from ppo.config.settings import DEFAULTS, LEARNING, NETWORK, SETTINGS, Config, flag
+from ppo.episodes.cloning import read_demonstrations
 from ppo.episodes.storage import load_episodes
 from ppo.errors import InputError, notice
 from ppo.interfaces import Learner, Settings, State, UserCode
@@ -88,7 +89,11 @@ class FirstFit(StockCallback):
         self._quiet, self._guard = quiet, guard
 
     def on_start(self, run: Run) -> None:
-        trainer = cast(OfflineEnv, run.envs.vector_env).trainer
+        if isinstance(run.learner, MBAgent):  # which has no network to clone the episodes into
+            trainer = run.learner.trainer
+            trainer.buffer.push_episodes(read_demonstrations(str(run.config.pretrain)))
+        else:
+            trainer = cast(OfflineEnv, run.envs.vector_env).trainer
         with self._guard.interruptible():
             loss = trainer.fit(steps := len(trainer.buffer))["model_loss"]
         if not self._quiet:
@@ -96,7 +101,7 @@ class FirstFit(StockCallback):
 
 
 def _planner(config: Config, envs: parallelEnv) -> MBAgent:
-    for name in ("recurrent", "encoder", "init_from", "pretrain", "policy", "learner", "teacher"):
+    for name in ("recurrent", "encoder", "init_from", "policy", "learner", "teacher"):
         if config[name] not in (None, False):
             raise InputError(f"{flag(name)} is for a policy's network, and a planner has none.")
     _check_size(config, envs.observation_space)

@@ -30,6 +30,11 @@ def aimless():
     return sum(episode.rews.sum() for episode in episodes) / 30
 
 
+def test_a_planner_can_learn_from_recorded_episodes_alone(aimless):
+    run = ppo.train(Slide, pretrain="episodes", **TINY | KINDS["plan"] | {"steps": 0})
+    assert run.steps == 0 and run.eval_return > max(9, aimless + 1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_learns_and_resumes_exactly(kind, aimless, tmp_path):
@@ -99,7 +104,7 @@ def test_a_failed_model_based_update_counts_for_nothing():
 @pytest.mark.parametrize(
     "env, settings, named",
     [
-        ("CartPole-v1", {"model_based": True, "offline": "x"}, "choose one"),
+        ("CartPole-v1", {"planner": "cem", "offline": "x"}, "choose one"),
         ("CartPole-v1", {"penalty": 1}, "--penalty needs a learned model"),
         ("CartPole-v1", {"planner": "cem", "reward": "env"}, "get_reward"),
         ("CartPole-v1", {"planner": "cem", "candidates": 5}, "of only 5 candidates"),
