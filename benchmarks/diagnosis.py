@@ -2,7 +2,7 @@
 
 python -m benchmarks.diagnosis planted|held-out|healthy|whole|cost [NAME ...] [--seeds 1 2 3]
 
-The checks were tuned on `planted`, `healthy` and `whole`.
+docs/diagnosis.md has the results, and says which sets the checks were tuned on.
 """
 
 import argparse

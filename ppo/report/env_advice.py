@@ -211,6 +211,8 @@ def _no_effect(trial: Experiment) -> str | None:
     sees_all = trial.numbers == steps.states.shape[1] <= MOST_CAUSES // steps.actions.shape[1]
     if trial.lag is not None or not sees_all or _has_noisy_sensors(trial):
         return None
+    if (abs(_evidence(trial.noise, trial.surprises)) > 0.8).any():  # a hint of a weak effect
+        return None
     outcomes = _residual(np.stack([steps.rewards, steps.ended], axis=1), steps.states)
     if any(trial.affects(outcomes, lag) for lag in range(MOST_LAGS + 1)):
         return None
@@ -218,8 +220,8 @@ def _no_effect(trial: Experiment) -> str | None:
         both = np.hstack([steps.states, trial.changes])
         left = _residual(steps.rewards[:, None], both, both**2, steps.ended[:, None])
         last, others = steps.rewards[steps.ended], steps.rewards[~steps.ended]
-        pays_at_the_end = len(last) and last.std() > 2 * others.std()
-        if left.var() > 0.2 * steps.rewards.var() or pays_at_the_end:
+        pays_late = len(last) and 2 * others.std() < last.std() < 2 * left[steps.ended].std()
+        if left.var() > 0.2 * steps.rewards.var() or pays_late or _found(trial.noise, left):
             return None
     elif not len(trial.lasting) or _is_clock(trial):
         return None  # it may be that a rare reward is yet to be found
