@@ -174,7 +174,7 @@ def _is_bandit(trial: Experiment) -> bool:
 def _stale(trial: Experiment) -> str | None:
     if trial.lag and _is_one_jump(trial, trial.lag):
         late = "one step" if trial.lag == 1 else f"{trial.lag} steps"
-        sign = f"an action had no effect on what its step returned, and a clear one {late} later"
+        sign = f"an action never showed in what its step returned, but clearly did {late} later"
     elif trial.lag is None and _shows_cues_late(trial):
         late = "one step"
         sign = "each episode's first came twice, and a reward went with the one after its action"
