@@ -178,7 +178,7 @@ class Config(Mapping[str, Any]):
         "on or off: torch.compile, or CUDA graphs on a GPU; auto where it repays",
     )  # fmt: skip
     bfloat16: bool = setting(
-        False, truth, NETWORK, "train the stock convolutions for images in bfloat16"
+        False, truth, NETWORK, "train the stock convolutions, or an --encoder, in bfloat16"
     )
     device: str = setting(
         "cpu", parsing.device, NETWORK, "cpu, cuda, or auto for a GPU where it pays"
