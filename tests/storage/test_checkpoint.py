@@ -62,6 +62,7 @@ def test_a_version_1_run_with_a_learned_model_opens_and_resumes():
     assert run.metrics["steps"] == [20, 40] and len(run.learner.buffer) == 40
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="its episodes replay only as NumPy 2 rounds")
 def test_a_version_2_run_with_its_users_code_opens_and_resumes():
     shutil.copytree(FIXTURE.parent / "run-v2", "run")
     assert ppo.load("run", trust=True).predict([1, 0, 0.5]) == pytest.approx([-0.800396], abs=1e-5)
