@@ -167,11 +167,6 @@ def check_settings(config: Config) -> None:
         raise missing_package(f"--track {config.track}", config.track)
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise missing_package("--tensorboard", "tensorboard")
-    if config.self_play and config.stop_at_return is not None:
-        raise InputError(
-            "--stop-at-return follows the mean return of both sides, which says nothing in "
-            "self-play. Use --patience."
-        )
     if callable(config.lr) and config.lr_schedule != "constant":
         raise InputError(
             f"lr is a function, and so can't also have the schedule {config.lr_schedule}."

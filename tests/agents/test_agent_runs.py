@@ -181,6 +181,11 @@ def test_a_resumed_run_with_its_pool_is_the_unbroken_one(policy, capsys):
     assert len(saved["training"]["opponents"]) == 3
 
 
+def test_self_play_stops_at_a_return_against_random_play():
+    run = ppo.train(games.Nim, steps=2048, stop_at_return=-1, **SMALL | POOL)
+    assert run.status == "reached" and run.steps == POOL["pool_every"]
+
+
 def test_a_run_resumes_in_the_middle_of_a_parallel_step():
     settings = SMALL | {"steps": 4 * 33 * 4, "rollout_length": 33}
     whole, paused = (ppo.train(games.Signal, pause_at=at, **settings) for at in (None, 1))
@@ -279,7 +284,6 @@ def test_the_commands_play_a_match_and_film_it(capsys):
         ("CartPole-v1", {"self_play": True}, "needs a game of two sides"),
         (games.Shifts, {"self_play": True}, "two sides"),
         (games.Nim, {"pool_size": 3}, "--pool-size needs --self-play"),
-        (games.Nim, {"self_play": True, "stop_at_return": 1}, "says nothing"),
         (games.Ledger, {"critic_only": "state"}, "has none"),
         ("tictacto_v3", {}, "Did you mean tictactoe_v3"),
         ("simple_spread", {}, "Did you mean simple_spread_v"),
