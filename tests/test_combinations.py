@@ -227,8 +227,12 @@ def cells():
     for env, policy, engine in itertools.product(ENVIRONMENTS, POLICIES, ENGINES):
         has_no_kernels = engine == "compiled" and (policy != "stock" or env in ("images", "sets"))
         if not has_no_kernels:
-            is_slow = (
-                env == "workers" or policy == "student" or (engine == "gpu" and policy != "own")
+            is_usual = env in ("copies", "masks and a Dict", "simulator", "game")
+            is_slow = env == "workers" or policy == "student"
+            is_slow |= (
+                (policy != "own" or not is_usual)
+                if engine == "gpu"
+                else (policy != "stock" and not is_usual)
             )
             yield pytest.param(env, policy, engine, marks=[pytest.mark.slow] * is_slow)
 

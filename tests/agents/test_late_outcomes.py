@@ -149,7 +149,7 @@ class Traffic(games.Rounds):
 
 
 def test_an_endless_game_of_many_possible_agents_trains_and_is_scored(monkeypatch):
-    monkeypatch.setattr("ppo.evaluation.scores.EPISODE_CAP", 10)
+    monkeypatch.setattr("ppo.evaluation.playing.EPISODE_CAP", 10)
     run = ppo.train(Traffic, steps=256, **SMALL | {"rollout_length": 64})
     assert run.metrics[-1]["episode_return"] == 2
     assert ppo.evaluate(run.policy, Traffic, 1).lengths == [30]

@@ -159,12 +159,13 @@ def test_every_setting_for_learning_reaches_the_learner():
         "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
         "gae_lambda": 0.6, "auto_horizon": True, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
-        "target_kl": 0.8,
+        "target_kl": 0.8, "teacher_coef": 0.9,
     }  # fmt: skip
-    for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation"}
+    for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
     learning = {name for name, about in SETTINGS.items() if about["group"] == LEARNING}
     assert given.keys() == learning - for_the_run
-    learner = train("toys:Match", pause_at=0, **given).learner
+    teacher = train("toys:Match", pause_at=0).policy
+    learner = train("toys:Match", pause_at=0, teacher=teacher, **given).learner
     assert {name: getattr(learner, name) for name in given} == given
 
 

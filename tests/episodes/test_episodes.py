@@ -237,9 +237,9 @@ def test_the_env_sampler_resets_by_itself(ending, limit, ends, terminal):
 
 def test_the_env_sampler_heeds_masks_when_exploring_and_predicting():
     sampler = EnvSampler(toys.MaskedRecall, seed=0)
-    assert {sampler.sample(None, random_explore=True)[1] for _ in range(50)} == {0, 1, 2}
+    assert {sampler.sample(None, random_explore=True)[1] for _ in range(200)} == {0, 1, 2}
     policy = untrained(toys.MaskedRecall, recurrent=True)
-    assert {sampler.sample(policy)[1] for _ in range(50)} == {0, 1, 2}
+    assert {sampler.sample(policy)[1] for _ in range(200)} == {0, 1, 2}
 
 
 def test_rollout_policy_is_repeatable_and_stops_at_an_episodes_end():

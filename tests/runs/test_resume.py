@@ -45,6 +45,7 @@ def assert_same_run(first, second):
         (toys.OldStyle, {"rollout_length": 15}),
     ],
 )
+@pytest.mark.slow
 def test_resuming_is_exact_whatever_the_workers(env, settings, capsys):
     settings = SMALL | settings | {"steps": 640}
     train(env, out="whole", **settings)

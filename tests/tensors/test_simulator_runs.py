@@ -155,8 +155,12 @@ def test_own_policies_learners_and_callbacks_run_on_the_simulators_device():
         ({}, (4096, 32, 8192, 4, 50 * 4096 * 32)),
         ({"rollout_length": 8, "epochs": 7, "steps": 5}, (4096, 8, 2048, 7, 5)),
         (
-            {"env": lambda num_envs: Walks(num_envs), "minibatch_size": 9},
+            {"env": lambda num_envs=1024: Walks(num_envs), "minibatch_size": 9},
             (1024, 32, 9, 4, 50 * 1024 * 32),
+        ),
+        (
+            {"env": lambda num_envs: gym.make_vec("CartPole-v1", num_envs)},
+            (8, 256, 128, 10, 100_000),
         ),
         ({"env": parallelEnv(Walks(1024))}, (1024, 32, 2048, 4, 50 * 1024 * 32)),
         ({"env": lambda: Walks(1024)}, (1024, 32, 2048, 4, 50 * 1024 * 32)),

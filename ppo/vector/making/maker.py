@@ -12,9 +12,7 @@ from ppo.utils.importing import game_name, split_name
 from ppo.vector.making.registry import find_env
 from ppo.vector.making.simulators import is_made
 
-# The parameters that take the number of copies, and how many they get if they have no default.
-# The second is Stable-Baselines3's name, and there a copy may be a process.
-COUNTS = {"num_envs": 1024, "n_envs": None}
+COUNTS = "num_envs", "n_envs"  # the parameters that take the number of copies
 
 
 class Maker:
@@ -59,7 +57,7 @@ class Maker:
         """The settings that are its arguments, and so can't wait for what it makes."""
         if self.count is None:
             return {}
-        copies = COUNTS[self.count] if self.needs_count() else self._open[self.count]
+        copies = self._open[self.count]  # with no default the usual few, as each may be a process
         device = str(self._open.get("device", self._kwargs.get("device")))
         # Rank 0 decides for all, and plain "cuda" gives each rank its own GPU.
         is_named = device.startswith(("cpu", "cuda"))
