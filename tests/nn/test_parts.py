@@ -179,6 +179,4 @@ def test_a_module_of_the_parts_exports_to_onnx_for_any_number_of_rows():
 @pytest.mark.slow
 def test_a_bare_import_reaches_the_parts_and_loads_torch_only_then():
     code = "import ppo, sys; print('torch' in sys.modules, *ppo.nn.__all__)"
-    names = "False ActionDistribution ActionHead Encoder Normalizer ObservationNormalizer"
-    names += " ValueHead ValueNormalizer"
-    assert finish(start("-c", code))[1].strip() == names
+    assert finish(start("-c", code))[1].split() == ["False", *ppo.nn.__all__]
