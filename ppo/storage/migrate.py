@@ -42,9 +42,8 @@ def lifted_settings(settings: Settings) -> Settings:
     if settings.keys() >= OF_A_RECORD and SINCE_VERSION_3 not in settings:
         settings = {"auto_defaults": False, "ignore_unsupported_keys": True} | settings
     if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
-        return {
-            "max_elements": 0
-        } | settings  # with no such setting, a Sequence or Graph was left out
+        # Before there was this setting, a Sequence or Graph was left out.
+        return {"max_elements": 0} | settings
     return settings
 
 
