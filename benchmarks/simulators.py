@@ -21,7 +21,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 import ppo
-from benchmarks.common import print_header, print_row, run_json
+from benchmarks.common import PLAIN_DEFAULTS, print_header, print_row, run_json
 from envs import from_mjlab
 from envs.cartpoles import CartPoles
 from ppo.utils.machine import available_cores
@@ -73,6 +73,7 @@ def train_ours(device: str, engine: str, steps: int, callback: Callable[..., Non
         **{"gamma": GAMMA, "gae_lambda": GAE_LAMBDA, "lr": LR, "max_grad_norm": MAX_GRAD_NORM},
         **{"separate_critic": True, "lr_schedule": "constant", "initial_std": 1, "engine": engine},
         **{"eval_episodes": 0, "seed": 0, "quiet": True, "out": tempfile.mkdtemp()},
+        config=PLAIN_DEFAULTS,
         steps=steps,
         callback=callback,
     )

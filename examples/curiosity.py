@@ -61,6 +61,7 @@ TASK: dict[str, Any] = {
     "rollout_length": 128,
     "gamma": 0.97,
     "entropy_coef": 0.02,
+    "auto_defaults": False,  # so that the change is the only one
 }
 CHANGE: dict[str, Any] = {"callback": Curiosity}
 

@@ -40,9 +40,10 @@ def make_run(
     if config.method:
         from ppo.world.runs import model_learner
 
-        run = Run(config, name, envs, model_learner(spec, envs, ranks), ranks)
+        learner = model_learner(spec, envs, ranks)
     else:
-        run = Run(config, name, envs, make_learner(spec, envs, ranks), ranks)
+        learner = make_learner(spec, envs, ranks)
+    run = Run(spec.config, name, envs, learner, ranks)
     share_weights(run)  # machines may round even the first ones differently
     is_wide = envs.stepper.on_tensors and envs.num_envs >= THREADED_COPIES
     threads = ranks.cores() if is_wide else useful_threads(run.policy, ranks.cores())

@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ppo.algorithm.rollout import Rollout
+from ppo.algorithm.statistics import observed_numbers
 from ppo.config.settings import DEFAULTS
 from ppo.nn.batches import to_numpy
 from ppo.nn.normalizers import Moments
-from ppo.utils.nested import walk
 from ppo.utils.process_group import ProcessGroup
 
 # A quick and a slow task, by the autocorrelation of their observations over one step, and what each
@@ -21,7 +21,6 @@ from ppo.utils.process_group import ProcessGroup
 AUTOCORRELATIONS, GAMMAS, LAMBDAS = (0.35, 0.75), (0.97, 0.99), (0.85, 0.95)
 # Rewards cancel out if their sums over many steps vary less, for each step, than those over few.
 FEW_STEPS, MANY_STEPS, CANCELLING, FAR_GAMMA = 10, 100, 0.9, 0.9993
-MOST_NUMBERS = 1000  # of each leaf, evenly spaced: all of an image's would not fit as floats
 
 
 class Horizon(NamedTuple):
@@ -68,9 +67,7 @@ def measured_horizon(rollout: Rollout, ranks: ProcessGroup) -> Horizon | None:
 def _statistics(rollout: Rollout) -> list[Moments]:
     """Of the observations, their changes, the terminations, and two kinds of sums of rewards."""
     valid, dones = to_numpy(rollout.valid), to_numpy(rollout.dones)
-    leaves = [leaf.reshape(*valid.shape, -1) for _, leaf in walk(rollout.states)]
-    sampled = [to_numpy(leaf[..., :: leaf.shape[2] // MOST_NUMBERS + 1]) for leaf in leaves]
-    states = np.concatenate(sampled, axis=2, dtype=np.float64)
+    states = to_numpy(observed_numbers(rollout)).astype(np.float64).reshape(*valid.shape, -1)
     changes = np.diff(states, axis=0)[valid[:-1] & valid[1:] & ~dones[:-1]]
     rewards = np.where(valid, to_numpy(rollout.rewards), 0)
     if (next_rows := rollout.next_rows) is not None:  # agents take turns in a column

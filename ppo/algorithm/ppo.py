@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ppo.algorithm import checks, horizon, losses, schedules, statistics, values
+from ppo.algorithm.defaults import learner_config
 from ppo.algorithm.gae import accelerated_gae
 from ppo.algorithm.minibatch import (
     Rows,
@@ -19,13 +20,14 @@ from ppo.algorithm.minibatch import (
     random_sample,
     rank_rng,
 )
+from ppo.algorithm.novelty import RewardSearch
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.algorithm.teacher import Teacher, check_unread
 from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_METRICS
 from ppo.config.parsing import count, real
-from ppo.config.resolve import AUTO, Task, chosen_keywords, learned_for, resolve
-from ppo.config.settings import DEFAULTS, Config, parse_argument, parse_value
+from ppo.config.resolve import AUTO, chosen_keywords
+from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch
 from ppo.engines.compiler import Compiler
@@ -35,9 +37,6 @@ from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, U
 from ppo.nn.acting import eval_mode, method_name
 from ppo.nn.batches import ArrayLike, library_of, placed_like
 from ppo.nn.distributions import raise_noise
-from ppo.nn.provenance import provenance_of, spaces_of
-from ppo.spaces.actions import ActionLayout
-from ppo.spaces.observations import ObservationLayout
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed, restored_on_error
@@ -80,6 +79,7 @@ class PPO:
         steps: int | str = DEFAULTS.steps,
         teacher: UserCode = None,
         teacher_coef: Schedule = DEFAULTS.teacher_coef,
+        novelty_until_reward: float = AUTO,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -89,9 +89,9 @@ class PPO:
             gamma=gamma, gae_lambda=gae_lambda, clip=clip, entropy_coef=entropy_coef,
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             auto_horizon=auto_horizon, recompute_advantages=recompute_advantages, min_std=min_std,
-            teacher=teacher, teacher_coef=teacher_coef,
+            teacher=teacher, teacher_coef=teacher_coef, novelty_until_reward=novelty_until_reward,
         )  # fmt: skip
-        config = _resolved(chosen, policy)
+        config, self._open_defaults = learner_config(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
         self.epochs, self.minibatch_size = config.epochs, config.minibatch_size
         self.gamma, self.gae_lambda = config.gamma, config.gae_lambda
@@ -100,6 +100,7 @@ class PPO:
         self.max_grad_norm, self.min_std = config.max_grad_norm, config.min_std
         self.auto_horizon = config.auto_horizon
         self.recompute_advantages = config.recompute_advantages
+        self.novelty_until_reward = config.novelty_until_reward
         self.teacher_coef = config.teacher_coef
         self.teaching = None if teacher is None else Teacher(teacher, policy)
         if teacher is None and self.teacher_coef != DEFAULTS.teacher_coef:
@@ -111,6 +112,7 @@ class PPO:
         self._clock = schedules.Clock(parse_value("steps", steps, count(1)))
         self._checks = checks.GradientChecks()
         self._value = values.ValueFit()
+        self._signals_found, self._reward_search = 0, RewardSearch()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = schedules.scheduled(self, 0.0, self._lr_factor)
         self.engine = engine
@@ -153,6 +155,7 @@ class PPO:
         size = sum(self.ranks.gather(math.prod(rollout.valid.shape)))
         progress = self._clock.progress(size) if progress is None else progress
         progress = parse_value("progress", progress, real(0, 1))
+        self._open_defaults.settle(self, rollout)
         self.scheduled = schedules.scheduled(self, progress, self._lr_factor)
         with restored_on_error(self._rng), self._labeled(rollout):
             metrics = self._learn(rollout)
@@ -167,7 +170,10 @@ class PPO:
     def _learn(self, rollout: Rollout) -> Numbers:
         policy, ranks, engine = self.policy, self.ranks, self._current_engine()
         horizon.adopt(self, rollout)
-        targets = self._targets(rollout, valid := statistics.valid_rows(rollout))
+        valid = statistics.valid_rows(rollout)
+        novelty = parse_argument("novelty_until_reward", self.novelty_until_reward)
+        self._reward_search = RewardSearch.of(rollout, valid, self._signals_found, novelty, ranks)
+        targets = self._targets(rollout, valid)
         if not targets.is_finite:
             raise InputError(
                 "the rollout's rewards or values hold NaN or infinity; nothing was learned."
@@ -192,6 +198,7 @@ class PPO:
         with eval_mode(policy):
             metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
+        self._signals_found = self._reward_search.found
         if self.min_std:
             raise_noise(policy, parse_argument("min_std", self.min_std))
         value.add_offset()
@@ -233,7 +240,9 @@ class PPO:
     def _targets(self, rollout: Rollout, valid: np.ndarray) -> statistics.Targets:
         with eval_mode(self.policy if overridden(self, ["advantages"]) else None):
             advantages, returns = checks.checked_targets(self, self.advantages(rollout), rollout)
-        return statistics.Targets(rollout, valid, advantages, returns, self.ranks)
+        targets = statistics.Targets(rollout, valid, advantages, returns, self.ranks)
+        targets.advantages = self._reward_search.added_to(targets.advantages)
+        return targets
 
     def _recompute(
         self, engine: Engine[Batch], rollout: Rollout, valid: np.ndarray, first_values: PerStep
@@ -271,7 +280,7 @@ class PPO:
         engine = self.engine_choice.engine
         order, adam = self._rng.bit_generator.state, engine.state_dict() if engine else {}
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
-        state["steps_learned"] = self._clock.steps
+        state["steps_learned"], state["signals_found"] = self._clock.steps, self._signals_found
         state["teacher_memories"] = self.teaching.memories if self.teaching else []
         return state | {"compiler": self.compiler.state_dict()}
 
@@ -280,6 +289,7 @@ class PPO:
         self._rng.bit_generator.state, self._lr_factor = state["order"], state.get("steering", 1.0)
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
+        self._signals_found = state.get("signals_found", 0)
         if self.teaching:
             self.teaching.memories = state.get("teacher_memories", [])
 
@@ -310,15 +320,3 @@ def _values(engine: Engine[Batch], rollout: Rollout) -> PerStep:
     """(T, n), under the weights as they are now."""
     now = placed_like(rollout.valid, engine.values()).reshape(rollout.valid.shape)
     return library_of(now).where(rollout.valid, now, 0)
-
-
-def _resolved(chosen: Settings, policy: nn.Module) -> Config:
-    """With the defaults that `train` has for this policy, or for a run that starts from it."""
-    provenance = provenance_of(policy)
-    if not chosen.get("auto_horizon"):
-        chosen = learned_for(provenance.run_settings or {}) | chosen
-    if not (spaces := provenance.spaces or spaces_of(chosen["teacher"])):
-        return Config(**chosen)
-    made = provenance.network_settings or {"policy": type(policy)}
-    made = made | {"init_from": "the policy" if getattr(policy, "trained_steps", 0) else None}
-    return resolve(made | chosen, Task(ObservationLayout(spaces[0]), ActionLayout(spaces[1])))

@@ -17,10 +17,12 @@ from ppo.nn.acting import eval_mode
 from ppo.nn.batches import for_statistics, library_of, placed_like, to_numpy
 from ppo.nn.normalizers import Moments, holding_updates
 from ppo.nn.provenance import provenance_of
-from ppo.utils.nested import Nested, map_leaves
+from ppo.utils.nested import Nested, map_leaves, walk
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.masks import OBSERVED
+
+MOST_NUMBERS = 1000  # of each leaf, evenly spaced: all of an image's would not fit as floats
 
 
 class Targets:
@@ -56,6 +58,12 @@ def valid_rows(rollout: Rollout) -> np.ndarray:
     if rollout.valid.all():  # as is usual, and then a device sends back one flag
         return np.arange(math.prod(rollout.valid.shape))
     return np.flatnonzero(to_numpy(rollout.valid))
+
+
+def observed_numbers(rollout: Rollout) -> Tensor:
+    """T * n rows of floats, with some or all of the numbers of each leaf."""
+    leaves = [leaf.reshape(len(leaf), -1) for _, leaf in walk(rollout.states)]
+    return torch.cat([x[:, :: x.shape[1] // MOST_NUMBERS + 1].float() for x in leaves], dim=1)
 
 
 def normalizer_update(

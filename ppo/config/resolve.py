@@ -4,7 +4,7 @@ import enum
 import math
 from typing import Any, NamedTuple
 
-from ppo.config.settings import DEFAULTS, NETWORK, SETTINGS, Config, parse_settings
+from ppo.config.settings import DEFAULTS, Config, parse_settings
 from ppo.interfaces import Settings
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
@@ -45,10 +45,10 @@ class Task(NamedTuple):
 
     observations: ObservationLayout
     actions: ActionLayout
-    has_many_agents: bool = False
     is_simulator: bool = False
     privileged_keys: tuple[str, ...] = ()  # of the observation: what a robot can't sense
     copies_in_whole: int = 0  # of a simulator or vector environment of the user's
+    own_std: float = math.inf  # the noise that a user's policy starts with, once it is made
 
 
 def resolve(chosen: Settings, task: Task) -> Config:
@@ -57,7 +57,9 @@ def resolve(chosen: Settings, task: Task) -> Config:
     if not (chosen.get("policy") or hasattr(chosen.get("encoder"), "training")):
         chosen = {"critic_only": task.privileged_keys} | chosen
     config = Config(**chosen)
-    defaults = _for_continuous_actions(chosen, config, task)
+    defaults = _recipe(config, task) if config.auto_defaults and not config.method else {}
+    overruled = _overruled(chosen, config, task, defaults)
+    defaults = {name: value for name, value in defaults.items() if name not in overruled}
     if not config.method:  # whose preset has sizes that suit a learned model
         least = defaults.get("minibatch_size", DEFAULTS.minibatch_size)
         defaults |= sizes_for(task.copies_in_whole, chosen.get("rollout_length"), least)
@@ -112,35 +114,38 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
     names = {*continuous_defaults(1, 1), "gamma", "gae_lambda", "critic_only"}
+    names |= {"novelty_until_reward"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
         names |= {"num_envs", "epochs", "steps", "device"}
     return names - chosen.keys()
 
 
-def _for_continuous_actions(chosen: Settings, config: Config, task: Task) -> Settings:
-    is_stock = not (config.policy or config.encoder or config.recurrent or config.method)
-    is_other = task.observations.has_image or task.has_many_agents or task.is_simulator
-    is_other = is_other or bool(task.observations.sets) or not config.auto_defaults
-    if not is_stock or is_other or task.actions.mask_size or config.distribution != "normal":
-        return {}
-    defaults = continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
-    overruled = _overruled(chosen, config, defaults)
-    return {name: value for name, value in defaults.items() if name not in overruled}
+def _recipe(config: Config, task: Task) -> Settings:
+    """It is the same for any policy, but for the shape of the network."""
+    # A policy that has been taught needs no search, and would unlearn its skill in one.
+    is_taught = config.init_from or config.pretrain or config.teacher is not None
+    recipe = {} if is_taught else {"novelty_until_reward": 1.0}
+    if task.actions.mask_size:
+        return recipe
+    return recipe | continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
 
 
-def _overruled(chosen: Settings, config: Config, defaults: Settings) -> set[str]:
+def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings) -> set[str]:
     """The defaults that would undo a choice, or that mean nothing beside it."""
-    network = [name for name in defaults if SETTINGS[name]["group"] == NETWORK]
+    seen = task.observations
+    is_perceptron = not (config.encoder or config.recurrent or seen.has_image or seen.sets)
+    first_std = task.own_std if config.policy else config.initial_std
     rules = [
         (chosen.keys() & {"gamma", "gae_lambda"}, ["auto_horizon"]),
+        (config.policy or config.init_from, [*SHAPED_BY_TASK, "initial_std"]),
+        (not is_perceptron, SHAPED_BY_TASK),
         (chosen.get("separate_critic") is False, ["critic_hidden"]),
         (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
         (not config.hidden, ["activation", "layer_norm"]),
-        (config.initial_std < defaults["min_std"], ["min_std"]),
+        (first_std < defaults.get("min_std", 0), ["min_std"]),
+        (config.init_from or config.pretrain, ["min_std"]),  # that policy has its noise
         (config.num_envs > DEFAULTS.num_envs, ["rollout_length"]),
         (config.steps < LEAST_STEPS_FOR_LONG_ROLLOUTS, ["rollout_length"]),
-        (config.init_from, [*network, "min_std"]),  # that policy has its shape and its noise
-        (config.pretrain, ["min_std"]),
     ]
     return {name for holds, names in rules if holds for name in names}

@@ -52,7 +52,7 @@ class Config(Mapping[str, Any]):
     tensorboard: bool = setting(False, truth, RUN, "also write the metrics for TensorBoard")
     track: str | None = setting(None, choice("wandb", "mlflow"), RUN, "report to wandb or mlflow")
     auto_defaults: bool = setting(
-        True, truth, RUN, "false keeps the plain defaults for continuous actions; it has no flag"
+        True, truth, RUN, "false keeps the plain defaults of this table; it has no flag"
     )
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
@@ -116,6 +116,9 @@ class Config(Mapping[str, Any]):
     )
     entropy_coef: Schedule = setting(
         0.0, or_function(real(0)), LEARNING, "weight of the entropy bonus"
+    )
+    novelty_until_reward: float = setting(
+        0.0, real(0), LEARNING, "weight of a bonus for rare observations, while rewards are rare"
     )
     noise_correlation: float = setting(
         0.0, parsing.zero_if_unset(real(0, 1)), LEARNING,

@@ -225,6 +225,18 @@ def log_stds(policy: nn.Module) -> list[nn.Parameter]:
     return [p for name, p in policy.named_parameters() if name.endswith("log_std") and p.numel()]
 
 
+def own_std(policy: nn.Module, actions: ActionLayout) -> float:
+    """The least of a user's policy's deviations, or 0 if a default floor might misjudge them.
+
+    A bare `log_std` may be in the actions' own units, or belong to something else.
+    """
+    found = log_stds(policy)
+    if len(found) != 1 or found[0].numel() not in (1, actions.num_gaussian):
+        return 0.0
+    is_ours = any(isinstance(module, ActionDistribution) for module in policy.modules())
+    return found[0].min().exp().item() if is_ours or actions.scale.min() >= 1 else 0.0
+
+
 def raise_noise(policy: nn.Module, least: float) -> None:
     """Keep a policy's standard deviations at `least` or above. Frozen ones stay as they are."""
     if not (found := log_stds(policy)):

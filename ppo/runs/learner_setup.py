@@ -14,6 +14,7 @@ from ppo.errors import InputError, notice, user_code
 from ppo.interfaces import Settings, State, UserCode
 from ppo.nn.actor_critic import ActorCritic
 from ppo.nn.custom import check_call, make_policy
+from ppo.nn.distributions import own_std
 from ppo.nn.provenance import check_fit, check_spaces, provenance_of
 from ppo.nn.state import freeze, thaw
 from ppo.runs.run import Run
@@ -48,6 +49,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
             notice("warning: initial_std has no effect: the policy of --init-from keeps its noise.")
         elif not envs.stepper.env_info.actions.num_gaussian:
             notice("warning: initial_std has no effect, since no action is continuous.")
+    config = spec.settle_noise(own_std(policy, envs.stepper.env_info.actions))
     provenance.run_settings = record(config)
     provenance.agents = envs.stepper.env_info.agents
     move(policy, device := ranks.device(config.device))

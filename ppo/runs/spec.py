@@ -85,10 +85,16 @@ class RunSpec:
         if envs.n != self.config.num_envs:
             self._take_count(envs.n)
         info, copies = envs.stepper.env_info, envs.num_envs if envs.is_whole else 0
-        kind = bool(info.agents), envs.stepper.on_tensors
-        task = Task(info.observations, info.actions, *kind, info.privileged_keys, copies)
-        config = resolve(self.chosen, task)
+        kind = envs.stepper.on_tensors, info.privileged_keys, copies
+        self._task = Task(info.observations, info.actions, *kind)
+        config = resolve(self.chosen, self._task)
         self.config = replace(config, device=device_for(config, envs, ranks))
+
+    def settle_noise(self, own_std: float) -> Config:
+        """The default floor under the noise had to wait for a user's policy to be made."""
+        min_std = resolve(self.chosen, self._task._replace(own_std=own_std)).min_std
+        self.config = replace(self.config, min_std=min_std)
+        return self.config
 
     def _take_count(self, copies: int) -> None:
         """Of environments that came with their own number of copies."""

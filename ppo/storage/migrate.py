@@ -14,6 +14,9 @@ from ppo.vector.masks import mask_leaf
 # Only a run's own record has all of these, and since version 3 it has the last too.
 OF_A_RECORD = {"seed", "init_from", "pretrain", "step_timeout", "max_restarts", "eval_episodes"}
 SINCE_VERSION_3 = "ignore_unsupported_keys"
+AS_IT_RAN: Settings = {
+    "auto_defaults": False, "ignore_unsupported_keys": True, "novelty_until_reward": 0.0,
+}  # fmt: skip
 # What `ActorCritic` took by default, whatever its spaces.
 FIRST_SHAPE: Settings = {
     "activation": "tanh", "layer_norm": False, "separate_critic": False, "critic_hidden": None,
@@ -40,7 +43,7 @@ def lifted_settings(settings: Settings) -> Settings:
     """Those of a settings file, or of a checkpoint."""
     settings = _with_todays_paths(settings)
     if settings.keys() >= OF_A_RECORD and SINCE_VERSION_3 not in settings:
-        settings = {"auto_defaults": False, "ignore_unsupported_keys": True} | settings
+        settings = AS_IT_RAN | settings
     if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
         # Before there was this setting, a Sequence or Graph was left out.
         return {"max_elements": 0} | settings

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import toys
 from conftest import ROOT, SMALL, box, same_weights
 from owncode import Plain
@@ -19,12 +20,23 @@ pytestmark = pytest.mark.usefixtures("no_curve")
 CONTINUOUS = {name: value for name, value in continuous_defaults(1, 1).items() if name not in SMALL}
 MEASURED = CONTINUOUS | {"auto_horizon": False}  # once the run has its gamma
 PLAIN = {name: DEFAULTS[name] for name in CONTINUOUS}
+FOR_LEARNING = [name for name, about in SETTINGS.items() if about["group"] == LEARNING]
 PLAIN_FILE = ROOT / "examples/plain.toml"
 
 
 class OwnAdvantages(ppo.PPO):
     def advantages(self, rollout):
         return ppo.compute_gae(rollout)
+
+
+class Noisy(Plain):
+    def __init__(self, observation_space, action_space, std=1.0):
+        super().__init__(observation_space, action_space)
+        self.log_std = torch.nn.Parameter(torch.tensor([std]).log())
+
+    def distribution(self, x):
+        normal = torch.distributions.Normal(self.actor(x), self.log_std.exp())
+        return torch.distributions.Independent(normal, 1)
 
 
 def chosen(settings):
@@ -42,18 +54,39 @@ def test_continuous_actions_get_their_defaults_and_the_folder_records_them():
     assert same_weights(train(config=PLAIN_FILE, **CONTINUOUS).policy, run.policy)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"env": "toys:Match"},
-        {"config": PLAIN_FILE},
-        {"policy": Plain},
-        {"recurrent": True},
-        {"distribution": "beta"},
-    ],
-)
+@pytest.mark.parametrize("settings", [{"env": "toys:Match"}, {"config": PLAIN_FILE}])
 def test_other_runs_keep_the_plain_defaults(settings):
     assert chosen(train(**settings).config) == PLAIN
+
+
+@pytest.mark.parametrize(
+    "network", [{"policy": Noisy}, {"recurrent": True}, {"distribution": "beta"}]
+)
+def test_any_network_learns_with_the_same_settings(network):
+    stock, other = (train(pause_at=0, **settings).config for settings in ({}, network))
+    assert [other[name] for name in FOR_LEARNING] == [stock[name] for name in FOR_LEARNING]
+
+
+@pytest.mark.parametrize(
+    ("policy", "bound", "floor"),
+    [(Noisy, 1, 0.25), (Noisy, 0.1, None), (partial(Noisy, std=0.1), 1, None), (Plain, 1, None)],
+)
+def test_the_floor_is_only_for_noise_that_it_suits(policy, bound, floor, capsys):
+    env = partial(toys.Spaced, box(-1, 1, (3,)), box(-bound, bound, (1,)))
+    assert train(env, policy=policy).config.min_std == floor
+    assert "min_std" not in capsys.readouterr().err
+
+
+def test_a_learner_made_by_hand_takes_them_from_its_first_rollout():
+    config = ppo.train(toys.Slide, policy=Noisy, pause_at=0, workers=0, quiet=True).config
+    with ppo.parallelEnv(toys.Slide, 2, workers=0) as envs:
+        learner = ppo.PPO(policy := Noisy(envs.observation_space, envs.action_space), gamma=0.5)
+        learner.minibatch_size = 7
+        metrics = learner.update(ppo.collect_trajectories(envs, policy, 8))
+    assert metrics["lr"] == config.lr != DEFAULTS.lr
+    assert (learner.gamma, learner.gae_lambda, learner.minibatch_size) == (0.5, 0.95, 7)
+    for name in ("min_std", "recompute_advantages", "novelty_until_reward"):
+        assert getattr(learner, name) == config[name] != DEFAULTS[name]
 
 
 @pytest.mark.parametrize(
@@ -129,6 +162,7 @@ def test_a_released_runs_settings_stay_whole(way):
     place = {"config": "run/config.toml"} if way == "config" else {"resume": "run"}
     config = ppo.train(toys.Slide, quiet=True, **place).config
     assert chosen(config) == {name: recorded.get(name, PLAIN[name]) for name in PLAIN}
+    assert config.novelty_until_reward == 0
 
 
 @pytest.mark.slow
@@ -159,11 +193,10 @@ def test_every_setting_for_learning_reaches_the_learner():
         "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
         "gae_lambda": 0.6, "auto_horizon": True, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
-        "target_kl": 0.8, "teacher_coef": 0.9,
+        "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
     }  # fmt: skip
     for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
-    learning = {name for name, about in SETTINGS.items() if about["group"] == LEARNING}
-    assert given.keys() == learning - for_the_run
+    assert given.keys() == {*FOR_LEARNING} - for_the_run
     teacher = train("toys:Match", pause_at=0).policy
     learner = train("toys:Match", pause_at=0, teacher=teacher, **given).learner
     assert {name: getattr(learner, name) for name in given} == given
