@@ -38,9 +38,8 @@ SUITES = {
         },
         {
             "default": {},
-            "correlated noise": {"noise_correlation": 0.5},
-            "that and an own critic, recomputed": {
-                "noise_correlation": 0.5,
+            "no bonus for novelty": {"novelty_until_reward": 0},
+            "an own critic, recomputed": {
                 "critic_hidden": (128, 128),
                 "recompute_advantages": True,
             },

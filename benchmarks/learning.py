@@ -12,6 +12,8 @@ from statistics import mean
 from benchmarks.common import print_header, print_row, run_json
 from ppo.utils.machine import available_cores
 
+DM_CONTROL = "--backend envpool --steps 1M --eval-episodes 16"
+OWN_POLICY = "--policy benchmarks/own_policy.py:OwnPolicy --compile off"
 # The flags of each task, and the score that every seed should reach.
 TASKS = {
     "CartPole": ("--env CartPole-v1 --steps 49152", 475),
@@ -25,14 +27,33 @@ TASKS = {
         "--no-preset --steps 150k --minibatch-size 512 --epochs 5 --lr 2e-3",
         450,
     ),
+    "Unlock": ("--env MiniGrid-Unlock-v0", 0.9),
+    "KeyCorridor": (
+        "--env MiniGrid-KeyCorridorS3R1-v0 --ignore-unsupported-keys --steps 200k",
+        0.9,
+    ),
+    "BlindPendulum": (
+        """--env envs/pendulum.py:KeyedPendulum --env-kwargs {"velocity":false} --recurrent""",
+        -218,
+    ),
+    "OwnPendulum": (f"--env Pendulum-v1 {OWN_POLICY}", -200),
+    "OwnMountainCar": (f"--env MountainCarContinuous-v0 {OWN_POLICY}", 88.3),
+    # The scores of RPO (Rahman and Xue, 2022) after 8M steps.
+    "FingerSpin": (f"--env FingerSpin-v1 {DM_CONTROL}", 849),
+    "WalkerWalk": (f"--env WalkerWalk-v1 {DM_CONTROL}", 787),
+    "HopperStand": (f"--env HopperStand-v1 {DM_CONTROL}", 404),
+    "PendulumSwingup": (f"--env PendulumSwingup-v1 {DM_CONTROL}", 774),
+    "CartpoleSwingupSparse": (f"--env CartpoleSwingupSparse-v1 {DM_CONTROL}", 525),
+    "ReacherHard": (f"--env ReacherHard-v1 {DM_CONTROL}", 577),
 }
 
 
 def score(flags: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         # The result doesn't depend on the workers, so seeds run side by side without any.
-        fixed = "--eval-episodes", 100, "--seed", seed, "--workers", 0, "--out", folder, "--json"
-        return run_json("train.py", *fixed, *flags.split())["eval_return"]
+        fixed = "--eval-episodes", 100, "--seed", seed, "--out", folder, "--json"
+        workers = () if "--backend" in flags else ("--workers", 0)
+        return run_json("train.py", *fixed, *workers, *flags.split())["eval_return"]
 
 
 def main() -> None:

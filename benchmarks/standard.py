@@ -44,6 +44,7 @@ class Task(NamedTuple):
     variants: tuple[str, ...] = "default", "preset"
     eval_every: int | None = None  # to see whether the final policy has kept what it learned
     first_seed: int = 11  # move it on if a score on these seeds leads to new settings
+    has_rare_rewards: bool = False  # without them, the bonus for novelty never acts
 
 
 def mujoco(bar: float | None, *others: str) -> Task:
@@ -53,16 +54,16 @@ def mujoco(bar: float | None, *others: str) -> Task:
 TASKS = {
     "CartPole-v1": Task(10**5, 500, 5),
     "Pendulum-v1": Task(10**5, -172, 5),
-    "Acrobot-v1": Task(10**6, -73.5, 3, first_seed=21),
-    "MountainCar-v0": Task(10**6, -110.4, 3),
-    "MountainCarContinuous-v0": Task(10**5, 88.3, 5),
+    "Acrobot-v1": Task(10**6, -73.5, 5, first_seed=21, has_rare_rewards=True),
+    "MountainCar-v0": Task(10**6, -110.4, 5, has_rare_rewards=True),
+    "MountainCarContinuous-v0": Task(10**5, 88.3, 5, has_rare_rewards=True),
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
     "HalfCheetah-v5": mujoco(5819, "textbook")._replace(first_seed=41),
     "Hopper-v5": mujoco(2410, "textbook"),
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
     "Ant-v5": mujoco(1327),
-    "Swimmer-v5": mujoco(282),
+    "Swimmer-v5": mujoco(282, "preset"),
     "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
 }
 
@@ -82,6 +83,8 @@ def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
     """All that decides a run's result. A preset that sets only the steps is the default."""
     config, plain = record(config_of(env, variant)), record(DEFAULTS)
     names = [name for name in SETTINGS if SETTINGS[name]["group"] in (LEARNING, NETWORK)]
+    if not TASKS[env].has_rare_rewards:
+        names.remove("novelty_until_reward")
     chosen = {"env": env, "seed": seed, "steps": TASKS[env].steps}
     return chosen | {k: config[k] for k in ("num_envs", *names) if config[k] != plain[k]}
 

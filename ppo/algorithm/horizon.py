@@ -1,4 +1,4 @@
-"""Choose gamma and GAE's lambda from how an environment's observations and rewards change.
+"""Choose gamma and GAE's lambda from how an environment's observations change.
 
 A step may be a millisecond or a day. Where little changes in one, credit must reach many steps
 back; where much does, the far future is only noise.
@@ -19,8 +19,6 @@ from ppo.utils.process_group import ProcessGroup
 # A quick and a slow task, by the autocorrelation of their observations over one step, and what each
 # gets. Between them it is interpolated.
 AUTOCORRELATIONS, GAMMAS, LAMBDAS = (0.35, 0.75), (0.97, 0.99), (0.85, 0.95)
-# Rewards cancel out if their sums over many steps vary less, for each step, than those over few.
-FEW_STEPS, MANY_STEPS, CANCELLING, FAR_GAMMA = 10, 100, 0.9, 0.9993
 
 
 class Horizon(NamedTuple):
@@ -48,7 +46,7 @@ def adopt(learner: HasHorizon, rollout: Rollout) -> None:
 def measured_horizon(rollout: Rollout, ranks: ProcessGroup) -> Horizon | None:
     """None where no observation was seen to follow another, as in a bandit."""
     parts = zip(*ranks.gather(_statistics(rollout)), strict=True)
-    states, changes, endings, few, many = (functools.reduce(Moments.merge, p) for p in parts)
+    states, changes = (functools.reduce(Moments.merge, p) for p in parts)
     varies = states.var > (1e-7 * states.mean) ** 2
     if not (changes.rows and varies.any()):
         return None
@@ -57,23 +55,14 @@ def measured_horizon(rollout: Rollout, ranks: ProcessGroup) -> Horizon | None:
     gamma, gae_lambda = (
         round(float(np.interp(autocorrelation, AUTOCORRELATIONS, y)), 3) for y in (GAMMAS, LAMBDAS)
     )
-    cancels = many.rows and many.var[0] / MANY_STEPS < CANCELLING * few.var[0] / FEW_STEPS
-    # A low gamma then favors a reward now that must be paid back later. But with a high one, a
-    # policy that can fall only learns to stand still.
-    looks_far = cancels and autocorrelation >= AUTOCORRELATIONS[1] and not endings.mean[0]
-    return Horizon(FAR_GAMMA if looks_far else gamma, gae_lambda)
+    return Horizon(gamma, gae_lambda)
 
 
 def _statistics(rollout: Rollout) -> list[Moments]:
-    """Of the observations, their changes, the terminations, and two kinds of sums of rewards."""
+    """Of the observations and of their changes."""
     valid, dones = to_numpy(rollout.valid), to_numpy(rollout.dones)
     states = to_numpy(observed_numbers(rollout)).astype(np.float64).reshape(*valid.shape, -1)
     changes = np.diff(states, axis=0)[valid[:-1] & valid[1:] & ~dones[:-1]]
-    rewards = np.where(valid, to_numpy(rollout.rewards), 0)
     if (next_rows := rollout.next_rows) is not None:  # agents take turns in a column
         changes = (states.reshape(valid.size, -1)[next_rows] - states)[next_rows >= 0]
-        rewards = rewards.reshape(-1, 1)[np.concatenate([np.arange(0), *rollout.sequences()])]
-    endings = to_numpy(rollout.terminations)[valid, None]
-    totals = rewards.cumsum(0, np.float64)
-    sums = [(totals[n:] - totals[:-n]).reshape(-1, 1) for n in (FEW_STEPS, MANY_STEPS)]
-    return [Moments.of(rows) for rows in (states[valid], changes, endings, *sums)]
+    return [Moments.of(states[valid]), Moments.of(changes)]

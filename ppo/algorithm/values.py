@@ -27,10 +27,10 @@ class ValueFit:
     """
 
     normalizer: ValueNormalizer | None = None  # the one that gives the policy's `v`
-    layer: nn.Linear | None = None  # the one that feeds it, if its bias may move
+    layer: nn.Linear | None = None  # the last one before `v`, if its bias may move
     has_own_loss: bool = False  # whether the policy's `value_loss` is a user's
     offset: float = 0.0
-    variance: float = 1.0  # by which the loss is divided, until the normalizer knows the returns'
+    variance: float = 1.0  # by which the loss is divided, unless a normalizer knows the returns'
     # A learner's own `loss` may leave this one out. The values then get no offset.
     is_watched: bool = False
     was_used: bool = False
@@ -55,13 +55,15 @@ class ValueFit:
     def aim(self, mean_error: float, return_variance: float) -> None:
         if self.layer is not None:
             self.offset = mean_error
-        if self.normalizer is not None and not (self.normalizer.var.item() or self.has_own_loss):
+        is_scaled = self.normalizer is not None and self.normalizer.var.item()
+        if not (is_scaled or self.has_own_loss):
             self.variance = max(return_variance, 1.0)
 
     def add_offset(self) -> None:
-        if self.due_offset and self.normalizer is not None and self.layer is not None:
-            scale, bias = self.normalizer.scale.double(), self.layer.bias
-            bias.data += (torch.full_like(scale, self.offset) / scale).to(bias)
+        if self.due_offset and self.layer is not None:
+            bias = self.layer.bias
+            scale = bias.new_ones(1) if self.normalizer is None else self.normalizer.scale
+            bias.data += (self.offset / scale.double()).to(bias)
 
 
 def value_fit(policy: UserCode, rollout: Rollout, is_recognized: bool) -> ValueFit:
@@ -69,8 +71,7 @@ def value_fit(policy: UserCode, rollout: Rollout, is_recognized: bool) -> ValueF
 
     A network that the compiled engine has recognized needs no such trial.
     """
-    if not (normalizers := parts_in(policy, ValueNormalizer)):
-        return ValueFit()
+    normalizers = parts_in(policy, ValueNormalizer)
     layers = [one for one in parts_in(policy, nn.Linear)[::-1] if one.out_features == 1]
     layers = [one for one in layers if one.bias is not None and one.bias.requires_grad]
     if is_recognized:
@@ -78,11 +79,11 @@ def value_fit(policy: UserCode, rollout: Rollout, is_recognized: bool) -> ValueF
     shifts, biases = [one.shift for one in normalizers], [one.bias for one in layers]
     slopes = dict(zip(normalizers + layers, _slopes(policy, rollout, shifts, biases), strict=True))
     normalizer = next((one for one in normalizers if slopes[one] == 1), None)
-    if normalizer is None:
-        return ValueFit()
-    scale = normalizer.scale.item()
-    layer = next((one for one in layers if abs(slopes[one] / scale - 1) < 1e-5), None)
     has_own_loss = hasattr(policy, "value_loss") and bool(overridden(policy, ["value_loss"]))
+    if normalizer is None and has_own_loss:
+        return ValueFit(has_own_loss=True)
+    scale = 1.0 if normalizer is None else normalizer.scale.item()
+    layer = next((one for one in layers if abs(slopes[one] / scale - 1) < 1e-5), None)
     return ValueFit(normalizer, layer, has_own_loss)
 
 
@@ -113,7 +114,7 @@ def _slopes(
     try:
         with eval_mode(policy):
             value = call_act(policy, 1, states, actions, mask=mask, memory=memory)["v"]
-        if not value.requires_grad:
+        if not (value.requires_grad and numbers):
             return [0.0] * len(numbers)
         return torch.cat(torch.autograd.grad(value, numbers, materialize_grads=True)).tolist()
     finally:

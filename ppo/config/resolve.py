@@ -134,12 +134,12 @@ def _recipe(config: Config, task: Task) -> Settings:
 def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings) -> set[str]:
     """The defaults that would undo a choice, or that mean nothing beside it."""
     seen = task.observations
-    is_perceptron = not (config.encoder or config.recurrent or seen.has_image or seen.sets)
+    has_encoder = config.encoder or seen.has_image or seen.sets  # which two trunks would double
     first_std = task.own_std if config.policy else config.initial_std
     rules = [
         (chosen.keys() & {"gamma", "gae_lambda"}, ["auto_horizon"]),
         (config.policy or config.init_from, [*SHAPED_BY_TASK, "initial_std"]),
-        (not is_perceptron, SHAPED_BY_TASK),
+        (has_encoder, SHAPED_BY_TASK),
         (chosen.get("separate_critic") is False, ["critic_hidden"]),
         (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
         (not config.hidden, ["activation", "layer_norm"]),

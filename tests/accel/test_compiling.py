@@ -413,6 +413,7 @@ def test_auto_goes_by_the_settings():
     assert not repays_compiling(Config(steps=10**6, num_envs=512, minibatch_size=2**15))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choice_and_ends_the_same(both_ways, monkeypatch):
     keywords = SMALL | {"policy": Plain, "steps": 256}
     with monkeypatch.context() as patch:

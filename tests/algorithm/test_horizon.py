@@ -27,17 +27,17 @@ def endless():
     return made(lambda: toys.Counter(10**6), STEPS)[1]
 
 
-def wandering(correlation, seed=0):
+def wandering(correlation):
     """Noise of variance 1, which has this correlation with itself a step later."""
-    x = np.random.default_rng(seed).normal(size=(STEPS, COPIES))
+    x = np.random.default_rng(0).normal(size=(STEPS, COPIES))
     for t in range(1, STEPS):
         x[t] = correlation * x[t - 1] + (1 - correlation**2) ** 0.5 * x[t]
     return x
 
 
-def horizon(rollout, seen, rewards, **changes):
+def horizon(rollout, seen, **changes):
     states = torch.tensor(np.stack([1000 * seen + 5, 0 * seen + 3], axis=2)).flatten(0, 1)
-    changed = replace(rollout, states=states, rewards=rewards, **changes)
+    changed = replace(rollout, states=states, **changes)
     return measured_horizon(changed, ProcessGroup())
 
 
@@ -45,24 +45,15 @@ def horizon(rollout, seen, rewards, **changes):
     ("correlation", "expected"), [(0.99, (0.99, 0.95)), (0.55, (0.98, 0.9)), (0, (0.97, 0.85))]
 )
 def test_the_view_is_shorter_where_more_changes_in_a_step(endless, correlation, expected):
-    found = horizon(endless, wandering(correlation), wandering(0.9, seed=1))
+    found = horizon(endless, wandering(correlation))
     assert found.gamma == pytest.approx(expected[0], abs=0.0015)
     assert found.gae_lambda == pytest.approx(expected[1], abs=0.006)
-
-
-def test_rewards_that_cancel_get_a_far_view_unless_the_policy_can_fall(endless):
-    place = wandering(0.95)
-    speed = np.diff(place, axis=0, prepend=place[:1])
-    assert horizon(endless, place, speed).gamma == 0.9993
-    falls = np.zeros((STEPS, COPIES), bool)
-    falls[100, 0] = True
-    assert horizon(endless, place, speed, terminations=falls, dones=falls).gamma == 0.99
 
 
 def test_the_jump_to_a_new_episode_is_no_change(endless):
     pairs = np.repeat(wandering(0)[::2], 2, axis=0)
     ends = np.arange(STEPS)[:, None].repeat(COPIES, 1) % 2 == 1
-    assert horizon(endless, pairs, wandering(0.9), dones=ends) == (0.99, 0.95)
+    assert horizon(endless, pairs, dones=ends) == (0.99, 0.95)
 
 
 @pytest.mark.parametrize("name", OBSERVATION_SPACES)

@@ -111,3 +111,25 @@ def test_the_pieces_have_the_defaults_and_the_schedule_of_train(env):
     policy.load_state_dict(run.policy.state_dict())
     states = STATES[:, : envs.observation_space.shape[0]]
     assert np.array_equal(policy.predict(states), run.policy.predict(states))
+
+
+class WithOwnLoss(Plain):
+    def value_loss(self, values, returns):
+        return (values - returns).square().mean()
+
+
+@pytest.mark.parametrize("kind", [Plain, WithOwnLoss])
+def test_a_bare_critic_gets_the_mean_in_one_step_and_leaves_the_gradient_to_the_policy(kind):
+    torch.manual_seed(0)
+    with ppo.parallelEnv("Pendulum-v1", 2, seed=0, workers=0) as envs:
+        policy = kind(envs.observation_space, envs.action_space)
+        rollout = ppo.collect_trajectories(envs, policy, 64)
+    learner = ppo.PPO(policy, lr=1e-9, epochs=1, gamma=0.99)
+    metrics, returns = learner.update(rollout), ppo.compute_gae(rollout)[1]
+    values = policy.act(rollout.states)["v"].detach().numpy()
+    if kind is Plain:
+        assert values.mean() == pytest.approx(returns.mean(), rel=1e-4)
+        assert metrics["grad_norm"] < 2
+    else:  # a loss of its own is left as it is
+        assert values.mean() == pytest.approx(rollout.values.mean(), abs=1e-4)
+        assert metrics["grad_norm"] > 50

@@ -202,5 +202,5 @@ def test_a_users_encoder_gets_normalized_observations_in_their_own_shape():
 
 def test_the_lstm_stays_fit_for_cudnns_backward_pass_in_eval_mode():
     spaces = OBSERVATION_SPACES["vector"], ACTION_SPACES["box"]
-    (trunk,) = ActorCritic(*spaces, recurrent=True).eval().trunks
+    (trunk,) = ActorCritic(*spaces, recurrent=True, separate_critic=False).eval().trunks
     assert trunk.lstm.training and not trunk.training

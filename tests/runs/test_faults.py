@@ -58,6 +58,7 @@ def test_bad_data_stops_the_run_before_it_is_learned(how, engine):
 
 
 @pytest.mark.parametrize("how", CRASHES)
+@pytest.mark.slow
 def test_a_crash_names_the_environment_the_step_and_the_cause(how):
     assert re.search(f"environment 0 {CRASHES[how]}", fails(how, workers=1, step_timeout=0.5))
 

@@ -43,6 +43,7 @@ def vector(mode):
         (lambda: SleepingGame, {}, 2),
     ],
 )
+@pytest.mark.slow
 def test_steps_and_resets_are_told_apart(make, settings, in_turn):
     run = ppo.train(make(), **PAIR | settings)
     parts = split(run.metrics[-1])

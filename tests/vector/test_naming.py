@@ -54,6 +54,7 @@ def test_a_file_may_import_its_neighbors_register_ids_and_share_a_librarys_name(
         ("robots/arms", True, "from ..arms.parts import Counter"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_may_import_from_its_package(tmp_path, folder, is_package, line, workers):
     (tmp_path / folder).mkdir(parents=True)
     for inner in (folder, folder.split("/")[0]) if is_package else ():

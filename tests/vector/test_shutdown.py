@@ -60,6 +60,7 @@ def test_copies_in_mid_step_are_shut_down(how, impatient):
 
 
 @pytest.mark.parametrize("trouble", [{"how": "hang in C"}, {"closing": 600}])
+@pytest.mark.slow
 def test_a_hung_worker_is_killed_in_the_end(trouble, impatient, capfd):
     with simulators(**trouble) as envs:
         envs.step_async([0] * 4)

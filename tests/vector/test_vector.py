@@ -195,6 +195,7 @@ envs.step_wait()
 
 
 @pytest.mark.parametrize("how", ["hang", "hang in C"])
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_stuck_workers_die_with_it(how, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     shared_before = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None

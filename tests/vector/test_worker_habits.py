@@ -88,6 +88,7 @@ def use_a_job():
 
 
 @pytest.mark.parametrize("use", [use_workers, use_a_job])
+@pytest.mark.slow
 def test_too_few_descriptors_are_explained_and_none_leaks(use):
     use()  # so that nothing is left to import
     gc.collect()
