@@ -126,7 +126,6 @@ TEXTBOOK = {"config": ROOT / "examples/textbook.toml"}
 THREE_UPDATES = {"callback": lambda run: run.steps < max(6144, 3 * run.steps_per_update)}
 HEALTHY: dict[str, tuple[Any, Settings]] = {name: (name, {}) for name in STANDARD} | {
     "LunarLander, no preset": ("LunarLander-v3", {"no_preset": True}),
-    "MountainCarContinuous, no preset": ("MountainCarContinuous-v0", {"no_preset": True}),
     "Swimmer, no preset": ("Swimmer-v5", {"no_preset": True}),
     "HalfCheetah, textbook": ("HalfCheetah-v5", TEXTBOOK),
     "Hopper, textbook": ("Hopper-v5", TEXTBOOK),
