@@ -74,7 +74,7 @@ def config_of(env: str, variant: str) -> Config:
     spec = new_run_spec(
         given | {"env": env, "steps": TASKS[env].steps}, use_preset=variant == "preset"
     )
-    with parallelEnv(env, 1, workers=0) as envs:
+    with parallelEnv(env, spec.config.num_envs, workers=0) as envs:
         spec.settle(envs, ProcessGroup())
     return spec.config
 

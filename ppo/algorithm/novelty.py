@@ -20,7 +20,7 @@ from ppo.nn.threads import torch_threads
 from ppo.utils.process_group import ProcessGroup
 
 COMMON = 0.02  # of the steps: signals are common above that share, if most episodes have one
-ENOUGH_EPISODES = 100  # with a signal, over which the bonus fades
+ENOUGH_EPISODES = 50  # with a signal, over which the bonus fades
 BEFORE_ANY_SIGNAL = 4.0  # times the weight: advantages then hold only noise and the cost of acting
 LANDMARKS, NEIGHBORS = 256, 8  # rows that stand for the rollout, and how many of them are near
 DISCOUNT = 0.95
