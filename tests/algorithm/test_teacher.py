@@ -89,7 +89,8 @@ def test_its_term_is_the_weighted_kl_divergence():
     teacher = knowing(envs.observation_space)
     teacher.actor.weight.data /= 6
     chances = [Categorical(logits=policy(rollout.states)[0]) for policy in (teacher, student)]
-    learner = ppo.PPO(student, teacher=teacher, teacher_coef=lambda x: 4 * x, lr=0, epochs=1)
+    settings = {"teacher_coef": lambda x: 4 * x, "lr": 0, "epochs": 1, "seed": 0}
+    learner = ppo.PPO(student, teacher=teacher, **settings)
     found = learner.update(rollout, progress=0.5)["loss_teacher"]
     assert found == pytest.approx(2 * kl_divergence(*chances).mean().item(), rel=0.2)
 
