@@ -39,10 +39,6 @@ SUITES = {
         {
             "default": {},
             "no bonus for novelty": {"novelty_until_reward": 0},
-            "an own critic, recomputed": {
-                "critic_hidden": (128, 128),
-                "recompute_advantages": True,
-            },
         },
         range(31, 34),
     ),

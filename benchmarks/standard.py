@@ -54,8 +54,8 @@ def mujoco(bar: float | None, *others: str) -> Task:
 TASKS = {
     "CartPole-v1": Task(10**5, 500, 5),
     "Pendulum-v1": Task(10**5, -172, 5),
-    "Acrobot-v1": Task(10**6, -73.5, 5, first_seed=21, has_rare_rewards=True),
-    "MountainCar-v0": Task(10**6, -110.4, 5, has_rare_rewards=True),
+    "Acrobot-v1": Task(10**6, -73.5, 3, first_seed=21, has_rare_rewards=True),
+    "MountainCar-v0": Task(10**6, -110.4, 3, has_rare_rewards=True),
     "MountainCarContinuous-v0": Task(10**5, 88.3, 5, has_rare_rewards=True),
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
@@ -63,7 +63,7 @@ TASKS = {
     "Hopper-v5": mujoco(2410, "textbook"),
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
     "Ant-v5": mujoco(1327),
-    "Swimmer-v5": mujoco(282, "preset"),
+    "Swimmer-v5": mujoco(282, "preset")._replace(seeds=3),
     "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
 }
 

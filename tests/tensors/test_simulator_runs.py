@@ -133,6 +133,7 @@ class Rightward(ppo.Callback):
 @pytest.mark.slow
 def test_own_policies_learners_and_callbacks_run_on_the_simulators_device():
     own = {"policy": Own, "learner": Frugal, "callback": Rightward, "info_keys": ["cost"]}
+    own["novelty_until_reward"] = 0  # or the first update reads the rewards, to see if they're rare
     with PretendGpu() as gpu:
         simulator = Walks(16, "cuda")
         run = ppo.train(
