@@ -24,7 +24,7 @@ class OpenDefaults:
         if self.chosen is None or rollout.source is None:
             return
         info, plain = rollout.source.env_info, Config(**self.chosen)
-        names = [name for name in settings_in(LEARNING) if name in vars(learner)]
+        names = vars(learner).keys() & settings_in(LEARNING) - self.chosen.keys()
         changed = {k: vars(learner)[k] for k in names if vars(learner)[k] != plain[k]}
         config = _resolved(self.chosen | changed, learner.policy, info.observations, info.actions)
         for name in names:

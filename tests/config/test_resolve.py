@@ -206,3 +206,10 @@ def test_a_setting_that_the_kernels_do_not_know_takes_the_torch_engine(monkeypat
     monkeypatch.setattr("ppo.accel.numba.recognize.UNKNOWN_SETTINGS", {"target_kl"})
     engines = [train(pause_at=0, target_kl=kl).engine for kl in (None, 0.1)]
     assert engines == ["compiled", "torch"]
+
+
+def test_a_subclasses_own_attribute_does_not_pass_for_a_setting():
+    with ppo.parallelEnv("CartPole-v1", 2, workers=0) as envs:
+        learner = OwnAdvantages(policy := Plain(envs.observation_space, envs.action_space))
+        learner.teacher = policy
+        assert learner.update(ppo.collect_trajectories(envs, policy, 8))["lr"] == DEFAULTS.lr
