@@ -12,6 +12,7 @@ from ppo.utils.files import write_atomically
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PLAIN_DEFAULTS = str(ROOT / "examples/plain.toml")
+OWN_POLICY, UNEVEN = "benchmarks.own_policy:OwnPolicy", "benchmarks.uneven:Uneven"
 
 
 class Case(NamedTuple):
@@ -40,8 +41,9 @@ CASES = {
     "D": Case("HalfCheetah-v5", 16, 128, 256, 10),
     "D-wide": Case("HalfCheetah-v5", 16, 128, 256, 10, hidden=(256, 256)),
     "E": Case("Pendulum-v1", 4, 1024, 256, 2),
-    "F": Case("HalfCheetah-v5", 8, 256, 128, 10, policy="benchmarks.own_policy:OwnPolicy"),
+    "F": Case("HalfCheetah-v5", 8, 256, 128, 10, policy=OWN_POLICY),
     "G": Case("CartPole-v1", 8, 128, 256, 4, recurrent=True),
+    "U": Case(UNEVEN, 16, 128, 256, 4, policy=OWN_POLICY),
     "Pong": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=()),
     "Pong-bf16": Case("ALE/Pong-v5", 8, 128, 256, 4, hidden=(), bfloat16=True),
 }

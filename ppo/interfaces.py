@@ -91,12 +91,14 @@ class Actor(Protocol[BufferT]):
         """
 
 
-class Critic(Protocol):
+class Critic(Protocol[BufferT]):
     """What a rollout asks of its actor once the steps are taken."""
 
     portable: bool
 
-    def values(self, leaves: list[Array], steps: np.ndarray, envs: np.ndarray) -> Array:
+    def values(
+        self, leaves: list[Array], buffer: BufferT, steps: np.ndarray, envs: np.ndarray
+    ) -> Array:
         """The values of the observations that followed these steps of these environments."""
 
 

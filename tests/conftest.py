@@ -20,6 +20,7 @@ PLAIN_SHAPE = {"activation": "tanh", "layer_norm": False, "separate_critic": Fal
 PLAIN_SHAPE |= {"critic_hidden": None, "initial_std": 0.6}
 
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests load the runtime themselves
 # A shell's background job ignores Ctrl-C, and the tests that send one would wait forever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,10 +1,7 @@
 """Run a step through an accelerator, for as long as that gives what the plain step gives."""
 
-import sysconfig
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +10,12 @@ from torch import Tensor
 
 from ppo.accel.cuda_graph import CudaGraph
 from ppo.accel.effects import Effects
+from ppo.accel.failures import reason_for
 from ppo.accel.guarded import Step
 from ppo.accel.torch_compile import TorchCompile
 from ppo.engines.compiler import Compiler
 from ppo.utils.nested import Nested, walk
 
-LIBRARIES = (
-    *(str(Path(path).parent) for path in (torch.__file__, np.__file__)),
-    *(str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")),
-)
 SMALLEST_NORM = 0.01  # below it, a tolerance is absolute
 
 
@@ -81,7 +75,7 @@ class CheckedStep:
         return plain()
 
     def _give_up(self, error: Exception) -> None:
-        reason = _reason_for(error)
+        reason = reason_for(error)
         if isinstance(self._fast, TorchCompile) and self._fast.stand_ins.users_layers:
             # Torch itself compiles none of these, so `--compile on` doesn't insist.
             reason = f"it has a recurrent layer of its own, and can't be compiled: {reason}"
@@ -132,12 +126,3 @@ def _agree(found: list[Tensor], expected: list[Tensor], tolerance: float) -> boo
         return False
     pairs = zip(found, expected, strict=True)
     return all(a.dist(b) <= tolerance * (b.norm() + SMALLEST_NORM) for a, b in pairs)
-
-
-def _reason_for(error: Exception) -> str:
-    """The first line of torch's pages of explanation, and the last place in the user's code."""
-    cause = getattr(error, "inner_exception", error)
-    stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
-    places = [f"{f.filename}:{f.lineno}" for f in stack if not f.filename.startswith(LIBRARIES)]
-    headline = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-    return ", at ".join([headline, *places[-1:]])

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Distribution
 from torch.overrides import TorchFunctionMode
 
 from ppo.accel.effects import Effects
+from ppo.nn.tracing import tracing
 from ppo.utils.nested import Nested, map_leaves, walk
 
 
@@ -95,16 +95,14 @@ def _without_waiting() -> Iterator[None]:
 
     Torch's distributions would wait to check their arguments. In the plain steps they still do.
     """
-    validates, mode = _distributions_validate(), torch.cuda.get_sync_debug_mode()
-    Distribution.set_default_validate_args(False)
+    mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # it calls itself a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
-        with _WithoutWaits():
+        with tracing(), _WithoutWaits():
             yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-        Distribution.set_default_validate_args(validates)
 
 
 class _WithoutWaits(TorchFunctionMode):
@@ -120,15 +118,6 @@ class _WithoutWaits(TorchFunctionMode):
             case (number,) if func is torch.tensor and type(number) in (int, float):
                 return torch.full((), number, **kwargs or {})
         return func(*args, **kwargs or {})
-
-
-def _distributions_validate() -> bool:
-    """The setting has no getter."""
-    try:
-        Bernoulli(torch.tensor(2.0, device="cpu"))
-    except ValueError:
-        return True
-    return False
 
 
 def _layout(inputs: Nested) -> list[object]:

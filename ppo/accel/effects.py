@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_hooks
 from torch.overrides import TorchFunctionMode
 
 MISSING = object()
 WATCHED = 1024  # of the entries of a list or an array
 # Torch's private attributes of every module, and of an LSTM. They are most of what a network has.
 BOOKKEEPING = {name for name in vars(nn.LSTM(1, 1, device="meta")) if name.startswith("_")}
+FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 LISTS = list, deque
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
@@ -85,6 +87,19 @@ class Effects(TorchFunctionMode):
         pairs.append(("the CPU's random state", default.get_state(), self.generators[default]))
         return [name for name, new, old in pairs if not new.equal(old)]
 
+    def lasting(self, read: Sequence[Tensor], scratch: tuple[type, ...]) -> list[str]:
+        """What the next call may find changed, if this one has `read` these tensors from outside.
+
+        New values of the `scratch` kinds count only if the old ones were read.
+        """
+        places = {x.untyped_storage().data_ptr() for x in read} - {0}
+        written = [x.untyped_storage().data_ptr() for _, x, _ in self._tensors.values()]
+        return ["a tensor of its own"] * bool(places.intersection(written)) + [
+            name
+            for name, _, _, old, new in self._assignments
+            if not isinstance(new, scratch) or any(old is x for x in read)
+        ]
+
     def is_outdated(self) -> bool:
         """Whether anything has changed one of the owner's variables since the block began."""
         return self._variables.is_outdated() or bool(self._containers and self._edited())
@@ -150,6 +165,13 @@ def _mark(container: Any) -> object:
         last = itertools.islice(reversed(container), WATCHED)
         return len(container), [x if type(x) in (int, float) else id(x) for x in last]
     return container.tobytes() if isinstance(container, np.ndarray) else repr(container.item())
+
+
+def has_hooks(policy: Any) -> bool:
+    """Those of a forward pass. Torch has no public way to ask."""
+    return any(vars(module)[name] for module in policy.modules() for name in FORWARD_HOOKS) or any(
+        getattr(torch_hooks, f"_global{name}") for name in FORWARD_HOOKS
+    )
 
 
 def modules_of(owner: object) -> list[nn.Module]:

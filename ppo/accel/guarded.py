@@ -20,19 +20,13 @@ from typing import Any
 
 import torch
 
-from ppo.accel.inlining import inline_small_calls
 from ppo.utils.nested import Nested
 
 # Torch caches a graph that calls one of these only if it is told when their code has changed.
-CALLED_IN_GRAPHS = {
-    "inlining": ("_normal", "_linear"),
-    "learning": ("_clipped_gradients",),
-    "lstm": ("_recur",),
-}
+CALLED_IN_GRAPHS = {"learning": "_clipped_gradients", "lstm": "_recur"}
 CHECKSUMS = {
     f"ppo.accel.{module}.{name}": sha256(Path(__file__).with_stem(module).read_bytes()).hexdigest()
-    for module, names in CALLED_IN_GRAPHS.items()
-    for name in names
+    for module, name in CALLED_IN_GRAPHS.items()
 }
 OLDEST_TORCH = "2.13"  # that is known to have all these options
 OPTIONS: dict[str, Any] = {
@@ -40,8 +34,6 @@ OPTIONS: dict[str, Any] = {
     "cpp_wrapper": True,
     "size_asserts": False,
     "fallback_random": True,  # the draws are the plain step's, so the two can be compared
-    "pre_grad_custom_pass": inline_small_calls,
-    "pre_grad_pass_timing": "early",  # before the cache is asked
     "unsafe_marked_cacheable_functions": CHECKSUMS,
 }
 Step = Callable[..., Nested]

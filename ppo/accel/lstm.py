@@ -20,14 +20,9 @@ def stand_in(lstm: Any) -> tuple[Tensor, ...]:
 
 
 @torch.compiler.substitute_in_graph(trunk.unroll)
-def unroll(
-    lstm: Any, x: Tensor, memory: Tensor, starts: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    if len(lstm) != 4 or x.dtype != torch.float32:
-        raise NotImplementedError("only the stock LSTM compiles, in float32")
-    if starts is None:
-        hidden, cell = torch.lstm_cell(x, memory.chunk(2, dim=1), *lstm)
-        return hidden, torch.cat([hidden, cell], dim=1)
+def unroll(lstm: Any, x: Tensor, memory: Tensor, starts: Tensor | None) -> tuple[Tensor, None]:
+    if len(lstm) != 4 or x.dtype != torch.float32 or starts is None:
+        raise NotImplementedError("only the stock LSTM compiles, in float32 and on sequences")
     input_weights, weights, *biases = lstm
     gates = nn.functional.linear(x, input_weights, biases[0] + biases[1])
     return _recur(gates, weights, memory, starts)[:, : weights.shape[1]], None

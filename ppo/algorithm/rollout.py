@@ -140,7 +140,7 @@ def collect_trajectories(
     and `v`. After an error or an interrupt, the next call starts new episodes.
     `noise_correlation` makes an `ActorCritic`'s random draws persist over steps, which biases the
     update. The `info_keys` of each step are kept in `extras`. With a learner's `compiler`, acting
-    is compiled if its gradient steps are.
+    is accelerated as that has chosen.
     """
     envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
@@ -162,10 +162,14 @@ def collect_trajectories(
     with eval_mode(policy):
         actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
         with acting_threads(policy, stepper.num_envs):
-            steps = stepper.collect(episodes, actor, noise, keys, compiler)
+            export = compiler.export(actor, stepper, episodes) if compiler else None
+            steps = stepper.collect(
+                episodes, export.actor if export else actor, noise, keys, compiler
+            )
         rollout = _to_rollout(steps, actor)
-        if steps.late_rows:
-            _rescore(policy, rollout, steps.late_rows)
+        is_wrong = export and not export.holds_for(steps.buffer)
+        if rows := range(len(rollout.log_probs_old)) if is_wrong else steps.late_rows:
+            _rescore(policy, rollout, rows)
     rollout.extras |= {key: _tensor_rows(column) for key, column in steps.infos.items()}
     envs.tracker.state = steps.after
     return rollout
@@ -213,13 +217,13 @@ def _values(
     critic: Critic, buffer: StepBuffer, leaves: list[Array], t: np.ndarray, envs: np.ndarray
 ) -> PerStep:
     leaves = list(map(on_host, leaves)) if critic.portable else leaves
-    values = buffer.place(critic.values(leaves, t, envs))
+    values = buffer.place(critic.values(leaves, buffer, t, envs))
     return library_of(values).asarray(values, dtype=buffer.values.dtype)
 
 
 @torch.no_grad()
 def _rescore(policy: Policy, rollout: Rollout, late_rows: Sequence[int]) -> None:
-    """An earlier policy chose these actions. Scored by this one, their ratios too start at 1."""
+    """Another policy chose these actions. Scored by this one, their ratios too start at 1."""
     parameters = inspect.signature(policy.act).parameters.values()
     if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 1:
         return  # an `act(states)` that only samples, from which no ratio can be had

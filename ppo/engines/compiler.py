@@ -12,19 +12,21 @@ from ppo.config.settings import Config, parse_argument
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers, State
 
-# Seconds that compiling saves on a small network's steps, and that it takes from an empty cache.
-SAVED_IN_GRADIENT, SAVED_IN_ACTING, COMPILING_SECONDS = 1.5e-3, 0.3e-3, 60
+ACTING_STEP = "acting step"
+# Seconds that compiling saves on a small network's gradient step, and that it takes at first.
+SAVED_IN_GRADIENT, COMPILING_SECONDS = 1.5e-3, 30
+# Exporting takes some seconds. It saves those on any environment from 60k steps, and long before
+# on one that is slow and uneven.
+STEPS_FOR_EXPORT = 20_000
 
 
 def repays_compiling(config: Config) -> bool:
     """From the settings alone, so that a seed's result doesn't depend on the machine's speed."""
     if config.device.startswith("cuda"):
         return True  # a graph is captured in the time of one step
-    acting_steps = config.steps / config.num_envs
-    minibatches = math.ceil(config.rollout_length * config.num_envs / config.minibatch_size)
-    gradient_steps = acting_steps / config.rollout_length * minibatches * config.epochs
-    saved = gradient_steps * SAVED_IN_GRADIENT + acting_steps * SAVED_IN_ACTING
-    return config.device == "cpu" and saved >= COMPILING_SECONDS
+    rows = config.rollout_length * config.num_envs
+    gradient_steps = config.steps / rows * math.ceil(rows / config.minibatch_size) * config.epochs
+    return config.device == "cpu" and gradient_steps * SAVED_IN_GRADIENT >= COMPILING_SECONDS
 
 
 class Compiler:
@@ -35,7 +37,8 @@ class Compiler:
 
     def __init__(self, wanted: str | bool) -> None:
         self.wanted: str = parse_argument("compile", wanted)
-        self.is_worth_it = False  # what "auto" stands for
+        self.is_worth_it = self.is_worth_exporting = False  # what "auto" stands for
+        self.exported: list[str] = []  # the digest of each acting step that has been
         self.first_seen: Numbers = {}  # the learner's floats, when its step was first compiled
         self._eager: set[str] = set()  # the steps that could not be compiled
         self._distrusted: set[str] = set()  # those that could, but not faithfully
@@ -55,6 +58,15 @@ class Compiler:
         if not self.covers(step):
             return operator.call
         return import_module("ppo.accel.checked").CheckedStep(self, step, device, owner)
+
+    def export(self, actor: object, stepper: Any, episodes: object) -> Any:
+        """What acts in the place of a torch actor on the CPU during one rollout, or None."""
+        is_wanted = self.wanted == "on" or (self.wanted == "auto" and self.is_worth_exporting)
+        is_on_cpu = getattr(actor, "weights_device", None) == torch.device("cpu")
+        if not (is_wanted and is_on_cpu) or stepper.on_tensors or ACTING_STEP in self._distrusted:
+            return None
+        export = import_module("ppo.accel.onnx.acting").Exporting(actor, stepper, episodes, self)
+        return export if export.actor else None
 
     def gradient_step(self, engine: object) -> Callable[..., None] | None:
         """Stands for the engine's plain step during one update."""
@@ -84,10 +96,14 @@ class Compiler:
 
     def state_dict(self) -> State:
         steps = {"eager": sorted(self._eager), "distrusted": sorted(self._distrusted)}
-        return steps | {"is_worth_it": self.is_worth_it, "first_seen": dict(self.first_seen)}
+        choices = {"is_worth_it": self.is_worth_it, "is_worth_exporting": self.is_worth_exporting}
+        seen = {"first_seen": dict(self.first_seen), "exported": list(self.exported)}
+        return steps | choices | seen
 
     def load_state_dict(self, state: State) -> None:
         self.is_worth_it = state.get("is_worth_it", False)
+        self.is_worth_exporting = state.get("is_worth_exporting", self.is_worth_exporting)
+        self.exported = list(state.get("exported", ()))
         self._eager, self._distrusted = (set(state.get(k, ())) for k in ("eager", "distrusted"))
         self.first_seen = dict(state.get("first_seen", {}))
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.engines.compiler import Compiler
+from ppo.engines.compiler import ACTING_STEP, Compiler
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Array, Observation, Policy
 from ppo.nn.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.nn.batches import device_of, states_tensor, to_numpy
 from ppo.nn.memory import Memory
+from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, label, map_leaves, nest, walk
 from ppo.utils.tensors import fetch, shaped, upload
@@ -22,7 +23,6 @@ from ppo.vector.env_info import EnvInfo
 from ppo.vector.flaws import is_usable
 from ppo.vector.stepper import turn_takers
 
-ACTING_STEP = "acting step"
 Result = dict[str, Nested]
 
 
@@ -49,8 +49,9 @@ class TorchActor:
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self._buffer, self._noise = buffer, buffer.place(noise)
         device = buffer.rewards.device if buffer.holds_tensors else self._device
-        self._accelerated = self._compiler.caller(ACTING_STEP, device, self.policy)
-        self._transfers = not buffer.holds_tensors and device.type != "cpu"
+        self._accelerated = operator.call
+        if device.type == "cuda":
+            self._accelerated = self._compiler.caller(ACTING_STEP, device, self.policy)
         if size := getattr(self.policy, "memory_size", 0):
             where = device if buffer.holds_tensors else "cpu"
             self._memory = Memory(size, buffer.num_envs, self._agents, where)
@@ -61,9 +62,10 @@ class TorchActor:
             buffer.memories = [buffer.place(table.new_zeros(shape)) for _ in ("in", "out")]
         return self._act
 
-    def values(self, leaves: list[Array], steps: np.ndarray, envs: np.ndarray) -> Array:
-        """The values of the observations that followed these steps of these environments."""
-        buffer, rows = self._buffer, len(steps)
+    def values(
+        self, leaves: list[Array], buffer: StepBuffer, steps: np.ndarray, envs: np.ndarray
+    ) -> Array:
+        self._buffer, rows = buffer, len(steps)
         memory = buffer.memories[1][steps, envs] if buffer.memories else None
         mask = buffer.place(np.ones((rows, self._actions.mask_size), bool))
         noise = buffer.place(np.zeros((rows, self._actions.width), np.float32))
@@ -91,7 +93,7 @@ class TorchActor:
         try:
             if not buffer.holds_tensors:
                 return self._write_usual(result["a"], t) or self._check_and_write(result, t)
-            buffer.actions[t] = self._flat_tensor(result["a"])
+            buffer.actions[t] = flat_tensor(self._actions, result["a"], buffer.num_envs)
         except InputError as error:
             raise InputError(f"{self._name} returned a wrong a: {error}") from None
         return True
@@ -113,7 +115,7 @@ class TorchActor:
         }
         inputs = {name: _as_tensor(x) for name, x in given.items() if x is not None}
         act, arguments = partial(_call_act, self.policy, len(noise)), (states, inputs)
-        if self._transfers:
+        if not self._buffer.holds_tensors and self._device.type != "cpu":
             return fetch(call(act, *map_leaves(partial(upload, device=self._device), arguments)))
         return call(act, *arguments)
 
@@ -145,15 +147,6 @@ class TorchActor:
         self._buffer.actions[t] = self._actions.flatten(actions, self._buffer.num_envs)
         return True
 
-    def _flat_tensor(self, actions: Action) -> Tensor:
-        layout, rows, parts = self._actions, self._buffer.num_envs, []
-        for path, leaf, part in zip(
-            layout.paths, layout.leaves, layout.split(actions), strict=True
-        ):
-            batch = shaped(part, (rows, *leaf.shape), label("actions", path))
-            parts.append(batch.reshape(rows, -1).float())
-        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-
     def _memory_in(self, result: Result, shape: tuple[int, ...]) -> Array:
         if getattr(result.get("memory"), "shape", None) != shape:
             raise InputError(f"{self._name} must return memory of shape {tuple(shape)}.")
@@ -179,6 +172,14 @@ def as_states(layout: ObservationLayout, leaves: Sequence[Array]) -> Observation
     if isinstance(leaves[0], Tensor):
         return nest(layout.space, leaves, batch=True)
     return states_tensor(layout, leaves)
+
+
+def flat_tensor(layout: ActionLayout, actions: Action, rows: int) -> Tensor:
+    parts = []
+    for path, leaf, part in zip(layout.paths, layout.leaves, layout.split(actions), strict=True):
+        batch = shaped(part, (rows, *leaf.shape), label("actions", path))
+        parts.append(batch.reshape(rows, -1).float())
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
 def _as_tensor(values: Array) -> Tensor:

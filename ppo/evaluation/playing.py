@@ -10,7 +10,7 @@ from ppo.errors import RunError
 from ppo.evaluation.players import Player
 from ppo.nn.acting import eval_mode
 from ppo.utils.seeds import derive_seed
-from ppo.vector.buffer import StepBuffer, buffer_bytes, rows_of
+from ppo.vector.buffer import StepBuffer, array_specs, buffer_bytes, rows_of
 from ppo.vector.parallel import parallelEnv
 from ppo.vector.stepper import seats_of, turn_takers
 
@@ -81,7 +81,7 @@ def play(player: Player, rules: Rules, watch: Watch | None = None) -> Iterator[S
 
 def _round(player: Player, rules: Rules, episodes: range, watch: Watch | None) -> Iterator[Segment]:
     stepper, n = player.envs.stepper, player.envs.num_envs
-    step_bytes = buffer_bytes(player.observations, player.actions, 1, n)
+    step_bytes = buffer_bytes(array_specs(player.observations, player.actions, 1, n))
     span = 1 if watch else max(1, min(BUFFER_STEPS, BUFFER_BYTES // step_bytes))
     seeds = [rules.seed + episodes[0] + i for i in range(n)]
     # A stream for each episode, so that it is the same whichever others are played beside it.

@@ -15,6 +15,7 @@ from ppo.errors import InputError
 from ppo.interfaces import Observation
 from ppo.nn import inputs
 from ppo.nn.batches import device_of, module_list
+from ppo.nn.tracing import may_read
 from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.padded import EDGE_PRESENT, EDGES, ELEMENTS, LINKS, NODES, PRESENT, Padded
 from ppo.utils.nested import map_leaves, nest, pick
@@ -164,11 +165,6 @@ class Messages(nn.Module):
         message = message.relu().masked_fill(~linked[..., None], 0)
         sums = [torch.zeros_like(x).scatter_add(1, index, message) for index in ends]
         return x + self.update(torch.cat([x, *sums], dim=2))
-
-
-def may_read(values: Tensor) -> bool:
-    """Whether code may branch on them: a GPU would be waited for, and a trace would fix them."""
-    return values.is_cpu and not torch.compiler.is_compiling()
 
 
 def _trimmed(present: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from ppo.interfaces import Action
 from ppo.nn.batches import ArrayLike, module_list
 from ppo.nn.bounded import DISTRIBUTIONS
 from ppo.nn.distributions import ActionDistribution, row_at
-from ppo.nn.encoders import linear, may_read
+from ppo.nn.encoders import linear
 from ppo.nn.normalizers import ValueNormalizer
+from ppo.nn.tracing import may_read
 from ppo.spaces.actions import ActionLayout
 from ppo.utils.nested import Nested
 

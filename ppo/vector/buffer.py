@@ -1,7 +1,9 @@
 """The buffer that stepping writes into. Its arrays live where the environment's do."""
 
 import copy
+import itertools
 import math
+import mmap
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypedDict
 
@@ -19,6 +21,7 @@ ALIGNMENT = 64
 OUTCOMES = np.float64, bool, bool, bool  # the dtypes of rewards, terminated, truncated, invalid
 
 Flags: TypeAlias = np.ndarray | None  # one for each environment, or None for them all
+Specs: TypeAlias = list[tuple[tuple[int, ...], DTypeLike]]  # the shape and dtype of each array
 
 
 # What an episode began from: the latest seed and, unless this is that seed's first episode, the
@@ -87,8 +90,9 @@ class Events:
 class StepBuffer:
     """T steps of n environments. Step t reads `obs` and `masks` at t, and writes them at t + 1."""
 
-    def __init__(self, arrays: list[Array]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: list[Array], first: int = 0) -> None:
+        """`first` is the index of its first environment among them all."""
+        self.arrays, self.first = arrays, first
         *self.states, self.actions, self.log_probs, self.values = arrays[: -len(OUTCOMES)]
         *self.obs, self.masks = self.states  # these have T + 1 rows
         self.outcomes = arrays[-len(OUTCOMES) :]  # what the environments write, beside the states
@@ -105,7 +109,7 @@ class StepBuffer:
         self.extras: dict[str, Array] = {}  # a policy's further outputs, (T, n, ...) each
 
     def columns(self, envs: slice) -> "StepBuffer":
-        return StepBuffer([array[:, envs] for array in self.arrays])
+        return StepBuffer([array[:, envs] for array in self.arrays], envs.start)
 
     def as_numpy(self) -> "StepBuffer":
         """Tensors on the CPU share their memory with the result."""
@@ -162,7 +166,7 @@ def array_specs(
     length: int,
     num_envs: int,
     action_dtype: DTypeLike = np.float32,
-) -> list[tuple[tuple[int, ...], DTypeLike]]:
+) -> Specs:
     states, steps = (length + 1, num_envs), (length, num_envs)
     return [
         *[((*states, *leaf.shape), leaf.dtype) for leaf in observations.leaves],
@@ -172,11 +176,14 @@ def array_specs(
     ]
 
 
-def buffer_bytes(
-    observations: ObservationLayout, actions: ActionLayout, length: int, num_envs: int
-) -> int:
-    specs = array_specs(observations, actions, length, num_envs, np.float64)
+def buffer_bytes(specs: Specs) -> int:
     return sum(padded_bytes(*spec) for spec in specs)
+
+
+def arrays_in(memory: mmap.mmap, specs: Specs, offset: int = 0) -> list[np.ndarray]:
+    """They take `buffer_bytes` of it."""
+    offsets = itertools.accumulate((padded_bytes(*spec) for spec in specs), initial=offset)
+    return [np.ndarray(*spec, memory, start) for spec, start in zip(specs, offsets, strict=False)]
 
 
 def padded_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:

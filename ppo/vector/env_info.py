@@ -13,7 +13,7 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.padded import Limits
 from ppo.spaces.serial import outline
 from ppo.utils.machine import total_memory
-from ppo.vector.buffer import buffer_bytes
+from ppo.vector.buffer import array_specs, buffer_bytes
 from ppo.vector.masks import masked_actions
 
 # Beside the buffer, a row has its noise, advantage, return, index and the like.
@@ -70,7 +70,7 @@ def check_rollout_size(env_info: EnvInfo, num_envs: int, length: int) -> None:
     observations, actions = env_info.observations, env_info.actions
     rows = length * num_envs
     # The features are held as float32 twice, and as float64 for their statistics.
-    needed = buffer_bytes(observations, actions, length, num_envs)
+    needed = buffer_bytes(array_specs(observations, actions, length, num_envs))
     needed += rows * (16 * observations.num_features + BYTES_BESIDE_BUFFER)
     check_memory(
         needed,

@@ -220,10 +220,11 @@ def _make_stepper(
         if workers:
             raise InputError("worker processes need Linux, macOS or WSL: use --workers 0.")
         workers = 0
-    if workers is None:  # under torchrun, the ranks on a machine share its cores
+    if is_default := workers is None:  # under torchrun, the ranks on a machine share its cores
         workers = max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if workers := min(workers, whole.total, MAX_WORKERS):
-        return WorkerPool(whole, workers, step_timeout, max_restarts)
+        may_grow = is_default and workers < whole.total
+        return WorkerPool(whole, workers, step_timeout, max_restarts, may_grow)
     if step_timeout:
         raise InputError("--step-timeout needs a worker to stop: use --workers 1 or more.")
     factory = replace(whole.factory, shared=collectors(whole.factory.kwargs))

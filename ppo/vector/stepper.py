@@ -4,7 +4,6 @@ An adapter is a `Stepper`. It writes its source's steps into a buffer in same-st
 the state after an episode's last step is the next episode's first.
 """
 
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ppo.errors import RunError, notice, suggest
 from ppo.interfaces import Accelerator, Action, Actor, Array, Info, Numbers, State
@@ -20,10 +20,10 @@ from ppo.vector.buffer import (
     Ending,
     Flags,
     History,
+    Specs,
     StepBuffer,
     array_specs,
     on_host,
-    padded_bytes,
     rows_of,
 )
 from ppo.vector.env_info import EnvInfo
@@ -197,10 +197,12 @@ class Stepper(ABC):
 
     # Buffers on the host
 
-    def new_buffer(self, length: int) -> StepBuffer:
+    def specs(self, length: int, num_envs: int, action_dtype: DTypeLike = np.float32) -> Specs:
         info = self.env_info
-        specs = array_specs(info.observations, info.actions, length, self.num_envs)
-        buffer = StepBuffer([np.zeros(*spec) for spec in specs])
+        return array_specs(info.observations, info.actions, length, num_envs, action_dtype)
+
+    def new_buffer(self, length: int) -> StepBuffer:
+        buffer = StepBuffer([np.zeros(*spec) for spec in self.specs(length, self.num_envs)])
         buffer.masks[:] = True
         return buffer
 
@@ -211,14 +213,6 @@ class Stepper(ABC):
             array[0] = on_host(state)
         buffer.events.masked = masked
         return buffer
-
-    def shared_buffer(self, file: int) -> StepBuffer:
-        """One step of all the environments, in a file that has `buffer_bytes` bytes."""
-        info, memory, offset, arrays = self.env_info, mmap.mmap(file, 0), 0, []
-        for spec in array_specs(info.observations, info.actions, 1, self.total_envs, np.float64):
-            arrays.append(np.ndarray(*spec, memory, offset))
-            offset += padded_bytes(*spec)
-        return StepBuffer(arrays)
 
     # Naming faults
 

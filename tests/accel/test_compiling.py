@@ -19,7 +19,7 @@ from torch import nn
 
 import ppo
 from ppo.config.settings import Config
-from ppo.engines.compiler import repays_compiling
+from ppo.engines.compiler import Compiler, repays_compiling
 from ppo.nn import trunk
 
 pytestmark = [
@@ -105,40 +105,6 @@ def test_a_users_loss_and_optimizer_learn_as_they_do_eagerly(traced_only):
     assert len(traced_only) == 2  # once more, for the first change
 
 
-def test_compiled_acting_collects_the_same_rollout(both_ways):
-    rollouts = []
-    for choice in ("off", "on"):
-        with ppo.parallelEnv("Taxi-v4", 4, seed=0, workers=0) as envs:
-            spaces = envs.observation_space, envs.action_space
-            policy = ppo.ActorCritic(*spaces, hidden=[8], recurrent=True, seed=0)
-            nn.init.normal_(policy.critic.weight, generator=torch.Generator().manual_seed(0))
-            compiler = ppo.PPO(policy, compile=choice).compiler
-            rollouts.append(ppo.collect_trajectories(envs, policy, 12, compiler=compiler))
-    for name in ("actions", "log_probs_old", "values", "memory"):
-        eager, compiled = (getattr(rollout, name) for rollout in rollouts)
-        np.testing.assert_allclose(compiled, eager, atol=1e-5)
-
-
-def collect(make_policy, choice, between=None):
-    """The second of two rollouts, and the policy."""
-    with ppo.parallelEnv("CartPole-v1", 4, seed=0, workers=0) as envs:
-        torch.manual_seed(0)
-        policy = make_policy(envs.observation_space, envs.action_space)
-        compiler = ppo.PPO(policy, compile=choice).compiler
-        ppo.collect_trajectories(envs, policy, 6, compiler=compiler)
-        if between:
-            between(policy)
-        return ppo.collect_trajectories(envs, policy, 6, compiler=compiler), policy
-
-
-def assert_collects_as_eagerly(make_policy, between=None):
-    (expected, eager), (found, compiled) = (collect(make_policy, c, between) for c in ("off", "on"))
-    for name in ("states", "actions", "log_probs_old", "values", "extras"):
-        torch.testing.assert_close(getattr(found, name), getattr(expected, name))
-    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
-    return eager, compiled
-
-
 class Untidy(Plain):
     """Edits its input, has dropout, and keeps a running mean in two ways."""
 
@@ -155,20 +121,20 @@ class Untidy(Plain):
         return super().act(states, actions) | {"seen": states, "note": "text"}
 
 
-def test_an_untidy_module_acts_and_learns_as_it_does_eagerly(both_ways):
-    eager, compiled = assert_collects_as_eagerly(Untidy)
-    torch.testing.assert_close(compiled.mean, eager.mean)
-    rollout, *twins = rollout_and_twins("CartPole-v1", Untidy)
+def test_an_untidy_module_learns_as_it_does_eagerly(both_ways):
+    rollout, eager, compiled = rollout_and_twins("CartPole-v1", Untidy)
     torch.testing.assert_close(rollout.states, 4 * rollout.extras["seen"])
-    assert_same_update(rollout, *twins)
+    assert_same_update(rollout, eager, compiled)
     torch.testing.assert_close(rollout.states, 4 * rollout.extras["seen"])
+    torch.testing.assert_close(compiled.policy.mean, eager.policy.mean)
 
 
 def test_a_hook_that_is_added_later_runs_at_every_step(traced_only, capsys):
-    def add_hook(policy):
-        policy.critic.register_forward_hook(lambda _, __, values: values * 1.001)
-
-    assert_collects_as_eagerly(Plain, add_hook)
+    rollout, *twins = rollout_and_twins("CartPole-v1", Plain)
+    assert_same_update(rollout, *twins)
+    for learner in twins:
+        learner.policy.critic.register_forward_hook(lambda _, __, values: values * 1.5)
+    assert_same_update(rollout, *twins)
     assert len(traced_only) == 2 and "eagerly" not in capsys.readouterr().err
 
 
@@ -185,68 +151,57 @@ def reading_with(kind):
 
 
 def test_a_users_gru_is_compiled(both_ways):
-    _, compiled = assert_collects_as_eagerly(reading_with(nn.GRU))
-    assert type(compiled.reader) is nn.GRU
-    assert_same_update(*rollout_and_twins("CartPole-v1", reading_with(nn.GRU)))
+    rollout, eager, compiled = rollout_and_twins("CartPole-v1", reading_with(nn.GRU))
+    assert_same_update(rollout, eager, compiled)
+    assert type(compiled.policy.reader) is nn.GRU
 
 
 @pytest.mark.slow
-def test_a_users_lstm_acts_compiled_and_learns_as_it_does_eagerly(capsys):
-    assert_collects_as_eagerly(reading_with(nn.LSTM))
-    assert "eagerly" not in capsys.readouterr().err
+def test_a_users_lstm_learns_as_it_does_eagerly():
     assert_same_update(*rollout_and_twins("CartPole-v1", reading_with(nn.LSTM)))
 
 
 def test_a_subclass_of_a_recurrent_layer_runs_eagerly(traced_only, capsys):
-    assert_collects_as_eagerly(reading_with(type("Own", (nn.GRU,), {})))
+    assert_same_update(*rollout_and_twins("CartPole-v1", reading_with(type("Own", (nn.GRU,), {}))))
     assert "runs eagerly, since it has a recurrent layer" in capsys.readouterr().err
 
 
-class Scaled(Plain):
-    def __init__(self, *spaces):
-        super().__init__(*spaces)
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
         self.scale, self.hidden = 1.0, SimpleNamespace(scale=1.0)
 
-    def act(self, states, actions=None):
-        return super().act(states, actions) | {"scale": torch.full((1,), self.product)}
-
-    @property
-    def product(self):
-        return self.scale * self.hidden.scale
+    def forward(self, x):
+        return x * self.scale * self.hidden.scale
 
 
 def scales_seen(holder_of, scales):
-    """What the policy acts with, while its environment sets a scale after each step."""
-
-    class Meddling(gym.Wrapper):
-        def step(self, action):
-            holder_of(policy).scale = next(remaining)
-            return super().step(action)
-
-    remaining = iter(scales)
-    with ppo.parallelEnv(lambda: Meddling(gym.make("Pendulum-v1")), 1, seed=0, workers=0) as envs:
-        policy = Scaled(envs.observation_space, envs.action_space)
-        compiler = ppo.PPO(policy, compile="on").compiler
-        rollout = ppo.collect_trajectories(envs, policy, len(scales), compiler=compiler)
-    return rollout.extras["scale"].tolist()[1:]
+    """What a step computes with, while something else sets a scale before each call."""
+    module, seen = Scaled(), []
+    step = Compiler("on").caller("step", torch.device("cpu"), module)
+    for scale in scales:
+        if holder_of(module).scale != scale:
+            holder_of(module).scale = scale
+        seen.append(step(module.forward, torch.ones(1)).item())
+    return seen
 
 
-def test_an_attribute_that_changes_in_mid_rollout_takes_effect_at_once(traced_only, capsys):
+def test_an_attribute_that_changes_between_calls_takes_effect_at_once(traced_only, capsys):
     scales = [1.0, 1.0, 1.0, 2.0, 2.0, 1.0, 1.0]
-    assert scales_seen(lambda policy: policy, scales) == scales[:-1]
+    assert scales_seen(lambda module: module, scales) == scales
     assert "eagerly" not in capsys.readouterr().err
 
 
-def test_a_value_that_changes_out_of_sight_is_found_by_the_guards(both_ways, capsys):
-    seen = scales_seen(lambda policy: policy.hidden, [1.0] * 3 + [2.0] * 64)
-    assert seen == [1.0] * 63 + [2.0] * 3  # which also shows that the calls between go unguarded
+def test_a_value_that_changes_out_of_sight_is_found_by_the_guards(traced_only, capsys):
+    seen = scales_seen(lambda module: module.hidden, [1.0] * 3 + [2.0] * 64)
+    assert seen == [1.0] * 64 + [2.0] * 3  # which also shows that the calls between go unguarded
     assert "runs eagerly, since a Python value that it reads" in capsys.readouterr().err
 
 
 def test_with_an_older_torch_the_guards_are_asked_at_every_call(traced_only, monkeypatch):
     monkeypatch.setattr("ppo.accel.guarded.CAN_DEFER", False)
     scales = [1.0] * 3 + [2.0] * 3
-    assert scales_seen(lambda policy: policy.hidden, scales) == scales[:-1]
+    assert scales_seen(lambda module: module.hidden, scales) == scales
 
 
 def test_a_compiled_step_keeps_no_rollout_alive(both_ways):
@@ -260,14 +215,16 @@ def test_a_compiled_step_keeps_no_rollout_alive(both_ways):
 
 def test_a_step_that_draws_in_python_draws_as_often_as_it_does_eagerly(traced_only, capsys):
     class Drawing(Plain):
-        def __init__(self, *spaces):
-            super().__init__(*spaces)
-            random.seed(0)
-
         def act(self, states, actions=None):
-            return super().act(states + random.uniform(0, 1), actions)
+            return super().act(states + 0 * random.uniform(0, 1), actions)
 
-    assert_collects_as_eagerly(Drawing)
+    rollout, *twins = rollout_and_twins("CartPole-v1", Drawing)
+    next_draws = set()
+    for learner in twins:
+        random.seed(0)
+        learner.update(rollout)
+        next_draws.add(random.random())
+    assert len(next_draws) == 1
     assert "runs eagerly, since it changes the state of random" in capsys.readouterr().err
 
 
@@ -277,11 +234,6 @@ class Treacherous(Plain):
     def act(self, states, actions=None):
         is_wrong = self.is_off and torch.compiler.is_compiling()
         return super().act(-states if is_wrong else states, actions)
-
-
-def test_compiled_acting_that_comes_to_differ_is_never_used(traced_only, capsys):
-    assert_collects_as_eagerly(Treacherous, lambda policy: setattr(policy, "is_off", True))
-    assert "acting step runs eagerly, since its compiled code gave" in capsys.readouterr().err
 
 
 def test_a_compiled_gradient_that_comes_to_differ_is_never_used(traced_only, capsys):
@@ -340,21 +292,6 @@ def test_recomputed_advantages_reach_the_compiled_step(traced_only, capsys):
     assert "eagerly" not in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_compiled_acting_draws_from_the_users_normal_distribution():
-    with ppo.parallelEnv("Pendulum-v1", 8, seed=0, workers=0) as envs:
-        torch.manual_seed(0)
-        policy = Plain(envs.observation_space, envs.action_space)
-        compiler = ppo.PPO(policy, compile="on").compiler
-        rollout = ppo.collect_trajectories(envs, policy, 500, compiler=compiler)
-    with torch.no_grad():
-        normal = policy.distribution(policy.body(rollout.states))
-    noise = (rollout.actions - normal.mean).view(500, 8)
-    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.5), abs=0.03)
-    assert noise.std(0).min() > 0.4  # and not one draw, kept as a constant
-    torch.testing.assert_close(rollout.log_probs_old, normal.log_prob(rollout.actions))
-
-
 @pytest.mark.parametrize("size", [3, 16])
 def test_the_lstm_kernels_agree_with_autograd(size):
     from ppo.accel import lstm as substitute
@@ -382,11 +319,10 @@ def test_what_cannot_be_traced_goes_on_eagerly_and_says_where(traced_only, monke
     monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
     tried = ppo.train("CartPole-v1", policy=Branching, steps=128, **SMALL | {"quiet": False})
     notes = [line for line in capsys.readouterr().err.splitlines() if "runs eagerly" in line]
-    assert len(notes) == 2
-    assert all("test_compiling.py:" in note for note in notes)
+    assert len(notes) == 1 and "test_compiling.py:" in notes[0]
     eager = ppo.train("CartPole-v1", policy=Branching, steps=128, compile="off", **SMALL)
     assert same_weights(tried.policy, eager.policy)
-    with pytest.raises(ppo.InputError, match="acting step can't be compiled"):
+    with pytest.raises(ppo.InputError, match="gradient step can't be compiled"):
         ppo.train("CartPole-v1", policy=Branching, steps=128, compile="on", **SMALL)
 
 

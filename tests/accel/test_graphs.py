@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import ppo
 from envs.cartpoles import CartPoles
-from ppo.accel import checked
+from ppo.accel import failures
 from ppo.accel.cuda_graph import CudaGraph
 from ppo.accel.effects import Effects
 from ppo.errors import forget_notices
@@ -44,7 +44,7 @@ def gpu(request, monkeypatch):
         return
 
     monkeypatch.setattr("envs.cartpoles.CartPoles.__init__", with_cpu_generator())
-    monkeypatch.setattr(checked, "LIBRARIES", (*checked.LIBRARIES, devices.__file__))
+    monkeypatch.setattr(failures, "LIBRARIES", (*failures.LIBRARIES, devices.__file__))
     with PretendGpu():
         yield captures
 

@@ -127,12 +127,6 @@ def test_a_wrong_name_or_a_planner_is_refused():
         ppo.export(ROOT / "tests/fixtures/planner-v1.safetensors", "policy.onnx")
 
 
-def test_one_command_installs_all_that_is_missing(monkeypatch):
-    monkeypatch.setattr("ppo.extras.onnx.export.PACKAGES", ["absent_one", "onnx", "absent_two"])
-    with pytest.raises(ppo.InputError, match='pip install "absent_one" "absent_two"$'):
-        ppo.export("any", "policy.onnx")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"distribution": "beta"}, {"distribution": "squashed", "recurrent": True}]

@@ -89,7 +89,6 @@ def test_tensorboard_reads_back_each_row_once_even_after_work_is_undone():
     [
         ("tensorboard", lambda: ppo.train(Match, tensorboard=True)),
         ("optuna", lambda: ppo.tune(Match)),
-        ("onnx", lambda: ppo.export("run", "policy.onnx")),
     ],
 )
 def test_a_missing_extra_is_named_before_any_work(package, use, monkeypatch):

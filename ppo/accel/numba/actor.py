@@ -49,9 +49,7 @@ class CompiledActor:
 
         return act
 
-    def values(
-        self, leaves: list[np.ndarray], steps: object = None, envs: object = None
-    ) -> np.ndarray:
+    def values(self, leaves: list[np.ndarray], *_: object) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
         return self._values(self.observations.features(leaves))
 

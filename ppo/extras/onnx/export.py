@@ -1,20 +1,15 @@
 """Write a policy as an ONNX model, and check it before it is handed over."""
 
-import contextlib
 import copy
-import importlib.util
-import logging
 import os
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.stats import truncnorm
 
-from ppo.errors import InputError, RunError, describe, missing_package, notice
+from ppo.errors import InputError, RunError, describe, notice
 from ppo.extras.onnx.deployed import Deployed
 from ppo.interfaces import PathLike, UserCode
 from ppo.nn.acting import parts_in
@@ -23,17 +18,15 @@ from ppo.nn.inputs import ObservationNormalizer
 from ppo.nn.memory import Memory
 from ppo.nn.predictor import Predictor, predicts_by_act
 from ppo.nn.provenance import provenance_of, spaces_of
+from ppo.nn.tracing import hushed, tracing
 from ppo.spaces.observations import Leaf
 from ppo.storage.checkpoint import load
 from ppo.utils.files import check_writable, expand_path, write_atomically
-
-if TYPE_CHECKING:
-    import onnxruntime
+from ppo.utils.onnx_runtime import session_for
 
 Arrays = dict[str, np.ndarray]  # a model's inputs or outputs, by name
 
 OPSET = 18
-PACKAGES = "onnx", "onnxscript", "onnxruntime"
 TRACED_ROWS, CHECKED_ROWS, MOST_ELEMENTS = 2, 33, 8
 TOLERANCE = 1e-4  # of an output's largest value, or of 1
 TIED_ROWS = 3  # a near tie between two choices may fall either way
@@ -41,8 +34,6 @@ TIED_ROWS = 3  # a near tie between two choices may fall either way
 
 def export(policy: UserCode, path: PathLike, *, trust: bool = False) -> Path:
     """Write a policy, or the one in a run's folder or file, as deterministic ONNX."""
-    if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
-        raise missing_package("export", *missing)
     path = expand_path(path)
     if path.suffix.lower() != ".onnx":
         raise InputError(f"--out needs a name that ends in .onnx, not {path}.")
@@ -76,7 +67,7 @@ def export(policy: UserCode, path: PathLike, *, trust: bool = False) -> Path:
 
 
 def describe_model(path: Path) -> str:
-    session = _session(path.read_bytes())
+    session = session_for(path.read_bytes())
     sides = {"in ": session.get_inputs(), "out": session.get_outputs()}
     return "\n".join(
         f"  {side}  {port.name}: {port.type[7:-1]} ({', '.join(map(_size, port.shape))})"
@@ -95,7 +86,7 @@ def _convert(deployed: Deployed) -> bytes:
     shapes: list[dict[int, Any]] = [{0: torch.export.Dim("batch")} for _ in tensors]
     for shape, leaf in zip(shapes, deployed.leaves, strict=False):  # unless the policy fixes them
         shape |= dict.fromkeys(range(1, 1 + leaf.set_axes), torch.export.Dim.AUTO)
-    with _hushed(), _without_validation():
+    with hushed(), tracing():
         program = torch.onnx.export(
             deployed,
             tensors,
@@ -111,39 +102,6 @@ def _convert(deployed: Deployed) -> bytes:
     for node in model.graph.node:  # stack traces, with the paths of this machine
         del node.metadata_props[:]
     return bytes(model.SerializeToString())
-
-
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporter warns of its own internals, and of packages that nothing here needs."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-
-
-@contextlib.contextmanager
-def _without_validation() -> Iterator[None]:
-    """Torch's distributions check their arguments by branching on them, which can't be traced."""
-    try:  # the switch can't be read, but it can be tried
-        torch.distributions.Exponential(-1.0)
-        was_on = False
-    except ValueError:
-        was_on = True
-    torch.distributions.Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(was_on)
-
-
-def _session(model: bytes) -> "onnxruntime.InferenceSession":
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
 
 def _samples(deployed: Deployed, rows: int) -> Arrays:
@@ -205,7 +163,7 @@ def _normal_in_bounds(
 
 def _play(model: bytes, deployed: Deployed) -> list[tuple[Arrays, Arrays]]:
     """The model's inputs and outputs for a step, and with memory for the step after it too."""
-    session, given, steps = _session(model), _samples(deployed, CHECKED_ROWS), []
+    session, given, steps = session_for(model), _samples(deployed, CHECKED_ROWS), []
     for _ in range(2 if deployed.memory_size else 1):
         results = dict(zip(deployed.outputs, session.run(None, given), strict=True))
         steps.append((given, results))

@@ -77,7 +77,7 @@ class Versus:
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         seats, noise = noise[0, :, -1], np.ascontiguousarray(noise[..., :-1])
         chosen = map(copy_of, (buffer.actions, buffer.log_probs, buffer.values))
-        aside = StepBuffer([*buffer.states, *chosen, *buffer.outcomes])
+        aside = StepBuffer([*buffer.states, *chosen, *buffer.outcomes], buffer.first)
         aside.events = buffer.events
         ours, theirs = bind(self._ours, buffer, noise), bind(self._theirs, aside, noise)
         sides, seats, movers = (

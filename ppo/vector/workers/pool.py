@@ -5,7 +5,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import sizeof
 from dataclasses import replace
 from functools import partial
@@ -19,14 +19,16 @@ from numpy.typing import NDArray
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Actor, Info
 from ppo.utils.processes import dumps, dumps_by_value, within_limits
-from ppo.vector.buffer import Events, Flags, History, StepBuffer, buffer_bytes
+from ppo.vector.buffer import Events, Flags, History, StepBuffer
 from ppo.vector.env_info import agreed
 from ppo.vector.group import CrashError, EnvShard
 from ppo.vector.status import IDLE, Status
-from ppo.vector.stepper import FinishStep, Seeds, Stepper
+from ppo.vector.stepper import FinishStep, Seeds, Stepper, bind
 from ppo.vector.workers.process import WorkerProcess, close_workers, end_workers, shared_file
+from ppo.vector.workers.sharing import Ran, SharedRollout, shared_step
+from ppo.vector.workers.sizing import WATCHED_STEPS, TooFewWorkersError
 from ppo.vector.workers.waiting import Watch, WorkerLostError, await_replies
-from ppo.vector.workers.worker import Ran, Request, Service, request
+from ppo.vector.workers.worker import Request, Service, request
 
 # How long an interrupted command may take to stop before its worker is replaced.
 SETTLE_SECONDS = 5.0
@@ -35,42 +37,56 @@ WHOLE_STEPS = [dumps(request(Service.step, infos=infos, only=None)) for infos in
 
 class WorkerPool(Stepper):
     def __init__(
-        self, whole: EnvShard, workers: int, step_timeout: float | None, max_restarts: int
+        self,
+        whole: EnvShard,
+        workers: int,
+        step_timeout: float | None,
+        max_restarts: int,
+        may_grow: bool = False,
     ) -> None:
-        self.num_envs = self.total_envs = n = whole.total
-        self.whole, self.workers = whole, workers
-        self.step_timeout, self.max_restarts = step_timeout, max_restarts
-        slices = [slice(*ends) for ends in pairwise(n * w // workers for w in range(workers + 1))]
-        shards = [replace(whole, envs=envs) for envs in slices]
-        self._builds = [_pickled(request(Service.build, shard=shard)) for shard in shards]
+        """With `may_grow`, environments that turn out to wait get more workers."""
+        self.num_envs = self.total_envs = whole.total
+        self.whole, self.step_timeout, self.max_restarts = whole, step_timeout, max_restarts
         self._attributes: dict[str, Sequence[object]] = {}
+        # While it may grow: all that new copies must go through to be as these are.
+        self._so_far: list[Callable[[], object]] | None = [] if may_grow else None
         self._files: list[int] = []
         self.processes: list[WorkerProcess] = []
         held = self.processes, self._files, os.getpid()
         self._finalize = weakref.finalize(self, close_workers, *held)
+        with self._closed_on_error():
+            self._start(workers)
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
         try:
-            with within_limits(f"{workers} workers", "Use fewer --workers"):
-                self._start(slices)
+            yield
         except BaseException:
             self.close()
             raise
 
-    def _start(self, slices: Sequence[slice]) -> None:
-        for size in (sizeof(Status) * self.workers, 0):
-            self._files.append(shared_file(size))
-        status_file, buffer_file = self._files
-        statuses = (Status * self.workers).from_buffer(mmap.mmap(status_file, 0))
-        for w, envs in enumerate(slices):
-            self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
-        # What turns out to be a simulator that can exist only once must not have been made twice.
-        alone = int(self.whole.factory.may_be_whole)
-        infos = self._ask(self.processes[:alone], self._builds[:alone])
-        self.env_info = info = agreed(
-            infos + self._ask(self.processes[alone:], self._builds[alone:])
+    def _start(self, workers: int) -> None:
+        n, open_count = self.num_envs, 0 if self._so_far is None else workers
+        slices = [slice(*ends) for ends in pairwise(n * w // workers for w in range(workers + 1))]
+        self.workers, self._builds = (
+            workers,
+            [
+                _pickled(request(Service.build, shard=shard, open_count=open_count))
+                for shard in (replace(self.whole, envs=envs) for envs in slices)
+            ],
         )
-        os.ftruncate(buffer_file, buffer_bytes(info.observations, info.actions, 1, self.num_envs))
-        self._shared = self.shared_buffer(buffer_file)
-        self._shared.masks[:] = True
+        with within_limits(f"{workers} workers", "Use fewer --workers"):
+            for size in (sizeof(Status) * workers, 0, 0):
+                self._files.append(shared_file(size))
+            status_file, step_file, self._rollout_file = self._files
+            statuses = (Status * workers).from_buffer(mmap.mmap(status_file, 0))
+            for w, envs in enumerate(slices):
+                self.processes.append(WorkerProcess(w, envs, statuses[w], self._files))
+            # What turns out to be a simulator that can exist only once must not be made twice.
+            alone = int(self.whole.factory.may_be_whole)
+            infos = self._ask(self.processes[:alone], self._builds[:alone])
+            self.env_info = agreed(infos + self._ask(self.processes[alone:], self._builds[alone:]))
+            self._shared = shared_step(self, step_file, is_new=True)
 
     def warm_up(self, module: str) -> None:
         self.settle()
@@ -94,6 +110,10 @@ class WorkerPool(Stepper):
 
     def begin_step(self, actions: NDArray, infos: bool, only: Flags) -> FinishStep:
         self.settle()
+        if only is not None:  # an evaluation, which is too short to repay new workers
+            self._so_far = None
+        elif self._so_far is not None:
+            self._note(partial(self._step_again, actions.copy()))
         self._shared.actions[0] = actions
         for flags in self._shared.outcomes:
             flags.fill(0)
@@ -121,6 +141,9 @@ class WorkerPool(Stepper):
                 resets = max(resets, events.reset_seconds)
         buffer.events.reset_seconds += resets
         self._check_restarts()
+        if self._so_far and self._wanted_workers():
+            self._grow()
+            self._take_up_new_copies(buffer, t)
 
     def run(
         self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: NDArray, infos: bool = False
@@ -129,29 +152,40 @@ class WorkerPool(Stepper):
         if not actor.portable:
             return super().run(buffer, actor, noise, infos)
         self.settle()
-        self._set_clocks()
         began = time.perf_counter()
-        for worker in self.processes:
+        try:
+            shared, replies = self._run_in_workers(buffer, actor, noise, infos)
+        except TooFewWorkersError:
+            self._grow()
+            self._copy_states(0, buffer, 0)  # the same, unless they ignore seeds
+            shared, replies = self._run_in_workers(buffer, actor, noise, infos)
+        self.step_count, self._so_far = self.step_count + buffer.length, None
+        _take_times(buffer, replies, time.perf_counter() - began)
+        if not any(isinstance(ran, Ran) for ran in replies):
+            bind(actor, buffer, noise)  # which gives the buffer its memory and extras
+        shared.take_parts([ran if isinstance(ran, Ran) else None for ran in replies])
+        for w, ran in enumerate(replies):
+            if isinstance(ran, WorkerLostError):
+                self._recover(w, ran, buffer, slice(0, buffer.length))
+        self._check_restarts()
+
+    def _run_in_workers(
+        self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: NDArray, infos: bool
+    ) -> tuple[SharedRollout, list[Ran | WorkerLostError]]:
+        self._set_clocks()
+        parts = [worker.envs for worker in self.processes]
+        shared = SharedRollout(self, self._rollout_file, buffer, actor, parts)
+        for worker, offset in zip(self.processes, shared.offsets, strict=False):
             rollout = request(
                 Service.run,
-                states=[array[0, worker.envs] for array in buffer.states],
-                playing=_part(buffer.playing, worker.envs),
-                actor=actor,
+                offset=offset,
                 noise=np.ascontiguousarray(noise[:, worker.envs]),
+                playing=_part(buffer.playing, worker.envs),
                 infos=infos,
+                may_give_up=bool(self._so_far) and buffer.playing is None,
             )
             worker.send(dumps(rollout))
-        replies: list[Ran | WorkerLostError] = self._gather(self.processes, recover=True)
-        self.step_count += buffer.length
-        _take_times(buffer, replies, time.perf_counter() - began)
-        for worker, ran in zip(self.processes, replies, strict=True):
-            if isinstance(ran, WorkerLostError):
-                self._recover(worker.index, ran, buffer, slice(0, buffer.length))
-                continue
-            for mine, theirs in zip(buffer.arrays, ran.buffer.arrays, strict=True):
-                mine[:, worker.envs] = theirs
-            buffer.events.merge(ran.buffer.events, 0, worker.envs.start)
-        self._check_restarts()
+        return shared, self._gather(self.processes, recover=True)
 
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
         replies = self._ask_all(lambda s: request(Service.replay, episodes=episodes[s]))
@@ -173,6 +207,48 @@ class WorkerPool(Stepper):
     def close(self) -> None:
         self._finalize()
 
+    # Growing
+
+    def _note(self, command: Callable[[], object]) -> None:
+        if self._so_far is not None:
+            self._so_far = [*self._so_far, command] if len(self._so_far) < WATCHED_STEPS else None
+
+    def _wanted_workers(self) -> int:
+        return max(worker.status.wanted_workers for worker in self.processes)
+
+    def _grow(self) -> None:
+        """Copies can't move between processes, so new ones go through all that these have."""
+        so_far, self._so_far, step_count = self._so_far or [], None, self.step_count
+        wanted, before = self._wanted_workers(), self.workers
+        notice(f"note: the environments mostly wait, so they start again on {wanted} workers.")
+        with self._closed_on_error():
+            try:
+                self._start_again(wanted, so_far)
+            except (InputError, RunError) as error:
+                notice(f"{error}\nnote: going back to {before} workers.")
+                self._start_again(before, so_far)
+        self.step_count = step_count
+
+    def _start_again(self, workers: int, so_far: Sequence[Callable[[], object]]) -> None:
+        close_workers(self.processes, self._files, os.getpid())
+        self._start(workers)
+        self.step_count = 0
+        for command in so_far:
+            command()
+
+    def _step_again(self, actions: NDArray) -> None:
+        self.step(actions, self.new_buffer(1), 0)
+        for states in self._shared.states:  # so that row 0 is the latest, as after a reset
+            states[0] = states[1]
+
+    def _take_up_new_copies(self, buffer: StepBuffer, t: int) -> None:
+        """One that ignores its seed has come to another state, so its episode is cut at t."""
+        for i in range(self.num_envs):
+            pairs = zip(buffer.states, self._shared.states, strict=True)
+            if not all(np.array_equal(old[t + 1, i], new[1, i]) for old, new in pairs):
+                self._copy_states(1, buffer, t + 1, slice(i, i + 1))
+                buffer.void(t, i)
+
     def _copy_states(
         self, shared_row: int, buffer: StepBuffer, row: int, only: Flags | slice = None
     ) -> None:
@@ -183,6 +259,7 @@ class WorkerPool(Stepper):
     def _ask_all(self, request_for: Callable[[slice], Request]) -> list[Any]:
         messages = [_pickled(request_for(worker.envs)) for worker in self.processes]
         self.settle()
+        self._note(partial(self._ask_all, request_for))
         return self._ask(self.processes, messages)
 
     def _ask(self, workers: Sequence[WorkerProcess], messages: Sequence[bytes]) -> list[Any]:
@@ -221,7 +298,7 @@ class WorkerPool(Stepper):
 
     def _replace(self, w: int) -> Events:
         """Start a worker in place of a lost one. Its first states land in the shared row 0."""
-        lost, s = self.processes[w], self.processes[w].envs
+        lost, s, self._so_far = self.processes[w], self.processes[w].envs, None
         end_workers([lost])
         lost.status.phase, lost.status.stop = IDLE, False
         with within_limits("a new worker", "Use fewer --workers"):
@@ -274,9 +351,9 @@ class WorkerPool(Stepper):
 def _take_times(buffer: StepBuffer, replies: Sequence[object], waited: float) -> None:
     """The wait was for the slowest worker, so it is split as that one's own time was."""
     if rans := [reply for reply in replies if isinstance(reply, Ran)]:
-        slowest, seconds = max(rans, key=lambda ran: ran.seconds)
-        buffer.step_seconds = [step * waited / seconds for step in slowest.step_seconds]
-        buffer.events.reset_seconds = slowest.events.reset_seconds * waited / seconds
+        slowest = max(rans, key=lambda ran: ran.seconds)
+        buffer.step_seconds = [step * waited / slowest.seconds for step in slowest.step_seconds]
+        buffer.events.reset_seconds = slowest.events.reset_seconds * waited / slowest.seconds
 
 
 def _part(only: Flags, envs: slice) -> Flags:

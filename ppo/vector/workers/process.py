@@ -92,9 +92,9 @@ def shared_file(size: int) -> int:
     return descriptor
 
 
-def close_workers(workers: list[WorkerProcess], files: Sequence[int], owner: int) -> None:
-    for file in files:
-        os.close(file)
+def close_workers(workers: list[WorkerProcess], files: list[int], owner: int) -> None:
+    while files:
+        os.close(files.pop())
     ending_now, workers[:] = list(workers), []
     if os.getpid() == owner:  # a forked child inherits this finalizer
         end_workers(ending_now)

@@ -15,12 +15,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import sizeof
 from functools import cached_property, partial
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 
 from ppo.errors import transcribing, transcript
-from ppo.interfaces import Actor, Info
+from ppo.interfaces import Info
 from ppo.utils.child import connect_to_parent, exit_child, reply_of
 from ppo.utils.importing import exit_on_import
 from ppo.utils.machine import available_cores
@@ -33,6 +33,8 @@ from ppo.vector.status import CLOSING, IDLE, Status
 from ppo.vector.stepper import Seeds
 from ppo.vector.workers.ending import end_with_parent, heed_countdown
 from ppo.vector.workers.process import Told
+from ppo.vector.workers.sharing import Ran, open_part, shared_step
+from ppo.vector.workers.sizing import WaitMeter
 from ppo.vector.workers.waiting import SpinWait
 
 P = ParamSpec("P")
@@ -46,34 +48,33 @@ def request(
     return command.__name__, kwargs
 
 
-class Ran(NamedTuple):
-    buffer: StepBuffer
-    seconds: float
-
-
 class Service:
     """The commands that a parent can send."""
 
     group: EnvGroup
 
-    def __init__(self, status: Status, buffer_file: int) -> None:
-        self.status, self.buffer_file = status, buffer_file
+    def __init__(self, status: Status, step_file: int, rollout_file: int) -> None:
+        self.status, self.step_file, self.rollout_file = status, step_file, rollout_file
         self.command, self.events = "", Events()  # the latest
+        self.meter: WaitMeter | None = None
 
     @cached_property
     def _columns(self) -> StepBuffer:
-        """Ours of the shared buffer, which the parent sizes once it knows the spaces."""
-        return self.group.shared_buffer(self.buffer_file).columns(self.group.shard.envs)
+        """Ours of the shared step, which the parent sizes once it knows the spaces."""
+        return shared_step(self.group, self.step_file).columns(self.group.shard.envs)
 
     def _buffer(self) -> StepBuffer:
         self._columns.events = self.events
         return self._columns
 
-    def build(self, shard: EnvShard) -> EnvInfo:
+    def build(self, shard: EnvShard, open_count: int) -> EnvInfo:
+        """`open_count` is the number of workers if that may yet grow, and else 0."""
         # For an environment that first uses these too late to be given its own.
         np.random.seed(derive_seed(shard.seed, "worker numpy", shard.envs.start))
         random.seed(derive_seed(shard.seed, "worker random", shard.envs.start))
         self.group = EnvGroup(shard, self.status)
+        if open_count:
+            self.meter = WaitMeter(self.group, self.status, open_count)
         return self.group.env_info
 
     def warm_up(self, module: str) -> None:
@@ -91,18 +92,17 @@ class Service:
         return events if eventful else None
 
     def run(
-        self,
-        states: list[np.ndarray],
-        playing: Flags,
-        actor: Actor[StepBuffer],
-        noise: np.ndarray,
-        infos: bool,
+        self, offset: int, noise: np.ndarray, playing: Flags, infos: bool, may_give_up: bool
     ) -> Ran:
         self.group.step_count, began = self.status.step, time.perf_counter()
-        buffer = self.group.next_buffer(states, len(noise))
+        actor, buffer = open_part(self.group, self.rollout_file, offset, len(noise))
         buffer.playing, buffer.events = playing, self.events
+        if self.meter:
+            self.meter.ends_rollout = may_give_up
         self.group.run(buffer, actor, noise, infos)
-        return Ran(buffer, time.perf_counter() - began)
+        if self.meter:
+            self.meter.stop()
+        return Ran.of(buffer, time.perf_counter() - began)
 
     def replay(self, episodes: Sequence[History | None]) -> tuple[list[float | None], Events]:
         return self.group.replay(self._buffer(), episodes), self.events
@@ -132,9 +132,7 @@ class Service:
         return dumps(result)
 
 
-def main(
-    parent: int, from_main_thread: bool, index: int, status_file: int, buffer_file: int
-) -> None:
+def main(parent: int, from_main_thread: bool, index: int, status_file: int, *files: int) -> None:
     status = Status.from_buffer(mmap.mmap(status_file, 0), index * sizeof(Status))
     heed_countdown(status)
     end_with_parent(status, parent, from_main_thread)
@@ -145,7 +143,7 @@ def main(
     gc.freeze()  # all so far is ours, and need not be collected at the end
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    service, channel = Service(status, buffer_file), connect_to_parent("use --workers 0")
+    service, channel = Service(status, *files), connect_to_parent("use --workers 0")
     try:
         # One that stayed awake on its parent's core would hold the parent up.
         _serve(service, channel, has_own_core=index < available_cores() - 1)

@@ -1,0 +1,1 @@
+"""Any policy's acting step as an ONNX graph, which workers run without torch."""
