@@ -37,6 +37,8 @@ def ours(case: Case, workers: str | None = None) -> None:
         lr_schedule="constant",
         config=PLAIN_DEFAULTS,
         workers=workers,
+        # From the first step, where a run would first take some thousand eagerly.
+        compile="on" if case.policy or case.recurrent or not case.hidden else "auto",
         **{"steps": ENDLESS, "seed": 0, "no_preset": True, "quiet": True},
         out=tempfile.mkdtemp(),
         callback=Clock(case.rollout_size),

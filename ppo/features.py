@@ -23,6 +23,7 @@ from ppo.runs.state import MeasuredHorizon, RunState
 from ppo.runs.teachers import KeptTeacher
 from ppo.runs.timing import Timing
 from ppo.runs.users import UsersCallback
+from ppo.utils.machine import keep_freed_memory
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
@@ -48,6 +49,8 @@ def make_run(
     is_wide = envs.stepper.on_tensors and envs.num_envs >= THREADED_COPIES
     threads = ranks.cores() if is_wide else useful_threads(run.policy, ranks.cores())
     stack.enter_context(torch_threads(threads))
+    if envs.stepper.env_info.observations.has_image:
+        keep_freed_memory()
     if config.bfloat16:
         stack.enter_context(in_bfloat16(run.policy))
     return run

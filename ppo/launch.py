@@ -20,6 +20,7 @@ from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import OBJECTS, Request, RunSpec, new_run_spec
 from ppo.storage.locations import CONFIG, STUDY
 from ppo.storage.settings_file import write_settings
+from ppo.utils.importing import loading_libraries
 from ppo.utils.process_group import ProcessGroup
 from ppo.vector.parallel import parallelEnv
 
@@ -41,10 +42,11 @@ def train_one(request: Request, reporter: Any = None) -> "Run":
                 envs = stack.enter_context(_open_envs(spec, ranks))
             spec.settle(envs, ranks)
             # Only now is torch imported, while the workers load numba.
-            from ppo.features import callbacks_for, make_run
-            from ppo.trainer import Trainer
+            with loading_libraries(for_good=guard.owns_process):
+                from ppo.features import callbacks_for, make_run
+                from ppo.trainer import Trainer
 
-            run = make_run(spec, name, envs, ranks, stack)
+                run = make_run(spec, name, envs, ranks, stack)
             callbacks = callbacks_for(run, spec, request, folder, reporter, guard, stack)
             Trainer(run, callbacks, guard).train()
         except (KeyboardInterrupt, RankLostError) as error:

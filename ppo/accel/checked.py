@@ -12,7 +12,7 @@ from ppo.accel.cuda_graph import CudaGraph
 from ppo.accel.effects import Effects
 from ppo.accel.failures import reason_for
 from ppo.accel.guarded import Step
-from ppo.accel.torch_compile import TorchCompile
+from ppo.accel.torch_compile import TorchCompile, UncheckedError
 from ppo.engines.compiler import Compiler
 from ppo.utils.nested import Nested, walk
 
@@ -22,9 +22,9 @@ SMALLEST_NORM = 0.01  # below it, a tolerance is absolute
 class CheckedStep:
     """Made for one rollout or update. `step(function, *inputs)` stands for `function(*inputs)`.
 
-    A check runs the plain step, takes it back, runs the accelerated one, and compares them. It
-    keeps the plain step's outcome. So a fault in a user's code shows as itself, and a failed
-    check costs nothing. The next call may overwrite the results.
+    A check runs the plain step, takes it back, runs the accelerated one, and compares them. If
+    they differ, it keeps the plain step's outcome. So a fault in a user's code shows as itself, and
+    a failed check costs nothing. The next call may overwrite the results.
     """
 
     def __init__(
@@ -61,11 +61,15 @@ class CheckedStep:
         # Something else, such as an environment, may have changed a value that the step reads.
         if self._watch and self._watch.is_outdated() and not self._fast.follow_changes():
             return plain()
-        if self._misses or self._calls in self._fast.checks:
+        is_due = self._calls in self._fast.checks and self._fast.is_due(self._compiler.steps_taken)
+        if self._misses or is_due:
             return self._check(function, inputs, plain)
+        self._watch = self._watch or Effects(self._owner, (), for_gpu=False)
         try:
             with self._around():
                 result = self._fast.run(function, inputs)
+        except UncheckedError:
+            return self._check(function, inputs, plain)
         except Exception as error:
             self._give_up(error)
         else:
@@ -90,21 +94,25 @@ class CheckedStep:
             self._compiler.distrust(self._name, f"it changes {skipped[0]} in Python")
             return result
         self._watch = self._watch or effects
-        expected = _numbers((result, self._state))
+        expected, keeps_plain = _numbers((result, self._state)), True
+        tolerance = max(self._fast.tolerance, 16 * effects.coarsest_rounding)
         try:
             effects.undo()
             with self._around():
-                found = _numbers((self._fast.try_out(function, inputs, effects), self._state))
+                outcome = self._fast.try_out(function, inputs, effects)
+            is_same = _agree(_numbers((outcome, self._state)), expected, tolerance)
+            # A resumed run has a check more, which must not show in how its weights are rounded.
+            keeps_plain = is_graph or not is_same
         except Exception as error:
             self._give_up(error)
             return result
         finally:
-            effects.redo()
-        tolerance = max(self._fast.tolerance, 16 * effects.coarsest_rounding)
-        self._misses = 0 if _agree(found, expected, tolerance) else self._misses + 1
+            if keeps_plain:
+                effects.redo()
+        self._misses = 0 if is_same else self._misses + 1
         if self._misses >= self._fast.tries:
             self._compiler.distrust(self._name, f"{self._fast.title} gave other results")
-        return result
+        return result if keeps_plain else outcome
 
 
 def _leaves(value: Any) -> list[Tensor]:

@@ -38,6 +38,10 @@ class CudaGraph:
         self._inputs: Nested = None
         self._results: Nested = None
 
+    def is_due(self, steps_taken: int) -> bool:
+        """Whether this rollout or update has its `checks`."""
+        return True
+
     def follow_changes(self) -> bool:
         """Whether it can go on, now that a value that the step may read has changed."""
         return False

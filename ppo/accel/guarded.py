@@ -32,6 +32,7 @@ OLDEST_TORCH = "2.13"  # that is known to have all these options
 OPTIONS: dict[str, Any] = {
     "compile_threads": 1,
     "cpp_wrapper": True,
+    "cpp.vec_isa_ok": True,  # trial builds for each set of instructions would take ten seconds
     "size_asserts": False,
     "fallback_random": True,  # the draws are the plain step's, so the two can be compared
     "unsafe_marked_cacheable_functions": CHECKSUMS,

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Hashable, Iterator
 
+import torch
 from torch import nn
 
 from ppo.accel.effects import Effects, modules_of
@@ -16,11 +17,16 @@ from ppo.utils.nested import Nested
 
 # The guards find a stale value more surely than a later comparison would, and more quickly.
 GUARDED_CALLS = 1, 64, 512
+CHECKED_EVERY = 1024  # gradient steps, and also whenever there is new code
 REMINDER_SECONDS = 15
 # The methods of the recurrent modules, in classes that torch doesn't know.
 TWINS: dict[type, type] = {
     kind: type(kind.__name__, (nn.RNNBase,), dict(vars(kind))) for kind in (nn.RNN, nn.GRU, nn.LSTM)
 }
+
+
+class UncheckedError(Exception):
+    """Raised before a call that needs code which has never been compared with the plain step."""
 
 
 class TorchCompile:
@@ -38,6 +44,7 @@ class TorchCompile:
         self._name, self._rows_vary = name, rows_vary
         self._by_hooks: dict[tuple[int, ...], Guarded] = {}
         self._passed: set[tuple[Direct | None, Hashable]] = set()  # with the inputs' layout
+        self._last_checked = -1
 
     def begin(self, owner: object) -> None:
         modules = modules_of(owner)
@@ -51,6 +58,11 @@ class TorchCompile:
         self._direct: Direct | None = None
         self._calls, self._is_steady, self.has_gone_stale = -1, True, False
 
+    def is_due(self, steps_taken: int) -> bool:
+        """Whether this update has its check."""
+        before, self._last_checked = self._last_checked, steps_taken // CHECKED_EVERY
+        return self._is_new or before != self._last_checked
+
     def follow_changes(self) -> bool:
         """A value that the step may read has changed, so the guards choose at every call."""
         self._is_steady = False
@@ -62,12 +74,22 @@ class TorchCompile:
 
     def try_out(self, function: Step, inputs: Nested, effects: Effects) -> Nested:
         if not self._is_new:
-            return self.run(function, inputs)
+            return self._run(function, inputs)
         self._is_new = False
         with _announcing(self._name), warnings.catch_warnings(action="ignore"):
-            return self.run(function, inputs)
+            return self._run(function, inputs)
 
     def run(self, function: Step, inputs: Nested) -> Nested:
+        if self._calls >= 0:
+            return self._run(function, inputs)
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                return self._run(function, inputs)
+        except RuntimeError as error:  # any other comes again in the check
+            self._calls = -1
+            raise UncheckedError from error
+
+    def _run(self, function: Step, inputs: Nested) -> Nested:
         self._calls += 1
         direct, layout = self._direct, _layout(inputs)
         should_hold = self._is_steady and (direct, layout) in self._passed

@@ -12,7 +12,7 @@ from ppo.engines.base import Batch
 from ppo.errors import InputError
 from ppo.interfaces import UserCode
 from ppo.nn.acting import call_act, eval_mode, method_name, parts_in
-from ppo.nn.batches import device_of, on_device, placed_like
+from ppo.nn.batches import assign, device_of, for_statistics, on_device, placed_like
 from ppo.nn.normalizers import ValueNormalizer
 from ppo.utils.nested import map_leaves
 from ppo.utils.overrides import overridden
@@ -61,9 +61,8 @@ class ValueFit:
 
     def add_offset(self) -> None:
         if self.due_offset and self.layer is not None:
-            bias = self.layer.bias
-            scale = bias.new_ones(1) if self.normalizer is None else self.normalizer.scale
-            bias.data += (self.offset / scale.double()).to(bias)
+            scale = 1.0 if self.normalizer is None else for_statistics(self.normalizer.scale)
+            assign(self.layer.bias, for_statistics(self.layer.bias) + self.offset / scale)
 
 
 def value_fit(policy: UserCode, rollout: Rollout, is_recognized: bool) -> ValueFit:

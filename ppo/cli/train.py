@@ -4,6 +4,7 @@
 
 from typing import TYPE_CHECKING
 
+import ppo
 from ppo.cli.output import reserve_stdout
 from ppo.cli.parser import SettingsParser
 from ppo.config.settings import PLANNER, SETTINGS
@@ -36,13 +37,15 @@ def main(prog: str, words: list[str]) -> None:
 def run_and_report(given: Settings) -> None:
     print_result = reserve_stdout(given)
 
-    from ppo import RunSet, train
-
-    result = train(**given)
+    result = ppo.train(**given)  # which starts the workers before it loads torch
     if print_result and not is_follower():
-        print_result(_set_as_json(result) if isinstance(result, RunSet) else _run_as_json(result))
-    if isinstance(result, RunSet) and (failed := [str(r.seed) for r in result.runs if r.error]):
+        print_result(_as_json(result))
+    if failed := [str(run.seed) for run in getattr(result, "runs", ()) if run.error]:
         raise RunError(f"{len(failed)} of {len(result.runs)} seeds failed: {', '.join(failed)}.")
+
+
+def _as_json(result: "Run | RunSet") -> dict[str, object]:
+    return _set_as_json(result) if isinstance(result, ppo.RunSet) else _run_as_json(result)
 
 
 def _run_as_json(run: "Run") -> dict[str, object]:

@@ -51,9 +51,11 @@ class AutogradEngine:
         entries = map_leaves(_copied, self.optimizer.state_dict()["state"])
         outside = list(map(_copied, self._outside))
         self._step = self._compiler.gradient_step(self) or self.plain_step
+        self._steps = 0
         try:
             with torch.enable_grad():
                 yield
+            self._compiler.steps_taken += self._steps
         except BaseException:
             self.policy.load_state_dict(weights)
             self._load(entries, groups, outside)
@@ -64,6 +66,7 @@ class AutogradEngine:
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
         """`plain_step`, or an accelerator that is checked against it."""
         self._step(rows, lr, pool)
+        self._steps += 1
 
     def plain_step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
         self.descend(rows, lr, self.backward(rows) | self.clip(pool))

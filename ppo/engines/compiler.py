@@ -18,6 +18,9 @@ SAVED_IN_GRADIENT, COMPILING_SECONDS = 1.5e-3, 30
 # Exporting takes some seconds. It saves those on any environment from 60k steps, and long before
 # on one that is slow and uneven.
 STEPS_FOR_EXPORT = 20_000
+EAGER_STEPS = (
+    2_000  # gradient steps that a run on a CPU takes, and saves, before it waits to compile
+)
 
 
 def repays_compiling(config: Config) -> bool:
@@ -38,6 +41,7 @@ class Compiler:
     def __init__(self, wanted: str | bool) -> None:
         self.wanted: str = parse_argument("compile", wanted)
         self.is_worth_it = self.is_worth_exporting = False  # what "auto" stands for
+        self.steps_taken = 0  # gradient steps
         self.exported: list[str] = []  # the digest of each acting step that has been
         self.first_seen: Numbers = {}  # the learner's floats, when its step was first compiled
         self._eager: set[str] = set()  # the steps that could not be compiled
@@ -68,11 +72,12 @@ class Compiler:
         export = import_module("ppo.accel.onnx.acting").Exporting(actor, stepper, episodes, self)
         return export if export.actor else None
 
-    def gradient_step(self, engine: object) -> Callable[..., None] | None:
+    def gradient_step(self, engine: Any) -> Callable[..., None] | None:
         """Stands for the engine's plain step during one update."""
-        return (
-            import_module("ppo.accel.learning").GradientStep(engine, self) if self.is_on else None
-        )
+        is_early = self.steps_taken < EAGER_STEPS and engine.device.type == "cpu"
+        if not self.is_on or (is_early and self.wanted == "auto"):
+            return None
+        return import_module("ppo.accel.learning").GradientStep(engine, self)
 
     def replay(self, step: str, device: torch.device, key: object) -> Callable[..., Any] | None:
         """A `caller` on a GPU alone, which is kept for as long as `key` stays the same."""
@@ -98,11 +103,12 @@ class Compiler:
         steps = {"eager": sorted(self._eager), "distrusted": sorted(self._distrusted)}
         choices = {"is_worth_it": self.is_worth_it, "is_worth_exporting": self.is_worth_exporting}
         seen = {"first_seen": dict(self.first_seen), "exported": list(self.exported)}
-        return steps | choices | seen
+        return steps | choices | seen | {"steps_taken": self.steps_taken}
 
     def load_state_dict(self, state: State) -> None:
         self.is_worth_it = state.get("is_worth_it", False)
         self.is_worth_exporting = state.get("is_worth_exporting", self.is_worth_exporting)
+        self.steps_taken = state.get("steps_taken", EAGER_STEPS)
         self.exported = list(state.get("exported", ()))
         self._eager, self._distrusted = (set(state.get(k, ())) for k in ("eager", "distrusted"))
         self.first_seen = dict(state.get("first_seen", {}))

@@ -7,16 +7,15 @@ import numpy as np
 
 from ppo.config.parsing import count
 from ppo.config.settings import parse_value
-from ppo.engines.select import choose_engine, useful_threads
+from ppo.engines.select import useful_threads
 from ppo.episodes.games import by_agent
 from ppo.episodes.trajectory import Episodes, Trajectory
 from ppo.errors import notice
 from ppo.evaluation.matches import game_player
-from ppo.evaluation.players import NetworkPlayer, Player, PredictPlayer
+from ppo.evaluation.players import Player, player_for
 from ppo.evaluation.playing import EPISODE_CAP, Rules, Segment, first_seed, play, rules_for
 from ppo.evaluation.saved_env import EnvSettings, copies_for, env_settings, loaded
 from ppo.interfaces import EnvSource, PathLike, UserCode
-from ppo.nn.predictor import predicts_by_act
 from ppo.nn.provenance import provenance_of
 from ppo.nn.threads import torch_threads
 from ppo.report.progress import open_progress
@@ -121,9 +120,7 @@ def add_episodes(kept: Episodes, player: Player, rules: Rules, quiet: bool = Tru
 def _quickest_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
     if envs.stepper.env_info.agents:
         return game_player(policy, envs, deterministic)
-    if not predicts_by_act(policy):
-        return PredictPlayer(policy, envs, deterministic)
-    return NetworkPlayer(policy, envs, deterministic, engine=choose_engine(policy, "auto")[0])
+    return player_for(policy, envs, deterministic, "auto")
 
 
 def _trajectories(segments: list[Segment], player: Player, seed: int) -> list[Trajectory]:

@@ -128,7 +128,9 @@ def _part(turn: Turn, which: np.ndarray | list[int], noise: np.ndarray) -> Turn:
     return Turn(turn.envs[which], leaves, rows(turn.mask, which), noise)
 
 
-def game_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
+def game_player(
+    policy: UserCode, envs: parallelEnv, deterministic: bool, engine: str = "torch"
+) -> Player:
     """A network that was made for the shared spaces gets those, and any other player its own."""
     if isinstance(policy, Sampling):
         policy, deterministic = policy.policy, False
@@ -136,7 +138,7 @@ def game_player(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Pla
         return RandomPlayer(None, envs, deterministic=False)
     is_network = spaces_of(policy) or hasattr(policy, "act")
     if is_network and not (_differs_in_state(policy, envs) or _has_own_spaces(policy, envs)):
-        return player_for(policy, envs, deterministic)
+        return player_for(policy, envs, deterministic, engine)
     return PredictPlayer(policy, envs, deterministic, per_agent=True)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ppo.engines.select import make_actor
+from ppo.engines.select import choose_engine, make_actor
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Actor, Observation, UserCode
 from ppo.nn.actor_critic import fitted
@@ -101,9 +101,9 @@ class NetworkPlayer(Player):
 
     def begin(self) -> Actor[StepBuffer]:
         info, size = self.envs.stepper.env_info, getattr(self.policy, "memory_size", 0)
+        self._memory = Memory(size, self.envs.num_envs, turn_takers(info))
         if self.engine == "compiled" and not self._view.sources:
             return make_actor(self.policy, "compiled", info, None)
-        self._memory = Memory(size, self.envs.num_envs, turn_takers(info))
         return self
 
     def choose(self, turn: Turn) -> np.ndarray:
@@ -195,6 +195,9 @@ class PredictPlayer(Player):
         return self._stand_ins.get(k, self.policy)
 
 
-def player_for(policy: UserCode, envs: parallelEnv, deterministic: bool) -> Player:
-    kind = NetworkPlayer if predicts_by_act(policy) else PredictPlayer
-    return kind(policy, envs, deterministic)
+def player_for(
+    policy: UserCode, envs: parallelEnv, deterministic: bool, engine: str = "torch"
+) -> Player:
+    if not predicts_by_act(policy):
+        return PredictPlayer(policy, envs, deterministic)
+    return NetworkPlayer(policy, envs, deterministic, engine=choose_engine(policy, engine)[0])

@@ -112,6 +112,7 @@ def evaluate(
     opponent: UserCode = None,
     max_elements: int | None = None,
     max_edges: int | None = None,
+    engine: str = "torch",
 ) -> Evaluation:
     """Play exactly `episodes` episodes, the k-th from `reset(seed=seed + k)`.
 
@@ -121,7 +122,8 @@ def evaluate(
     `opponent` is "random" or another policy, against which it plays each seat equally often.
     Two players that would repeat one game get random openings.
 
-    Of a set of seeds, each plays `episodes` episodes of its own.
+    Of a set of seeds, each plays `episodes` episodes of its own. With `engine="auto"`, a stock
+    network plays on the compiled engine, which is quicker but takes a second to load.
     """
     arguments: Settings = dict(locals())
     if not (hasattr(policy, "predict") or hasattr(policy, "act")):
@@ -153,9 +155,9 @@ def evaluate(
         if envs.stepper.env_info.agents:
             from ppo.evaluation.matches import game_player
 
-            player = game_player(policy, envs, deterministic)
+            player = game_player(policy, envs, deterministic, engine)
         else:
-            player = player_for(policy, envs, deterministic)
+            player = player_for(policy, envs, deterministic, engine)
         watch = stack.enter_context(screen.showing(envs)) if screen else None
         if opponent is None:
             result = _score(name_of(env), play(player, rules, watch))

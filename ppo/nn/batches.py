@@ -35,7 +35,12 @@ def placed_like(model: object, values: object) -> Nested:
 
 def for_statistics(values: object) -> Nested:
     """An array, which is quicker on a CPU, unless that would take a transfer from a device."""
-    return values.detach() if isinstance(values, Tensor) and not values.is_cpu else to_numpy(values)
+    return values.detach() if isinstance(values, Tensor) and not values.is_cpu else _on_host(values)
+
+
+def _on_host(values: object) -> np.ndarray:
+    is_bfloat16 = isinstance(values, Tensor) and values.dtype == torch.bfloat16  # NumPy has none
+    return to_numpy(cast(Tensor, values).float() if is_bfloat16 else values)
 
 
 def device_of(policy: object) -> torch.device:
@@ -55,7 +60,7 @@ def module_list(modules: Iterable[ModuleT]) -> Sequence[ModuleT]:
 
 def assign(tensor: Tensor, values: ArrayLike | float) -> None:
     """Overwrite a weight or buffer. On the CPU, numpy does it several times quicker than torch."""
-    if tensor.is_cpu:
+    if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         tensor.numpy(force=True)[...] = values
     else:
         tensor.data.copy_(torch.as_tensor(values))

@@ -10,7 +10,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from ppo.config.constants import FEATURE_CLIP
 from ppo.config.settings import parse_argument
 from ppo.errors import InputError
 from ppo.interfaces import Observation
@@ -92,9 +91,7 @@ class ObservationNormalizer(nn.Module):
         is_raw = statistics.leaf.path in self.raw_paths
         if is_raw and not self._for_encoder:
             return frames
-        scaled = statistics.scaled(frames)
-        scaled = scaled if is_raw else scaled.clamp_(-FEATURE_CLIP, FEATURE_CLIP)
-        scaled = _restore_shape(scaled, statistics.leaf.shape)
+        scaled = _restore_shape(statistics.scaled(frames, clip=not is_raw), statistics.leaf.shape)
         return scaled if self._for_encoder else scaled.contiguous()
 
     def _scaled_features(self) -> np.ndarray:
@@ -131,14 +128,19 @@ class ImageStatistics(RunningStatistics):
         self.leaf, self.shape = leaf, shape
         self.scale.fill_(brightest(leaf))
 
-    def scaled(self, frames: Tensor) -> Tensor:
-        """A new (rows, C, H, W). It is reordered while still bytes, and then worked on in place."""
-        x = for_convolutions(frames, self.leaf).to(self.shift.dtype, copy=True)
-        return x.sub_(self._along_row(self.shift)).div_(self._along_row(self.scale))
+    def scaled(self, frames: Tensor, clip: bool) -> Tensor:
+        """A new (rows, C, H, W). It is reordered while still bytes, and then worked on in place.
+
+        That goes by whole rows of pixels, since a few channels alone wouldn't vectorize.
+        """
+        pixels = for_convolutions(frames, self.leaf).movedim(1, -1)
+        x = pixels.flatten(2).to(self.shift.dtype, copy=True)
+        x = x.sub_(self._along_row(self.shift)).div_(self._along_row(self.scale))
+        return (x.clamp_(-self.clip, self.clip) if clip else x).view(pixels.shape).movedim(-1, 1)
 
     def _along_row(self, values: Tensor) -> Tensor:
-        """(C, 1, W), laid out as a row of pixels is. A few channels alone wouldn't vectorize."""
-        return values.repeat(self.shape[2], 1).T[:, None]
+        row = values.repeat(self.shape[2])
+        return row.as_strided(row.shape, (1,))  # so a compiler stores it, and works out no indices
 
     def measure(self, batch: Mapping[KeyPath, ArrayLike]) -> Moments:
         rows = batch[self.leaf.path]

@@ -188,15 +188,17 @@ class ValueNormalizer(RunningStatistics):
         """
         if layer is not None and not (layer.weight.requires_grad and layer.bias.requires_grad):
             return
-        (shift, scale), was_known = torch.cat([self.shift, self.scale]).double(), self.var[0] > 0
+        xp, now = library_of(for_statistics(self.var)), (self.shift, self.scale)
+        shift, scale = (xp.asarray(for_statistics(x), dtype=xp.float64) + 0 for x in now)  # copies
+        was_known = for_statistics(self.var) > 0
         self.take_in(returns)
         if layer is None:
             return
-        ratio, bias = scale / self.scale.double(), layer.bias.data.double()
-        bias = (bias * scale + shift - self.shift) / self.scale
+        new_shift, new_scale, weight, bias = map(for_statistics, (*now, layer.weight, layer.bias))
+        ratio = scale / new_scale
         # What was learned before their scale was known is only noise beside tiny returns.
-        layer.weight.data *= ratio.where(was_known, ratio.clamp(max=1)).to(layer.weight)
-        layer.bias.data.copy_(bias.where(was_known, 0))
+        assign(layer.weight, weight * xp.where(was_known, ratio, ratio.clip(max=1)))
+        assign(layer.bias, xp.where(was_known, (bias * scale + shift - new_shift) / new_scale, 0))
 
 
 def _finite_moments(samples: ArrayLike, size: int, what: str) -> Moments:

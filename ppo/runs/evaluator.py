@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ppo.errors import InputError, RunError, notice, notice_once
 from ppo.evaluation.playing import BrokenEpisodeError
@@ -51,11 +52,13 @@ class Evaluator(StockCallback):
         return run.is_due(run.config.eval_every)
 
     def play(self, run: Run, policy: UserCode, envs: EnvSource, seed: int) -> Evaluation:
+        engine = "auto" if run.engine == "compiled" else "torch"
+        score = partial(evaluate, policy, envs, run.config.eval_episodes, seed=seed, engine=engine)
         try:
-            return evaluate(policy, envs, run.config.eval_episodes, seed=seed)
+            return score()
         except SamplingError as error:  # which is no reason to lose a run
             notice_once(f"note: this run's scores are of sampled actions. {error}")
-            return evaluate(policy, envs, run.config.eval_episodes, seed=seed, deterministic=False)
+            return score(deterministic=False)
 
     def evaluate(self, run: Run) -> Evaluation | None:
         if not self.is_due(run):

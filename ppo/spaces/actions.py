@@ -47,13 +47,15 @@ class ActionLayout:
         self.mask_size = sum(self.mask_widths.tolist())
         self.num_gaussian = int((self.choices == 0).sum())
         self.num_outputs = sum(self.choices.tolist()) + self.num_gaussian
+        is_single = all(leaf.dtype == np.float32 for leaf in self.leaves)  # which spares a cast
+        self._floor, self._ceiling = np.array([self.low, self.high], "f4" if is_single else "f8")
         self._rounds = bool((self.whole & (self.choices == 0)).any())
 
     def bound(self, flat: np.ndarray) -> np.ndarray:
         """The nearest actions that are in the space."""
         if not self.num_gaussian:
             return flat
-        flat = np.minimum(np.maximum(flat, self.low), self.high)
+        flat = np.minimum(np.maximum(flat, self._floor), self._ceiling)
         return np.where(self.whole, np.rint(flat), flat) if self._rounds else flat
 
     def draw_noise(

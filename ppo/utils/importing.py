@@ -1,12 +1,14 @@
 """From a name such as `package.module:Class` or `folder/file.py:Class` to the object, and back."""
 
+import contextlib
+import gc
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -191,3 +193,20 @@ def short_name(code: object) -> str:
     """A class has the same one whether it is given by its file, its module, itself or an object."""
     name = game_name(code) or split_name(name_of(code))[1]
     return name.removeprefix(PLACEHOLDER).removesuffix(">").rpartition("<locals>.")[2]
+
+
+@contextlib.contextmanager
+def loading_libraries(for_good: bool = False) -> Iterator[None]:
+    """Collecting garbage among their new objects would take a fifth of the time, and free little.
+
+    `for_good` spares later collections all the objects that there are by the end.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if for_good:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()

@@ -1,13 +1,20 @@
 """The cores and memory that this process may really use."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
+import platform
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_KEPT, MOST_KEPT = (
+    2**25,
+    2**28,
+)  # bytes of one block, which is all that it allows, and of all
 _shares: list[int] = []
 
 
@@ -39,6 +46,13 @@ def total_memory() -> float:
         for file in ("memory.max", "memory.limit_in_bytes"):
             limits += _positive_numbers(folder, [file])
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Glibc would hand back a gradient step's memory, and have to fault it in for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
 
 
 def _cgroups(controller: str) -> set[Path]:

@@ -9,7 +9,14 @@ import numpy as np
 from ppo.accel.numba.kernels import acting
 from ppo.accel.numba.kernels.jit import announcing_compilation
 from ppo.accel.numba.kernels.network import CHUNK, tanh
-from ppo.accel.numba.kernels.table import ACTION_HEAD, OUTPUTS, READS, VALUE_HEAD, WRITES
+from ppo.accel.numba.kernels.table import (
+    ACTION_HEAD,
+    OUTPUTS,
+    VALUE_HEAD,
+    WRITES,
+    feeding,
+    is_apart,
+)
 from ppo.spaces.observations import ObservationLayout
 from ppo.vector.buffer import StepBuffer
 
@@ -25,22 +32,23 @@ class CompiledActor:
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self.params = aligned(self.params)  # here, since it may have come in a pickle
-        features = np.empty((buffer.num_envs, self.observations.num_features), np.float32)
-        arrays = features, buffer.masks, noise, buffer.actions, buffer.log_probs, buffer.values
-        network = self.params, self._feeding(ACTION_HEAD), self.columns, self.norms
-        step = functools.partial(acting.act, *network, *arrays, self._scratch())
-        leaves = self.observations.leaves
+        leaves, width = self.observations.leaves, self.observations.num_features
         is_plain = len(leaves) == 1 and not leaves[0].is_categorical
         plain = buffer.obs[0].reshape(buffer.length + 1, buffer.num_envs, -1)
+        is_ready = is_plain and plain.dtype == np.float32 and plain.flags.c_contiguous
+        features = plain if is_ready else np.empty((1, buffer.num_envs, width), np.float32)
+        arrays = features, buffer.masks, noise, buffer.actions, buffer.log_probs, buffer.values
+        network = self.params, feeding(self.layers, ACTION_HEAD), self.columns, self.norms
+        step = functools.partial(acting.act, *network, *arrays, self._scratch())
         # A separate critic runs once, at the end. Between steps, its weights would push the
         # environments out of the processor's cache.
-        reads = self.layers[:, READS]
-        critic_at = buffer.length - 1 if reads[ACTION_HEAD] != reads[VALUE_HEAD] else None
+        critic_at = buffer.length - 1 if is_apart(self.layers) else None
 
         def act(t: int) -> bool:
-            features[:] = (
-                plain[t] if is_plain else self.observations.features([a[t] for a in buffer.obs])
-            )
+            if not is_ready:
+                features[0] = (
+                    plain[t] if is_plain else self.observations.features([a[t] for a in buffer.obs])
+                )
             is_usable = step(t)
             if t == critic_at:
                 rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in buffer.obs]
@@ -62,27 +70,19 @@ class CompiledActor:
     def _values(self, features: np.ndarray) -> np.ndarray:
         nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled
         log_probs, values = np.zeros((2, 1, len(features)), np.float32)
-        network = self.params, self._feeding(VALUE_HEAD), self.columns[:, :0].copy(), self.norms
-        arrays = features, nothing.astype(bool), nothing, nothing, log_probs, values
+        network = (
+            self.params,
+            feeding(self.layers, VALUE_HEAD),
+            self.columns[:, :0].copy(),
+            self.norms,
+        )
+        arrays = features[None], nothing.astype(bool), nothing, nothing, log_probs, values
         acting.act(*network, *arrays, self._scratch(), 0)
         return values[0]
 
     def _scratch(self) -> np.ndarray:
         activations = CHUNK * (self.layers[VALUE_HEAD, WRITES] + 1)
         return aligned_zeros(1, activations + self.layers[ACTION_HEAD, OUTPUTS])[0]
-
-    def _feeding(self, head: int) -> np.ndarray:
-        """The layer table, with no outputs for the layers that `head` doesn't depend on."""
-        layers = self.layers.copy()
-        wanted = layers[head, READS]
-        for layer in layers[:ACTION_HEAD][::-1]:
-            if layer[WRITES] == wanted:
-                wanted = layer[READS]
-            else:
-                layer[OUTPUTS] = 0
-        if layers[ACTION_HEAD, READS] != layers[VALUE_HEAD, READS]:
-            layers[ACTION_HEAD + VALUE_HEAD - head, OUTPUTS] = 0  # the other head
-        return layers
 
 
 def aligned_zeros(rows: int, width: int) -> np.ndarray:

@@ -22,7 +22,7 @@ import numpy as np
 from ppo.errors import transcribing, transcript
 from ppo.interfaces import Info
 from ppo.utils.child import connect_to_parent, exit_child, reply_of
-from ppo.utils.importing import exit_on_import
+from ppo.utils.importing import exit_on_import, loading_libraries
 from ppo.utils.machine import available_cores
 from ppo.utils.processes import Channel, dumps
 from ppo.utils.seeds import derive_seed
@@ -78,7 +78,8 @@ class Service:
         return self.group.env_info
 
     def warm_up(self, module: str) -> None:
-        importlib.import_module(module).warm_up()
+        with loading_libraries():
+            importlib.import_module(module).warm_up()
 
     def reset(self, seeds: Seeds, options: Info | None = None, only: Flags = None) -> Events:
         self.group.reset(self._buffer(), seeds, options, only)

@@ -87,16 +87,18 @@ def act(
     activations: Array,
     t: int,
 ) -> bool:
-    """Sample step t of a buffer from (envs, features). Returns False if anything is not finite.
+    """Sample step t of a buffer. Returns False if anything is not finite.
 
+    `features` is (steps, envs, features), or has this step alone.
     `norms` is (shift, scale, limit) for each feature and then for the value. `noise` is from the
     layout's `draw_noise` or `no_noise`. `activations` has room for a chunk, and a row of outputs
     after it.
     """
-    width, poison = features.shape[1], 0.0
+    present = features[min(t, len(features) - 1)]
+    width, poison = present.shape[1], 0.0
     log_stds = log_stds_in(params, layers)
-    for first in range(0, len(features), CHUNK):
-        raw = features[first : first + CHUNK]
+    for first in range(0, len(present), CHUNK):
+        raw = present[first : first + CHUNK]
         rows = len(raw)
         poison += normalize(raw, norms, block(activations, 0, rows, width))
         forward(params, layers, activations, rows)

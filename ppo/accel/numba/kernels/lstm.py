@@ -6,20 +6,7 @@ forget, candidate, output.
 
 from ppo.accel.numba.kernels.jit import Array, F, kernel
 from ppo.accel.numba.kernels.network import tanh
-
-
-@kernel()
-def add_product(out: Array, vector: Array, matrix: Array) -> None:
-    """Four of the matrix's rows at a time, so that `out` is read and written less often."""
-    whole = len(vector) - len(vector) % 4
-    for k in range(0, whole, 4):
-        a, b, c, d = vector[k], vector[k + 1], vector[k + 2], vector[k + 3]
-        first, second, third, fourth = matrix[k], matrix[k + 1], matrix[k + 2], matrix[k + 3]
-        for j in range(len(out)):
-            out[j] += a * first[j] + b * second[j] + c * third[j] + d * fourth[j]
-    for k in range(whole, len(vector)):
-        for j in range(len(out)):
-            out[j] += vector[k] * matrix[k, j]
+from ppo.accel.numba.kernels.products import multiply
 
 
 @kernel()
@@ -34,7 +21,7 @@ def forward(gates: Array, weights: Array, starts: Array, before: Array, after: A
         if r and not starts[r]:
             for j in range(2 * size):
                 old[j] = after[r - 1, j]
-        add_product(row, old[:size], weights)
+        multiply(gates[r : r + 1], gates[r : r + 1], before[r : r + 1], weights)
         admit, keep, candidate, show = row, row[size:], row[2 * size :], row[3 * size :]
         old_cells, cells = old[size:], new[size:]
         for j in range(2 * size):
@@ -64,8 +51,8 @@ def backward(
         admit, keep, candidate, show = row, row[size:], row[2 * size :], row[3 * size :]
         d_keep, d_candidate, d_show = d_row[size:], d_row[2 * size :], d_row[3 * size :]
         old_cells, cells = before[r, size:], after[r, size:]
-        d_old = d_after[r - 1] if r and not starts[r] else d_before[r]
-        d_old_cells = d_old[size:]
+        d_old = d_after[r - 1 : r] if r and not starts[r] else d_before[r : r + 1]
+        d_old_hidden, d_old_cells = d_old[:, :size], d_old[0, size:]
         for j in range(size):
             squashed = tanh(cells[j])
             d_show[j] = d_hidden[j] * squashed * show[j] * (F(1) - show[j])
@@ -78,4 +65,4 @@ def backward(
             d_candidate[j] = d_cells[j] * admit[j] * (F(1) - candidate[j] * candidate[j])
         for j in range(size):
             d_old_cells[j] += d_cells[j] * keep[j]
-        add_product(d_old[:size], d_row, weights)
+        multiply(d_old_hidden, d_old_hidden, d_gates[r : r + 1], weights)

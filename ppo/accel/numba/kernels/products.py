@@ -124,6 +124,7 @@ def _tile(height: int, across: int, lanes: int) -> Callable[..., None]:
 
 
 _wide_tile = _tile(WIDE_ROWS, ACROSS, LANES)
+_row_tile = _tile(1, ACROSS, LANES)
 _narrow_tile = _tile(NARROW_ROWS, 1, NARROW_LANES)
 
 
@@ -131,11 +132,14 @@ _narrow_tile = _tile(NARROW_ROWS, 1, NARROW_LANES)
 def multiply(out: Array, start: Array, a: Array, b: Array) -> None:
     """`out[:] = start + a @ b` in float32. `start` may be one row, or `out` itself.
 
-    Only `a` may be transposed.
+    Only `a` may be transposed. It may have more columns than `b` has rows.
     """
     rows, columns = out.shape
     wide = columns - columns % (ACROSS * LANES)
     for left in range(0, wide, ACROSS * LANES):
+        if rows == 1:
+            _row_tile(out, start, a, b, 0, left)
+            continue
         for top in range(0, rows, WIDE_ROWS):
             _wide_tile(out, start, a, b, top, left)
     for left in range(wide, columns, NARROW_LANES):
