@@ -112,6 +112,8 @@ class ActionLayout:
 
     def flatten(self, actions: Action, rows: int) -> np.ndarray:
         """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
+        if self._is_usual(actions, rows):
+            return actions.astype(float)[:, None]
         flat = np.empty((rows, self.width))
         try:
             for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
@@ -125,6 +127,13 @@ class ActionLayout:
         except InputError as error:
             raise InputError(f"got {error}.") from None
         return flat
+
+    def _is_usual(self, actions: Any, rows: int) -> bool:
+        """Whether they are integers of a Discrete space, which is quick to tell."""
+        if type(self.space) is not spaces.Discrete or type(actions) is not np.ndarray:
+            return False
+        is_column = rows and actions.shape == (rows,) and actions.dtype.kind in "iu"
+        return bool(is_column and self.low[0] <= min(x := actions.tolist()) <= max(x) <= self.high[0])
 
     def _batch_of(self, actions: Action, path: nested.KeyPath) -> Action:
         if self.is_nested and isinstance(actions, list):  # one action an environment

@@ -99,6 +99,7 @@ class EnvGroup(Stepper):
         each = self.env_info.actions.to_list(actions)
         rewards, observations = buffer.rewards[t], buffer.obs[0][t + 1]
         shape, dtype = (None, None) if self._masks.found else self._usual
+        keeps_blanks = buffer.length > 1 or only is not None  # in a lone step, none counts as blank
         status.phase = STEP
         for i in self._everyone if only is None else self._chosen(only):
             status.env = i
@@ -125,7 +126,7 @@ class EnvGroup(Stepper):
                 ):
                     rewards[i] = reward
                     observations[i] = obs
-                    if infos:
+                    if infos and (info or keeps_blanks):
                         buffer.events.keep_info(i, info)
                     continue
             except (TypeError, ValueError, AttributeError):

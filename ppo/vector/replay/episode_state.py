@@ -56,16 +56,15 @@ class EpisodeState:
 
     def after_step(self, buffer: StepBuffer) -> "EpisodeState":
         """The episodes after a single `step()`, which is not recorded for replay."""
-        goes_on = ~(buffer.terminated[0] | buffer.truncated[0] | buffer.invalid[0])
-        return EpisodeState(
-            [array[1].copy() for array in buffer.states],
-            buffer.events.masked,
-            np.where(goes_on, self.returns + buffer.rewards[0], 0),
-            (self.lengths + 1) * goes_on,
-            [None] * buffer.num_envs,
-            self.step_count + 1,
-            None if self.memory is None else on_host(self.memory) * goes_on[:, None],
-        )
+        returns, lengths, memory = self.returns + buffer.rewards[0], self.lengths + 1, self.memory
+        if len(ended := (buffer.dones | buffer.invalid).nonzero()[1]):
+            returns[ended] = lengths[ended] = 0
+        if memory is not None:
+            memory = on_host(memory).copy()
+            memory[ended] = 0
+        states, histories = [array[1].copy() for array in buffer.states], [None] * buffer.num_envs
+        masked, step_count = buffer.events.masked, self.step_count + 1
+        return EpisodeState(states, masked, returns, lengths, histories, step_count, memory)
 
     def after_rollout(
         self, buffer: StepBuffer, outcomes: Sequence[np.ndarray] = ()

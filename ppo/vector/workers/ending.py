@@ -3,11 +3,13 @@
 import atexit
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 
 from ppo.utils.child import end_group
@@ -59,6 +61,18 @@ def heed_countdown(status: Status) -> None:
         usual = signal.signal(number, lambda *_: None)
         # An environment must be able to terminate the processes that it forks.
         os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
+
+
+@contextlib.contextmanager
+def sparing_collections() -> Iterator[None]:
+    """What is made inside is never collected. For numba, that would take half a second at exit."""
+    older = gc.get_objects()
+    yield
+    gc.freeze()
+    # That takes every object. An environment's must come back, or its files would stay unwritten.
+    for thing in map(ctypes.py_object, older):
+        ctypes.pythonapi.PyObject_GC_UnTrack(thing)
+        ctypes.pythonapi.PyObject_GC_Track(thing)
 
 
 def end_with_parent(status: Status, parent: int, from_main_thread: bool) -> None:

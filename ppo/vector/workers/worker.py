@@ -31,7 +31,7 @@ from ppo.vector.env_info import EnvInfo
 from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.status import CLOSING, IDLE, Status
 from ppo.vector.stepper import Seeds
-from ppo.vector.workers.ending import end_with_parent, heed_countdown
+from ppo.vector.workers.ending import end_with_parent, heed_countdown, sparing_collections
 from ppo.vector.workers.process import Told
 from ppo.vector.workers.sharing import Ran, open_part, shared_step
 from ppo.vector.workers.sizing import WaitMeter
@@ -78,7 +78,7 @@ class Service:
         return self.group.env_info
 
     def warm_up(self, module: str) -> None:
-        with loading_libraries():
+        with sparing_collections(), loading_libraries():
             importlib.import_module(module).warm_up()
 
     def reset(self, seeds: Seeds, options: Info | None = None, only: Flags = None) -> Events:
@@ -89,7 +89,7 @@ class Service:
         self.group.step_count = self.status.step
         buffer, events = self._buffer(), self.events
         self.group.step(buffer.actions[0], buffer, 0, infos, only)
-        eventful = only is not None or events.starts or events.masked or any(events.infos.values())
+        eventful = only is not None or events.starts or events.masked or events.infos
         return events if eventful else None
 
     def run(
