@@ -219,6 +219,7 @@ POLICIES = {
 ENGINES = {
     "compiled": {"engine": "compiled"},
     "torch": {"engine": "torch"},
+    "exported": {"engine": "torch", "compile": "auto"},
     "gpu": {"device": "cuda"},
 }
 
@@ -226,7 +227,10 @@ ENGINES = {
 def cells():
     for env, policy, engine in itertools.product(ENVIRONMENTS, POLICIES, ENGINES):
         has_no_kernels = engine == "compiled" and (policy != "stock" or env in ("images", "sets"))
-        if not has_no_kernels:
+        if engine == "exported":  # which takes seconds, and acts alike for the other policies
+            if policy in ("memory", "own") and env not in ("simulator", "game on tensors"):
+                yield pytest.param(env, policy, engine, marks=pytest.mark.slow)
+        elif not has_no_kernels:
             is_usual = env in ("copies", "masks and a Dict", "simulator", "game")
             is_slow = env == "workers" or policy == "student"
             is_slow |= (
@@ -253,7 +257,8 @@ def plain_return(policy, env, seed):
 
 
 @pytest.mark.parametrize(("env", "policy", "engine"), list(cells()))
-def test_a_combination(env, policy, engine):
+def test_a_combination(env, policy, engine, monkeypatch, capsys):
+    monkeypatch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 0)
     source, own, single = ENVIRONMENTS[env]
     settings = SETTINGS | {"num_envs": COPIES} | own | POLICIES[policy] | ENGINES[engine]
     train = partial(ppo.train, **settings)
@@ -269,6 +274,8 @@ def test_a_combination(env, policy, engine):
     # Each update is one gradient step, so its figures are those of its first minibatch.
     assert len(whole.metrics) == 3 and min(whole.metrics["grad_norm"]) > 0
     assert max(np.abs(whole.metrics["kl"])) < 1e-6 and not any(whole.metrics["clip_fraction"])
+    assert len(whole.learner.compiler.exported) == (engine == "exported")
+    assert "eagerly" not in capsys.readouterr().err
     loaded = ppo.load("whole")
     assert same_weights(ppo.load("resumed"), loaded)
     expected = [plain_return(loaded, single(), seed) for seed in (5, 6, 7)]

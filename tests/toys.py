@@ -282,3 +282,41 @@ class Slide(gym.Env):
 
 def push(obs, actions):
     return actions[:, 0]
+
+
+class Waiting(gym.Wrapper):
+    """It waits in its first steps, which are all that is watched."""
+
+    def __init__(self, ignores_seeds=False, is_busy=False, has_one_seat=False):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=3))
+        self.ignores_seeds, self.is_busy, self.steps, self.pay = ignores_seeds, is_busy, 0, 1.0
+        self.seat = Path(f"seat-{os.getpid()}")
+        if has_one_seat:
+            self.seat.touch()
+            if len(list(Path().glob("seat-*"))) > 1:
+                self.close()
+                raise OSError("the licence has one seat")
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=os.getpid() + self.steps if self.ignores_seeds else seed)
+
+    def step(self, action):
+        self.steps += 1
+        until = time.perf_counter() + 0.025 * (self.steps < 8)
+        while time.perf_counter() < until:
+            if not self.is_busy:
+                time.sleep(0.005)
+        obs, _, *rest = super().step(action)
+        return obs, self.pay, *rest
+
+    def close(self):
+        self.seat.unlink(missing_ok=True)
+
+
+class Fragile(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.is_doomed = False
+
+    def step(self, action):
+        return os._exit(1) if self.is_doomed else super().step(action)

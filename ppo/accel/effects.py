@@ -201,7 +201,9 @@ def _written(name: str, args: Sequence[object], kwargs: Mapping[str, object]) ->
     """The arguments that a function of torch's writes, or hands out for writing."""
     if name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__setitem"))):
         return args[:1]
-    return {"numpy": args[:1], "batch_norm": args[1:3]}.get(name, [kwargs.get("out")])
+    if name == "batch_norm":
+        return args[1:3] if kwargs.get("training", True) else ()
+    return args[:1] if name == "numpy" else [kwargs.get("out")]
 
 
 @torch.inference_mode()  # a simulator's tensors may have been made in it

@@ -167,7 +167,7 @@ def collect_trajectories(
                 episodes, export.actor if export else actor, noise, keys, compiler
             )
         rollout = _to_rollout(steps, actor)
-        is_wrong = export and not export.holds_for(steps.buffer)
+        is_wrong = export and not export.holds_for(steps)
         if rows := range(len(rollout.log_probs_old)) if is_wrong else steps.late_rows:
             _rescore(policy, rollout, rows)
     rollout.extras |= {key: _tensor_rows(column) for key, column in steps.infos.items()}

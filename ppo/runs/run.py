@@ -129,7 +129,6 @@ class Run:
     ) -> None:
         self.config, self.dir, self.envs, self.learner = config, folder, envs, learner
         self.policy = learner.policy
-        self.workers: int = envs.stepper.workers
         self.metrics = Metrics()
         self.steps, self.seconds = 0, 0.0
         self.clock = Clock(transcript().began)
@@ -149,6 +148,11 @@ class Run:
     @property
     def engine(self) -> str:
         return self.learner.engine
+
+    @property
+    def workers(self) -> int:
+        """As they are now: environments that turn out to wait get more."""
+        return self.envs.stepper.workers
 
     @property
     def parameters(self) -> int:

@@ -18,6 +18,7 @@ from owncode import Cautious, Plain
 from torch import nn
 
 import ppo
+from ppo.accel.checked import CheckedStep
 from ppo.config.settings import Config
 from ppo.engines.compiler import Compiler, repays_compiling
 from ppo.nn import trunk
@@ -317,6 +318,7 @@ class Branching(Plain):
 
 def test_what_cannot_be_traced_goes_on_eagerly_and_says_where(traced_only, monkeypatch, capsys):
     monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
+    monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 0)
     tried = ppo.train("CartPole-v1", policy=Branching, steps=128, **SMALL | {"quiet": False})
     notes = [line for line in capsys.readouterr().err.splitlines() if "runs eagerly" in line]
     assert len(notes) == 1 and "test_compiling.py:" in notes[0]
@@ -343,6 +345,31 @@ def test_without_a_cpp_compiler_the_reason_is_one_line(tmp_path):
     assert "Traceback" not in errors
 
 
+def test_auto_learns_for_a_while_before_it_compiles(traced_only, monkeypatch):
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
+    monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 8)  # those of two updates
+    graphs = []
+    keywords = SMALL | {"policy": Plain, "callback": lambda _: graphs.append(len(traced_only))}
+    paused = ppo.train("Pendulum-v1", steps=256, pause_at=64, **keywords)
+    ppo.train(resume=paused.dir, policy=Plain, callback=keywords["callback"], quiet=True)
+    assert graphs == [0, 0, 1, 1]
+
+
+def test_code_that_has_passed_is_checked_again_now_and_then(traced_only, monkeypatch):
+    monkeypatch.setattr("ppo.accel.torch_compile.CHECKED_EVERY", 20)
+    rollout, _, compiled = rollout_and_twins("Pendulum-v1", Plain)
+    checked, check = [], CheckedStep._check
+
+    def noting(*args):
+        checked.append(compiled.compiler.steps_taken)
+        return check(*args)
+
+    monkeypatch.setattr(CheckedStep, "_check", noting)
+    for _ in range(6):  # of 8 steps each
+        compiled.update(rollout)
+    assert checked == [0, 24, 40]
+
+
 def test_auto_goes_by_the_settings():
     assert not repays_compiling(Config())
     assert repays_compiling(Config(steps=10**6))
@@ -351,11 +378,12 @@ def test_auto_goes_by_the_settings():
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_choice_and_ends_the_same(both_ways, monkeypatch):
-    keywords = SMALL | {"policy": Plain, "steps": 256}
+    keywords = SMALL | {"policy": Plain, "steps": 384}
+    monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 4)  # those of one update
     with monkeypatch.context() as patch:
         patch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
         whole = ppo.train("Pendulum-v1", **keywords)
-        paused = ppo.train("Pendulum-v1", pause_at=128, **keywords)
+        paused = ppo.train("Pendulum-v1", pause_at=192, **keywords)
     resumed = ppo.train(resume=paused.dir, policy=Plain, quiet=True)
     assert resumed.learner.compiler.is_on
     assert same_weights(whole.policy, resumed.policy)

@@ -1,6 +1,5 @@
 """The exported acting step, held to the policy's own `act`."""
 
-import os
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from conftest import SMALL, box, finish, same_weights, start
 from owncode import Plain
 from scipy import stats
 from torch import distributions, nn
+from toys import Fragile
 
 import ppo
 
@@ -121,6 +121,7 @@ class Gambler(Plain):
         }
 
 
+@pytest.mark.slow
 def test_each_draw_has_its_distribution_and_is_independent_of_all_others(exported):
     first, second, _ = rollouts(Still, Gambler, n=8, length=500)
     drawn = {name: values.double().numpy() for name, values in first.extras.items()}
@@ -236,6 +237,7 @@ class Treacherous(Plain):
         return super().act(states + self.error * torch.compiler.is_exporting(), actions)
 
 
+@pytest.mark.slow
 def test_a_rollout_from_a_graph_that_comes_to_differ_is_scored_again(capsys):
     _, *later, policy = rollouts(
         "Pendulum-v1", Treacherous, between=[lambda p: p.error.add_(1)] * 2
@@ -287,15 +289,6 @@ def test_torchs_larger_layers_are_exported(kind, exported):
 
     _, rollout, policy = rollouts("CartPole-v1", Reading, between=[shake])
     assert_scored_as_by(policy, rollout)
-
-
-class Fragile(gym.Wrapper):
-    def __init__(self):
-        super().__init__(gym.make("Pendulum-v1"))
-        self.is_doomed = False
-
-    def step(self, action):
-        return os._exit(1) if self.is_doomed else super().step(action)
 
 
 @pytest.mark.slow

@@ -181,6 +181,18 @@ def test_a_resumed_run_with_its_pool_is_the_unbroken_one(policy, capsys):
     assert len(saved["training"]["opponents"]) == 3
 
 
+@pytest.mark.slow
+def test_exported_opponents_play_in_the_workers_as_they_do_in_torch(monkeypatch, capsys):
+    settings = SMALL | POOL | {"steps": 384, "recurrent": True, "hidden": [8]}
+    eager = ppo.train(games.Nim, **settings)
+    monkeypatch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 0)
+    monkeypatch.delattr("ppo.engines.torch_actor.TorchActor.bind")
+    exported = ppo.train(games.Nim, **settings | {"workers": 2})
+    assert "eagerly" not in capsys.readouterr().err
+    for name in ("episode_length", "entropy", "value_loss"):
+        assert exported.metrics[name] == pytest.approx(eager.metrics[name], rel=1e-3)
+
+
 def test_self_play_stops_at_a_return_against_random_play():
     run = ppo.train(games.Nim, steps=2048, stop_at_return=-1, **SMALL | POOL)
     assert run.status == "reached" and run.steps == POOL["pool_every"]

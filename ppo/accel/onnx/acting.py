@@ -26,7 +26,7 @@ from ppo.vector.agents.roster import agent_leaf
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.replay.episode_state import EpisodeState
-from ppo.vector.stepper import Stepper, turn_takers
+from ppo.vector.stepper import Collected, Stepper, turn_takers
 
 LEAST_ROWS, MOST_BLOCKS = 4, 16  # a small network takes as long for four rows as for one
 MOST_GRAPHS = 3  # each takes seconds to export
@@ -85,9 +85,11 @@ class Exporting:
             except Exception as error:
                 compiler.distrust(ACTING_STEP, f"it can't be exported: {reason_for(error)}")
 
-    def holds_for(self, buffer: StepBuffer) -> bool:
-        """Whether the policy scores a rollout's last step as its graph has."""
-        if not (is_same := self._agrees(buffer, buffer.length - 1)):
+    def holds_for(self, steps: Collected) -> bool:
+        """Whether the policy scores a rollout's last steps as its graph has."""
+        is_own = ~steps.buffer.invalid
+        is_own.flat[list(steps.late_rows)] = False
+        if not (is_same := self._agrees(steps.buffer, is_own)):
             self._compiler.distrust(ACTING_STEP, "its exported graph gave other results")
         return is_same
 
@@ -151,12 +153,13 @@ class Exporting:
         stepper, episodes = self._stepper, self._episodes
         buffer = stepper.next_buffer(episodes.states, 1, episodes.masked)
         actor.bind(buffer, stepper.draw_noise(np.random.default_rng(0), 1, 0))(0)
-        if not self._agrees(buffer, 0):
+        if not self._agrees(buffer, ~buffer.invalid):
             raise NotExportableError("its exported graph gave other results")
 
     @torch.no_grad()
-    def _agrees(self, buffer: StepBuffer, t: int) -> bool:
-        info, rows = self._stepper.env_info, np.flatnonzero(~buffer.invalid[t])
+    def _agrees(self, buffer: StepBuffer, is_own: np.ndarray) -> bool:
+        """On the last of the steps that are flagged."""
+        info, (t, rows) = self._stepper.env_info, np.argwhere(is_own)[-buffer.num_envs :].T
         if not len(rows):
             return True
         states = as_states(info.observations, [leaf[t, rows] for leaf in buffer.obs])

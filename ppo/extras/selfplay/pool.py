@@ -9,13 +9,14 @@ import numpy as np
 
 from ppo.engines.select import choose_engine, make_actor
 from ppo.errors import InputError
-from ppo.interfaces import Array, State, UserCode
+from ppo.interfaces import State, UserCode
 from ppo.nn.state import freeze, thaw
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.run import Run
 from ppo.utils.seeds import derive_seed
 from ppo.vector.games.sides import Opposition
 from ppo.vector.games.stepper import GameStepper
+from ppo.vector.replay.episode_state import EpisodeState
 from ppo.vector.stepper import seats_of
 
 # The opponent's seat in each copy, in turn. In half of them the policy plays itself.
@@ -60,11 +61,14 @@ class OpponentPool(StockCallback):
         weights = run.policy.state_dict()
         return freeze({key: weights[key] for key in self._stand_in.state_dict()})
 
-    def _opposition(self, run: Run, memory: Array | None) -> Opposition:
+    def _opposition(self, run: Run, games: EpisodeState) -> Opposition:
         """One member for a whole rollout. The step alone decides the draw, so a resume has it."""
         rng = np.random.default_rng(derive_seed(run.config.seed, "pool", run.ranks.rank, run.steps))
         opponent, stepper = self.policy(int(rng.integers(len(self.members)))), run.envs.stepper
         engine, _ = choose_engine(opponent, run.config.engine)
         copies = np.arange(stepper.num_envs) // seats_of(stepper.env_info)
         seats = SEATS[(copies + rng.integers(len(SEATS))) % len(SEATS)]
-        return Opposition(make_actor(opponent, engine, stepper.env_info, memory), seats)
+        actor = make_actor(opponent, engine, stepper.env_info, games.memory)
+        compiler = getattr(run.learner, "compiler", None)
+        export = compiler.export(actor, stepper, games) if compiler else None
+        return Opposition(export.actor if export else actor, seats)

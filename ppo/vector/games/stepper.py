@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo.interfaces import Accelerator, Actor, Array, Numbers, State
+from ppo.interfaces import Accelerator, Actor, Numbers, State
 from ppo.vector.agents.game import return_key
 from ppo.vector.agents.roster import Roster, agent_leaf
 from ppo.vector.buffer import StepBuffer
@@ -22,8 +22,8 @@ class GameStepper:
     def __init__(self, inner: Stepper) -> None:
         self.inner, self.roster = inner, Roster.from_plain(inner.env_info.agents or {})
         self.agent_leaf = agent_leaf(inner.env_info.observations)
-        # Asked before each rollout, with the memory that the games have so far.
-        self.opposition: Callable[[Array | None], Opposition] | None = None
+        # Asked before each rollout, with the games as they are so far.
+        self.opposition: Callable[[EpisodeState], Opposition] | None = None
         self.stakes, self._teams = Stakes(), self.roster.teams()
         self._agents_by_key = {return_key(name): k for k, name in enumerate(self.roster.names)}
 
@@ -55,7 +55,7 @@ class GameStepper:
     ) -> Collected:
         inner, seats = self.inner, None
         if self.opposition:
-            opponent, seats = self.opposition(before.memory)
+            opponent, seats = self.opposition(before)
             actor = Versus(actor, opponent, self.roster.sides(), self.agent_leaf)
             # The seats go with the noise, since that is cut into the workers' shards.
             column = np.broadcast_to(seats[:, None].astype(noise.dtype), (*noise.shape[:2], 1))
