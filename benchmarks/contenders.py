@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from benchmarks.common import CASES, PLAIN_DEFAULTS, Case
+from benchmarks.common import CASES, PLAIN_DEFAULTS, UNEVEN, Case
 from benchmarks.turns import Clock
 from ppo.utils.machine import available_cores
 from ppo.vector.making.factory import EnvFactory
@@ -173,6 +173,7 @@ def rltools(case: Case, blas: str) -> None:
 def ceiling(case: Case) -> None:
     """The environments alone under random actions, with no meeting but once in many steps."""
     cores = 1 if case.backend == "native" else min(available_cores(), case.num_envs)
+    cores = case.num_envs if case.env == UNEVEN else cores
     clock = Clock(4 * case.rollout_size)
     with multiprocessing.Pool(cores) as pool:
         while True:

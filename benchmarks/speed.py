@@ -1,18 +1,20 @@
 """Steps per second beside the peers: python -m benchmarks.speed [CASE ...]
 
-Each peer first tries all its set-ups, and keeps its best. Then all take turns, and medians are
-compared. Results are kept in results/speed.json. Nothing else should be running.
+Each peer first tries all its set-ups, and keeps its best. Then all take turns, which are
+compared round by round. Results are kept in results/speed.json. Nothing else should be running.
 """
 
 import argparse
 import contextlib
+import math
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
-from benchmarks.common import CASES, ROOT, keep, load_kept, print_header, print_row
+from benchmarks.common import CASES, ROOT, UNEVEN, keep, load_kept, print_header, print_row
 from benchmarks.turns import Contender
 from ppo.report.chart import COLORS, new_chart
+from ppo.report.metrics import margin_of
 from ppo.utils.machine import available_cores
 
 NAMES = {
@@ -31,6 +33,8 @@ def setups(name: str) -> list[tuple[str, ...]]:
     case, threads = CASES[name], map(str, sorted({1, available_cores()}))
     vectors = VECTORS if case.num_envs > 1 else VECTORS[:1]
     found = [("ours",), ("ceiling",)]
+    if case.env == UNEVEN:  # in turn, its copies' sleeps would add up
+        vectors = VECTORS[1:]
     is_stock = not (case.policy or case.recurrent)
     if case.env in ("CartPole-v1", "Pendulum-v1") and is_stock:
         found.append(("rejax",))
@@ -62,6 +66,8 @@ def measure(name: str, rounds: int, only: list[str]) -> list[dict[str, Any]]:
             started = list(pool.map(lambda s: stack.enter_context(Contender(name, *s)), wanted))
         groups = [[one for one in started if one.who == who] for who in NAMES]
         finalists = [best_setup(group) for group in groups if group]
+        for one in finalists:  # a first turn may still load things
+            one.take_turn()
         turns = [[one.take_turn() for one in finalists] for _ in range(rounds)]
     return [
         {
@@ -76,14 +82,19 @@ def measure(name: str, rounds: int, only: list[str]) -> list[dict[str, Any]]:
 
 
 def report(results: list[dict[str, Any]]) -> None:
-    print_header("Case", "Trainer", "Best set-up", "Start, s", "Steps/s", "Ours / it", "By round")
+    print_header("Case", "Trainer", "Best set-up", "Start, s", "Steps/s", "Ours / it")
     for result in results:
         ours = next(r["rates"] for r in results if r["case"] == result["case"])
-        ratios = [a / b for a, b in zip(ours, result["rates"], strict=True)]
-        rate = median(result["rates"])
-        compared = f"{median(ours) / rate:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
         start = result["case"], NAMES[result["who"]], result["setup"], result["first_update"]
-        print_row(*start, f"{rate:,.0f}", *(("", "") if result["who"] == "ours" else compared))
+        compared = "" if result["who"] == "ours" else ratio(ours, result["rates"])
+        print_row(*start, f"{median(result['rates']):,.0f}", compared)
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """The geometric mean of the rounds' ratios, and its 95% interval."""
+    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+    low, middle, high = (math.exp(fmean(logs) + k * margin_of(logs)) for k in (-1, 0, 1))
+    return f"{middle:.3g} ({low:.3g} to {high:.3g})"
 
 
 def draw(results: list[dict[str, Any]]) -> None:
@@ -105,7 +116,7 @@ def draw(results: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only", nargs="+", choices=NAMES, help="these alone, and keep nothing")
     arguments = parser.parse_args()
     results = [] if arguments.only else load_kept("speed")

@@ -10,7 +10,7 @@ from typing import Self
 
 from benchmarks.common import ROOT, python
 
-TURN_SECONDS = 2.0
+TURN_SECONDS = 1.0
 PREFIX = "turn:"
 
 

@@ -258,7 +258,7 @@ def plain_return(policy, env, seed):
 
 @pytest.mark.parametrize(("env", "policy", "engine"), list(cells()))
 def test_a_combination(env, policy, engine, monkeypatch, capsys):
-    monkeypatch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 0)
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_exporting", lambda _: True)
     source, own, single = ENVIRONMENTS[env]
     settings = SETTINGS | {"num_envs": COPIES} | own | POLICIES[policy] | ENGINES[engine]
     train = partial(ppo.train, **settings)

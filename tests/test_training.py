@@ -150,6 +150,5 @@ class TestSmallRuns:
 def test_with_an_older_torch_a_long_run_goes_on_eagerly(monkeypatch, capsys, no_curve):
     monkeypatch.setattr("ppo.accel.guarded.OLDEST_TORCH", "99")
     monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 0)
-    monkeypatch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 10**9)
     run = ppo.train("toys:Match", recurrent=True, steps="10M", pause_at=64, **SMALL)
     assert run.status == "paused" and "needs torch 99" in capsys.readouterr().err

@@ -57,7 +57,7 @@ class Config(Mapping[str, Any]):
 
     num_envs: int = setting(8, count(1, 10**6), ENVIRONMENT, "copies of the environment")
     workers: int | None = setting(
-        None, count(0), ENVIRONMENT, "processes; one a core if not given, 0 for none"
+        None, count(0), ENVIRONMENT, "processes, or 0; by default one a core, or more if they wait"
     )
     backend: str = setting(
         "subprocess", choice("subprocess", "native", "envpool"), ENVIRONMENT,
@@ -178,7 +178,7 @@ class Config(Mapping[str, Any]):
     )
     compile: str = setting(
         "auto", parsing.auto_on_or_off, NETWORK,
-        "on or off: torch.compile, or CUDA graphs on a GPU; auto where it repays",
+        "on or off: ONNX and torch.compile, or CUDA graphs on a GPU; auto where it repays",
     )  # fmt: skip
     bfloat16: bool = setting(
         False, truth, NETWORK, "train the stock convolutions, or an --encoder, in bfloat16"

@@ -16,8 +16,8 @@ ACTING_STEP = "acting step"
 # Seconds that compiling saves on a small network's gradient step, and that it takes at first.
 SAVED_IN_GRADIENT, COMPILING_SECONDS = 1.5e-3, 30
 # Exporting takes some seconds. It saves those on any environment from 60k steps, and long before
-# on one that is slow and uneven.
-STEPS_FOR_EXPORT = 20_000
+# on one that is slow and uneven. Each rollout then takes as long to begin as some steps do in torch.
+STEPS_FOR_EXPORT, LENGTH_FOR_EXPORT = 20_000, 32
 EAGER_STEPS = (
     2_000  # gradient steps that a run on a CPU takes, and saves, before it waits to compile
 )
@@ -30,6 +30,10 @@ def repays_compiling(config: Config) -> bool:
     rows = config.rollout_length * config.num_envs
     gradient_steps = config.steps / rows * math.ceil(rows / config.minibatch_size) * config.epochs
     return config.device == "cpu" and gradient_steps * SAVED_IN_GRADIENT >= COMPILING_SECONDS
+
+
+def repays_exporting(config: Config) -> bool:
+    return config.steps >= STEPS_FOR_EXPORT and config.rollout_length >= LENGTH_FOR_EXPORT
 
 
 class Compiler:

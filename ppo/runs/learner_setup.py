@@ -8,7 +8,7 @@ from torch import nn
 from ppo.algorithm.ppo import PPO
 from ppo.config.files import record
 from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag
-from ppo.engines.compiler import STEPS_FOR_EXPORT, repays_compiling
+from ppo.engines.compiler import repays_compiling, repays_exporting
 from ppo.engines.select import make_actor
 from ppo.errors import InputError, notice, user_code
 from ppo.interfaces import Settings, State, UserCode
@@ -64,7 +64,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     # On a CPU only the plain step skips padding. A checkpoint's choice replaces this one.
     skips_padding = envs.stepper.env_info.observations.sets and config.device == "cpu"
     learner.compiler.is_worth_it = repays_compiling(config) and not skips_padding
-    learner.compiler.is_worth_exporting = config.steps >= STEPS_FOR_EXPORT
+    learner.compiler.is_worth_exporting = repays_exporting(config)
     if config.compile == "on" and learner.engine != "torch":
         notice("warning: compile has no effect, since it is for --engine torch.")
     make_actor(policy, learner.engine, envs.stepper.env_info, None)  # compiles, if need be

@@ -45,8 +45,9 @@ class PendingStep:
 class ProcessVectorEnv(VectorEnv):
     """Copies of an environment, several to a worker, that restart in the step that ends them.
 
-    `workers` defaults to one a core, and 0 steps in this process. `seed` serves only what the
-    environments draw from global generators while being built; episodes are seeded by `reset`.
+    `workers` defaults to one a core, or more if the copies mostly wait, and 0 steps in this
+    process. `seed` serves only what the environments draw from global generators while being
+    built; episodes are seeded by `reset`.
     `env` may be a list with one for each copy, which then decides `num_envs`. Given
     `rollout_length`, rollouts too large for memory are refused once a first copy is built.
     """

@@ -130,6 +130,7 @@ def test_an_untidy_module_learns_as_it_does_eagerly(both_ways):
     torch.testing.assert_close(compiled.policy.mean, eager.policy.mean)
 
 
+@pytest.mark.slow
 def test_a_hook_that_is_added_later_runs_at_every_step(traced_only, capsys):
     rollout, *twins = rollout_and_twins("CartPole-v1", Plain)
     assert_same_update(rollout, *twins)

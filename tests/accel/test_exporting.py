@@ -15,6 +15,8 @@ from torch import distributions, nn
 from toys import Fragile
 
 import ppo
+from ppo.config.settings import Config
+from ppo.engines.compiler import repays_exporting
 
 pytestmark = [
     pytest.mark.usefixtures("no_curve"),
@@ -207,6 +209,22 @@ def test_what_a_graph_would_leave_out_runs_eagerly_and_says_why_once(reason, cap
     assert same_weights(tried, eager) and (tried.mean, tried.calls) == (eager.mean, eager.calls)
 
 
+@pytest.mark.parametrize(
+    ("limit", "backend", "reason"),
+    [("MOST_WEIGHTS", "subprocess", "too large"), ("THREADED_WEIGHTS", "native", "threads")],
+)
+def test_a_large_network_acts_in_torch(limit, backend, reason, monkeypatch, capsys):
+    monkeypatch.setattr(f"ppo.accel.onnx.acting.{limit}", 10)
+    rollouts("CartPole-v1", Plain, backend=backend, workers=None if backend == "native" else 0)
+    assert reason in capsys.readouterr().err
+
+
+def test_auto_goes_by_the_settings():
+    assert repays_exporting(Config())
+    assert not repays_exporting(Config(steps=4096))
+    assert not repays_exporting(Config(rollout_length=8))
+
+
 def test_a_hook_runs_at_every_step(capsys):
     def make(*spaces):
         (policy := Plain(*spaces)).critic.register_forward_hook(lambda *_: calls.append(None))
@@ -309,7 +327,7 @@ def test_a_lost_workers_memory_is_cleared(doomed, exported):
 def test_a_resumed_run_keeps_its_choice_and_ends_the_same(monkeypatch, exported):
     keywords = SMALL | {"policy": Plain, "steps": 256}
     with monkeypatch.context() as patch:
-        patch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 256)
+        patch.setattr("ppo.runs.learner_setup.repays_exporting", lambda _: True)
         whole = ppo.train("Pendulum-v1", **keywords)
         paused = ppo.train("Pendulum-v1", pause_at=128, **keywords)
     resumed = ppo.train(resume=paused.dir, policy=Plain, workers=2, quiet=True)

@@ -185,7 +185,7 @@ def test_a_resumed_run_with_its_pool_is_the_unbroken_one(policy, capsys):
 def test_exported_opponents_play_in_the_workers_as_they_do_in_torch(monkeypatch, capsys):
     settings = SMALL | POOL | {"steps": 384, "recurrent": True, "hidden": [8]}
     eager = ppo.train(games.Nim, **settings)
-    monkeypatch.setattr("ppo.runs.learner_setup.STEPS_FOR_EXPORT", 0)
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_exporting", lambda _: True)
     monkeypatch.delattr("ppo.engines.torch_actor.TorchActor.bind")
     exported = ppo.train(games.Nim, **settings | {"workers": 2})
     assert "eagerly" not in capsys.readouterr().err

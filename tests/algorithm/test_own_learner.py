@@ -196,7 +196,7 @@ class Sparse(toys.Counter):
         return *outcome, {"cost": [self.t, -self.t]} if self.t == 2 else {}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("engine", ["compiled", "torch"])
 def test_a_rollout_has_infos_and_true_next_observations(engine, workers, capsys):
     with parallelEnv(Sparse, 2, 0, workers=workers) as envs:

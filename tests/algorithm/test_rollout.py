@@ -72,7 +72,9 @@ def test_the_env_gets_the_bounded_action_and_the_rollout_keeps_the_sample():
     assert np.array_equal(rollout.rewards[:, 1], np.float32(rewards))
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", toys.UsesGlobals])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", pytest.param(toys.UsesGlobals, marks=pytest.mark.slow)]
+)
 def test_the_number_of_workers_never_changes_a_rollout(env):
     before, results = np.random.get_state()[1].copy(), []
     for workers in (0, 1, 3):

@@ -1,6 +1,7 @@
 """Evaluation, videos and the window."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -31,7 +32,7 @@ def by_hand(policy, env, seed):
     return sum(rewards)
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("recurrent", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_scores_are_those_of_a_plain_loop_over_the_same_seeds(recurrent):
     policy = ppo.train("CartPole-v1", steps=256, recurrent=recurrent, **SMALL).policy
     before = ppo.load("checkpoints/CartPole-v1/0")
@@ -44,6 +45,15 @@ def test_scores_are_those_of_a_plain_loop_over_the_same_seeds(recurrent):
     assert same_weights(policy, before)
     sampled = [evaluate(policy, episodes=11, seed=40, deterministic=False) for _ in range(2)]
     assert sampled[0].returns == sampled[1].returns != result.returns
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_the_compiled_engine_scores_as_torch_does(deterministic, monkeypatch):
+    policy = ppo.train("Pendulum-v1", steps=128, **SMALL).policy
+    score = partial(evaluate, policy, seed=0, deterministic=deterministic, max_episode_steps=10)
+    expected = score().returns
+    monkeypatch.delattr("ppo.nn.choosing.Chooser.choose")
+    assert score(engine="auto").returns == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_policy_needs_only_predict_of_one_observation():

@@ -1,6 +1,7 @@
 """Whatever goes wrong, the user gets the cause and keeps the work."""
 
 import errno
+import itertools
 import os
 import re
 import signal
@@ -41,17 +42,26 @@ def fails(how, **settings):
     with pytest.raises(RunError) as raised:
         train(toys.Breaks, out="run", env_kwargs={"how": how, "at": 19}, **SMALL | settings)
     assert str(raised.value).endswith("--resume run") and "saved up to step 64" in str(raised.value)
-    engine = settings.get("engine", "auto")
-    sound = train(toys.Breaks, env_kwargs={"at": -1}, pause_at=64, engine=engine, **SMALL)
+    alike = {name: settings.get(name, "auto") for name in ("engine", "compile")}
+    sound = train(toys.Breaks, env_kwargs={"at": -1}, pause_at=64, **alike, **SMALL)
     assert same_weights(ppo.load("run"), sound.policy)
     return str(raised.value)
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
-@pytest.mark.parametrize("engine", ["compiled", "torch"])
-@pytest.mark.parametrize("how", BAD_DATA)
-def test_bad_data_stops_the_run_before_it_is_learned(how, engine):
-    message = fails(how, engine=engine, max_restarts=9)
+@pytest.mark.parametrize(
+    ("how", "engine", "compile_"),
+    [
+        *itertools.product(BAD_DATA, ["compiled", "torch"], ["off"]),
+        *(
+            pytest.param(how, "torch", "auto", marks=pytest.mark.slow)
+            for how in ("nan", "huge", "mask")
+        ),
+    ],
+)
+def test_bad_data_stops_the_run_before_it_is_learned(how, engine, compile_, monkeypatch):
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_exporting", lambda _: True)
+    message = fails(how, engine=engine, compile=compile_, max_restarts=9)
     assert re.match(
         rf"environment 0 {BAD_DATA[how]}.* at step 76 \(its own step 19, action", message
     )

@@ -148,14 +148,17 @@ def test_masks_memory_and_any_state_of_a_module():
         ("a", lambda a: a + 7, "returned a wrong a"),
     ],
 )
-def test_a_faulty_act_is_named_and_the_run_is_saved(key, change, message):
+@pytest.mark.parametrize("compile_", ["off", pytest.param("auto", marks=pytest.mark.slow)])
+def test_a_faulty_act_is_named_and_the_run_is_saved(key, change, message, compile_, monkeypatch):
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_exporting", lambda _: True)
+
     class Faulty(Plain):
         def act(self, states, actions=None):
             out = super().act(states, actions)
             return out | ({key: change(out[key])} if self.trained_steps else {})
 
     with pytest.raises((InputError, RunError), match=rf"(?s)Faulty.act\(\) {message}.*step 64"):
-        train(toys.Match, policy=Faulty, out="run", **SMALL)
+        train(toys.Match, policy=Faulty, out="run", compile=compile_, **SMALL)
     assert ppo.load("run", policy=Faulty).trained_steps == 64
 
 

@@ -77,7 +77,9 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("name", PLACES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.slow] * ("worker" in k)) for k in PLACES]
+)
 def test_masks_are_obeyed(name):
     with parallelEnv(PLACES[name](), seed=0) as envs:
         assert is_obeyed(rollout_in(envs))

@@ -48,7 +48,11 @@ SPEC = gym.envs.registration.EnvSpec("Leaky-v0", Leaky)
 
 @pytest.mark.parametrize(
     ("env", "fails", "workers", "is_nested"),
-    [(SPEC, "build", 1, False), (SPEC, "build", 0, True), (Leaky, "step", 1, True)],
+    [
+        (SPEC, "build", 0, True),
+        pytest.param(SPEC, "build", 1, False, marks=pytest.mark.slow),
+        pytest.param(Leaky, "step", 1, True, marks=pytest.mark.slow),
+    ],
 )
 def test_an_error_from_parallel_env_does_not_quote_it(env, fails, workers, is_nested, key, capfd):
     kwargs = {"fails": fails} | ({"servers": [{"token": key}]} if is_nested else {"api_key": key})

@@ -1,8 +1,10 @@
 """However a program ends, its environments are shut down and no process is left."""
 
+import gc
 import os
 import signal
 import time
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from ppo import RunError, parallelEnv
 from ppo.studies.job_pool import JobPool
 from ppo.vector.status import STEP, Status
 from ppo.vector.workers import ending
+from ppo.vector.workers.ending import sparing_collections
 
 
 @pytest.fixture(autouse=True)
@@ -210,3 +213,21 @@ def test_a_hung_job_is_killed_in_the_end(monkeypatch, capfd):
     with pytest.raises(KeyboardInterrupt), JobPool(1) as pool:
         list(pool.each(run, ["hang in C"], stop_once_stuck))
     assert "warning: killed 1 run" in capfd.readouterr().err
+
+
+def test_an_environment_is_still_collected_once_a_library_is_spared():
+    class Cyclic:
+        pass
+
+    env = Cyclic()
+    env.itself = env
+    try:
+        with sparing_collections():
+            library = Cyclic()
+            library.itself = library
+        left = weakref.ref(env), weakref.ref(library)
+        del env, library
+        gc.collect()
+        assert [one() is None for one in left] == [True, False]
+    finally:
+        gc.unfreeze()

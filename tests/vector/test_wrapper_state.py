@@ -106,7 +106,9 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("name", RESUMED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.slow] * bool(n)) for k, (_, n) in RESUMED.items()]
+)
 def test_a_restored_snapshot_goes_on_as_the_unbroken_run(name, capsys):
     make, workers = RESUMED[name]
     with parallelEnv(make, 2, 0, workers=workers) as envs:

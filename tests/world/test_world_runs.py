@@ -81,6 +81,7 @@ def test_offline_takes_no_real_step_and_imports_nothing_that_its_file_names(aiml
         ppo.train("Pendulum-v1", **TINY | KINDS["offline"])
 
 
+@pytest.mark.slow
 def test_offline_finds_a_registered_environment_in_its_file(monkeypatch):
     episodes = record(ROOT / "checkpoints/cartpole.safetensors", None, 2, max_episode_steps=9)
     save_episodes(episodes, "episodes")

@@ -14,6 +14,7 @@ from ppo.accel.onnx.actor import CHOSEN, EXTRA, MASK, MEMORY, NEXT_MEMORY, NOISE
 from ppo.accel.onnx.graph import Graph, weights_of
 from ppo.accel.onnx.trace import Trace
 from ppo.engines.compiler import ACTING_STEP, Compiler
+from ppo.engines.select import THREADED_WEIGHTS
 from ppo.engines.torch_actor import TorchActor, as_states, flat_tensor
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Array
@@ -30,6 +31,7 @@ from ppo.vector.stepper import Collected, Stepper, turn_takers
 
 LEAST_ROWS, MOST_BLOCKS = 4, 16  # a small network takes as long for four rows as for one
 MOST_GRAPHS = 3  # each takes seconds to export
+MOST_WEIGHTS = 20_000_000
 TOLERANCE = 1e-3
 
 
@@ -73,8 +75,8 @@ class Exporting:
         self._policy: Any = plain.policy
         self._stepper, self._episodes, self._compiler = stepper, episodes, compiler
         self.actor: ExportedActor | None = None
-        if has_hooks(self._policy):
-            notice_once(f"note: the {ACTING_STEP} runs eagerly, since the policy has hooks.")
+        if obstacle := self._obstacle():
+            notice_once(f"note: the {ACTING_STEP} runs eagerly, since {obstacle}.")
         elif self._is_sound():  # or else the plain loop names the fault
             try:
                 self.actor = self._make_actor()
@@ -92,6 +94,14 @@ class Exporting:
         if not (is_same := self._agrees(steps.buffer, is_own)):
             self._compiler.distrust(ACTING_STEP, "its exported graph gave other results")
         return is_same
+
+    def _obstacle(self) -> str | None:
+        weights = sum(weight.numel() for weight in self._policy.parameters())
+        if weights > MOST_WEIGHTS:
+            return "the policy is too large to copy to each worker"
+        if weights >= THREADED_WEIGHTS and not self._stepper.can_pause:
+            return "with no workers, torch's threads are quicker for a network of this size"
+        return "the policy has hooks" if has_hooks(self._policy) else None
 
     def _is_sound(self) -> bool:
         info, (*leaves, masks) = self._stepper.env_info, self._episodes.states
