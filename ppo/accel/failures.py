@@ -9,6 +9,7 @@ import torch
 
 LIBRARIES = (
     *(str(Path(path).parent) for path in (torch.__file__, np.__file__)),
+    str(Path(torch.__file__).parents[1] / "onnx"),  # with which several packages' names begin
     *(str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")),
 )
 

@@ -16,11 +16,10 @@ ACTING_STEP = "acting step"
 # Seconds that compiling saves on a small network's gradient step, and that it takes at first.
 SAVED_IN_GRADIENT, COMPILING_SECONDS = 1.5e-3, 30
 # Exporting takes some seconds. It saves those on any environment from 60k steps, and long before
-# on one that is slow and uneven. Each rollout then takes as long to begin as some steps do in torch.
+# on one that is slow and uneven. It also adds the time of some 20 eager steps to each rollout.
 STEPS_FOR_EXPORT, LENGTH_FOR_EXPORT = 20_000, 32
-EAGER_STEPS = (
-    2_000  # gradient steps that a run on a CPU takes, and saves, before it waits to compile
-)
+# Gradient steps that a run on a CPU takes, and saves, before it waits for the compiler.
+EAGER_STEPS = 2_000
 
 
 def repays_compiling(config: Config) -> bool:

@@ -266,6 +266,20 @@ def test_a_rollout_from_a_graph_that_comes_to_differ_is_scored_again(capsys):
 
 
 @pytest.mark.slow
+def test_a_graph_that_differs_only_far_out_is_found(capsys):
+    class Imprecise(Plain):
+        def act(self, states, actions=None):
+            out = super().act(states, actions)
+            is_far = (out["log_pi_a"] < -4) * torch.compiler.is_exporting()
+            return out | {"log_pi_a": out["log_pi_a"] - is_far.float()}
+
+    rollout, policy = rollouts("Pendulum-v1", Imprecise, length=300, between=())
+    assert 0 < (rollout.log_probs_old < -4).sum() < 30
+    assert_scored_as_by(policy, rollout)
+    assert "its exported graph gave other results" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_graph_that_differs_at_once_never_acts(capsys):
     def make(*spaces):
         (policy := Treacherous(*spaces)).error.add_(1)

@@ -32,7 +32,7 @@ from ppo.vector.stepper import Collected, Stepper, turn_takers
 LEAST_ROWS, MOST_BLOCKS = 4, 16  # a small network takes as long for four rows as for one
 MOST_GRAPHS = 3  # each takes seconds to export
 MOST_WEIGHTS = 20_000_000
-TOLERANCE = 1e-3
+TRIED, TOLERANCE = 4, 1e-3
 
 
 class NotExportableError(Exception):
@@ -88,7 +88,7 @@ class Exporting:
                 compiler.distrust(ACTING_STEP, f"it can't be exported: {reason_for(error)}")
 
     def holds_for(self, steps: Collected) -> bool:
-        """Whether the policy scores a rollout's last steps as its graph has."""
+        """Whether the policy scores a rollout as its graph has."""
         is_own = ~steps.buffer.invalid
         is_own.flat[list(steps.late_rows)] = False
         if not (is_same := self._agrees(steps.buffer, is_own)):
@@ -168,8 +168,10 @@ class Exporting:
 
     @torch.no_grad()
     def _agrees(self, buffer: StepBuffer, is_own: np.ndarray) -> bool:
-        """On the last of the steps that are flagged."""
-        info, (t, rows) = self._stepper.env_info, np.argwhere(is_own)[-buffer.num_envs :].T
+        """On some flagged steps: the last, and those far out, where two runtimes differ most."""
+        info, steps = self._stepper.env_info, np.argwhere(is_own)
+        ranked = steps[buffer.log_probs[is_own].argsort()]
+        t, rows = np.concatenate([steps[-TRIED:], ranked[:TRIED], ranked[-TRIED:]]).T
         if not len(rows):
             return True
         states = as_states(info.observations, [leaf[t, rows] for leaf in buffer.obs])
