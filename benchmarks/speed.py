@@ -8,13 +8,13 @@ import argparse
 import contextlib
 import math
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 from benchmarks.common import CASES, ROOT, UNEVEN, keep, load_kept, print_header, print_row
 from benchmarks.turns import Contender
 from ppo.report.chart import COLORS, new_chart
-from ppo.report.metrics import margin_of
+from ppo.report.estimates import iqm_estimate
 from ppo.utils.machine import available_cores
 
 NAMES = {
@@ -91,9 +91,9 @@ def report(results: list[dict[str, Any]]) -> None:
 
 
 def ratio(ours: list[float], theirs: list[float]) -> str:
-    """The geometric mean of the rounds' ratios, and its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
-    low, middle, high = (math.exp(fmean(logs) + k * margin_of(logs)) for k in (-1, 0, 1))
+    """The interquartile mean of the rounds' ratios, taken on logarithms, and its 95% interval."""
+    found = iqm_estimate([math.log(a / b) for a, b in zip(ours, theirs, strict=True)])
+    middle, low, high = map(math.exp, (found.value, *found.interval))
     return f"{middle:.3g} ({low:.3g} to {high:.3g})"
 
 
@@ -116,7 +116,7 @@ def draw(results: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--only", nargs="+", choices=NAMES, help="these alone, and keep nothing")
     arguments = parser.parse_args()
     results = [] if arguments.only else load_kept("speed")
