@@ -5,6 +5,7 @@ agrees with a plain loop.
 """
 
 import contextlib
+import gc
 import itertools
 from functools import partial
 
@@ -280,3 +281,26 @@ def test_a_combination(env, policy, engine, monkeypatch, capsys):
     assert same_weights(ppo.load("resumed"), loaded)
     expected = [plain_return(loaded, single(), seed) for seed in (5, 6, 7)]
     assert returns == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("env", ["copies", "masks and a Dict", "images", "sets", "game"])
+@pytest.mark.parametrize("policy", ["stock", "memory"])
+def test_no_batch_waits_for_the_garbage_collector(env, policy):
+    """One that did would pile up, by a minibatch for each gradient step."""
+    source, own, _ = ENVIRONMENTS[env]
+    with ppo.parallelEnv(source(), COPIES, **own) as envs:
+        network = ppo.ActorCritic(envs.observation_space, envs.action_space, **POLICIES[policy])
+        learner = ppo.PPO(network, epochs=1, compile="off")
+        learner.update(ppo.collect_trajectories(envs, network, 6))
+        gc.collect(1)
+        gc.disable()  # so that all new objects stay in the youngest generation
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            learner.update(ppo.collect_trajectories(envs, network, 6))
+            gc.collect(0)
+            held = gc.get_referents(*gc.garbage)
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+            gc.enable()
+    assert not [x.shape for x in held if isinstance(x, torch.Tensor | np.ndarray)]

@@ -38,17 +38,15 @@ def walk(tree: Nested, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Nested]]:
 
 def nest(space: spaces.Space, leaves: Iterable[Nested], *, batch: bool = False) -> Nested:
     """Put one value for each leaf back into the structure of `space`. A batch can pick rows."""
+    # No closure that calls itself: that cycle would keep a minibatch's frames until a collection.
     remaining = iter(leaves)
-    mapping, sequence = (DictBatch, TupleBatch) if batch else (dict, tuple)
-
-    def build(part: spaces.Space) -> Nested:
-        if isinstance(part, spaces.Dict):
-            return mapping({key: build(inner) for key, inner in part.spaces.items()})
-        if isinstance(part, spaces.Tuple):
-            return sequence([build(inner) for inner in part.spaces])
-        return next(remaining)
-
-    return build(space)
+    if isinstance(space, spaces.Dict):
+        parts = {key: nest(part, remaining, batch=batch) for key, part in space.spaces.items()}
+        return DictBatch(parts) if batch else parts
+    if isinstance(space, spaces.Tuple):
+        items = [nest(part, remaining, batch=batch) for part in space.spaces]
+        return TupleBatch(items) if batch else tuple(items)
+    return next(remaining)
 
 
 def rows(tree: Nested, index: object) -> Nested:
