@@ -28,10 +28,7 @@ TASKS = {
         450,
     ),
     "Unlock": ("--env MiniGrid-Unlock-v0", 0.9),
-    "KeyCorridor": (
-        "--env MiniGrid-KeyCorridorS3R1-v0 --ignore-unsupported-keys --steps 200k",
-        0.9,
-    ),
+    "KeyCorridor": ("--env MiniGrid-KeyCorridorS3R1-v0 --steps 500k", 0.9),
     "BlindPendulum": (
         """--env envs/pendulum.py:KeyedPendulum --env-kwargs {"velocity":false} --recurrent""",
         -218,

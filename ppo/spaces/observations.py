@@ -11,6 +11,7 @@ from gymnasium import spaces
 from ppo.errors import InputError, notice, suggest
 from ppo.interfaces import Observation
 from ppo.spaces import tree
+from ppo.spaces.missions import Missions
 from ppo.spaces.padded import (
     EDGE_PRESENT,
     EDGES,
@@ -83,6 +84,8 @@ class Leaf:
     def convert(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """`value` as an array that this leaf's dtype can hold. A set may have any size."""
         shape = self.shape
+        if isinstance(self.space, Missions):
+            value = self.space.indices(value, self.name)
         if axes := self.set_axes:
             shape = _shape_of(value)[len(batch) :][:axes] + shape[axes:]
         array = tree.as_numbers(value, batch + shape, self.name)

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from ppo.spaces.missions import Missions
 from ppo.utils.nested import KeyPath, Nested, rows, walk
 
 ELEMENTS, NODES, PRESENT = "elements", "nodes", "present"
@@ -23,7 +24,7 @@ FLAGS_OF = {ELEMENTS: PRESENT, NODES: PRESENT, EDGES: EDGE_PRESENT}
 
 
 class Limits(NamedTuple):
-    """N and E, by the names of their settings. With no elements, such spaces are left out."""
+    """N and E, by the names of their settings. No elements leaves out sets, and missions too."""
 
     max_elements: int = 64
     max_edges: int = 512
@@ -83,6 +84,8 @@ def limits_of(space: spaces.Space) -> Limits:
         inner = [part for one in outer.contents.values() for _, part in units(one)]
         sets += [part for part in inner if isinstance(part, Padded)]
     edges = [one.limit(LINKS) for one in sets if one.is_graph]
+    if not sets and any(isinstance(part, Missions) for _, part in units(space)):
+        return DEFAULT_LIMITS
     return Limits(sets[0].limit() if sets else 0, *edges[:1])
 
 

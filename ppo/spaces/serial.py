@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from ppo.interfaces import State
 from ppo.spaces import tree
+from ppo.spaces.missions import Missions
 from ppo.spaces.padded import FLAGS_OF, Padded, units
 from ppo.utils.nested import KeyPath
 
@@ -14,6 +15,8 @@ def encode_space(space: spaces.Space) -> State:
     match space:
         case spaces.Box():
             return {"kind": "Box", "low": space.low, "high": space.high}
+        case Missions():
+            return {"kind": "Missions", "sentences": space.sentences}
         case spaces.Discrete():
             return {"kind": "Discrete", "n": np.asarray(space.n), "start": np.asarray(space.start)}
         case spaces.MultiDiscrete():
@@ -36,6 +39,8 @@ def decode_space(data: State) -> spaces.Space:
     match data["kind"]:
         case "Box":
             return spaces.Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
+        case "Missions":
+            return Missions(data["sentences"])
         case "Discrete":
             return spaces.Discrete(
                 data["n"].item(), start=data["start"].item(), **tree.dtype_keyword(data["n"])

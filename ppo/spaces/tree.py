@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from ppo.errors import InputError
 from ppo.spaces import padded
+from ppo.spaces.missions import Missions, sentences_of
 from ppo.utils.nested import KeyPath, label
 
 LARGEST_FLOAT32 = np.finfo(np.float32).max
@@ -41,7 +42,7 @@ def plain_space(
     def inner(key: object, part: Any) -> spaces.Space:
         return plain_space(part, root, left_out, limits, (*path, key))
 
-    if isinstance(space, padded.Padded | Pairs):
+    if isinstance(space, padded.Padded | Pairs | Missions):
         return space
     if "Box" in kinds:
         low = _true_low(space) if root == "observation" else space.low
@@ -57,7 +58,10 @@ def plain_space(
     if "Dict" in kinds and len(space.spaces):
         return _plain_dict(space, inner, left_out, label(root, path))
     limits = limits or padded.DEFAULT_LIMITS
-    if kinds & {"Sequence", "Graph"} and root.startswith("observation") and limits.max_elements:
+    may_vary = root.startswith("observation") and limits.max_elements
+    if may_vary and len(sentences := sentences_of(space)) > 1:
+        return Missions(sentences)
+    if may_vary and kinds & {"Sequence", "Graph"}:
         contents = {key: inner(key, part) for key, part in _contents(space) if part is not None}
         return padded.padded(contents, limits, getattr(space, "stack", "Graph" in kinds))
     raise UnsupportedSpaceError(
@@ -96,20 +100,12 @@ def _plain_dict(
         except UnsupportedSpaceError as error:
             if left_out is None:
                 raise
-            if not _is_constant(part):
+            if len(sentences_of(part)) != 1:  # a mission that never varies tells nothing
                 left_out.append(f"{name}[{key!r}] ({type(part).__name__})")
             refused.append(error)
     if not kept:
         raise refused[0]
     return spaces.Dict(kept)  # given as pairs, which keep their order
-
-
-def _is_constant(space: Any) -> bool:
-    """MiniGrid's mission, in the tasks that have only one."""
-    if type(space).__name__ != "MissionSpace":
-        return False
-    is_template = space.ordered_placeholders and any(len(p) > 1 for p in space.ordered_placeholders)
-    return not is_template
 
 
 def as_numbers(value: object, shape: tuple[int, ...], name: str) -> np.ndarray:
