@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from benchmarks.common import CASES, PLAIN_DEFAULTS, UNEVEN, Case
+from benchmarks.common import CASES, UNEVEN, Case
 from benchmarks.turns import Clock
 from ppo.utils.machine import available_cores
 from ppo.vector.making.factory import EnvFactory
@@ -35,7 +35,7 @@ def ours(case: Case, workers: str | None = None) -> None:
         # The peers share their convolutions between actor and critic, and nothing else.
         separate_critic=bool(case.hidden) and not case.policy,
         lr_schedule="constant",
-        config=PLAIN_DEFAULTS,
+        auto_defaults=False,
         workers=workers,
         # From the first step, where a run would first take some thousand eagerly.
         compile="on" if case.policy or case.recurrent or not case.hidden else "auto",

@@ -74,6 +74,7 @@ def idle_settings(settings: Mapping[str, object], actions: ActionLayout | None) 
         (planner or offline, ["model_updates"]),
         (not settings.get("self_play"), settings_in(SELF_PLAY)),
         (settings.get("policy"), [*ARCHITECTURE, "initial_std", "bfloat16"]),
+        (not settings.get("recurrent"), ["memory_last"]),
         (settings.get("init_from"), ["initial_std"]),
         (actions and not actions.num_gaussian, FOR_CONTINUOUS_ACTIONS),
     ]

@@ -166,6 +166,9 @@ class Config(Mapping[str, Any]):
         "the action is the index of an element of the Sequence or Graph, or of the one at this key",
     )  # fmt: skip
     recurrent: bool = setting(False, truth, NETWORK, "add memory (an LSTM)")
+    memory_last: bool = setting(
+        False, truth, NETWORK, "put the LSTM after the last hidden layer, and not before it"
+    )
     initial_std: float = setting(
         0.6, real(1e-4, 100), NETWORK, "first noise, for actions in [-1, 1]"
     )
@@ -270,7 +273,8 @@ POOL_SETTINGS = settings_in(SELF_PLAY)
 # The keywords of `ActorCritic` that a checkpoint needs to make it again.
 ARCHITECTURE = (
     *("hidden", "activation", "layer_norm", "separate_critic", "critic_hidden", "critic_only"),
-    *("raw_observations", "distribution", "recurrent", "encoder", "encoder_kwargs", "choose_from"),
+    *("raw_observations", "distribution", "recurrent", "memory_last"),
+    *("encoder", "encoder_kwargs", "choose_from"),
 )
 
 # Flags of `train` that say what to do with a run, and that no settings file holds.

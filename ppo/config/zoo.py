@@ -199,12 +199,12 @@ def _network(entry: Settings) -> Settings:
 
 
 def _memory(network: Settings, options: Settings, has_convolutions: bool) -> Settings:
-    """Here the LSTM follows the hidden layers, and is as wide as the last of them."""
+    """Here the LSTM is as wide as the layer that it follows: the last but one, or the only one."""
     width = parse_value("lstm_hidden_size", options.get("lstm_hidden_size", LSTM_WIDTH), count(1))
     memory: Settings = {"recurrent": True}
     if not (network["hidden"] or has_convolutions):  # it would be as narrow as the observation
         memory |= {"hidden": (width,), "separate_critic": True}
-    if (network | memory)["hidden"][-1:] == (width,):
+    if (network | memory)["hidden"][-2:][:1] == (width,):
         options.pop("lstm_hidden_size", None)
     return memory
 

@@ -55,6 +55,7 @@ class ActorCritic(nn.Module):
         distribution: str = DEFAULTS.distribution,
         choose_from: bool | Sequence[str] = False,
         recurrent: bool = False,
+        memory_last: bool = AUTO,
         encoder: UserCode = None,
         encoder_kwargs: Mapping[str, object] | str | None = None,
         initial_std: float = AUTO,
@@ -70,8 +71,10 @@ class ActorCritic(nn.Module):
             separate_critic=separate_critic, critic_hidden=critic_hidden, critic_only=critic_only,
             raw_observations=raw_observations, distribution=distribution, recurrent=recurrent,
             encoder=encoder, encoder_kwargs=encoder_kwargs, initial_std=initial_std,
-            choose_from=choose_from,
+            choose_from=choose_from, memory_last=memory_last,
         )  # fmt: skip
+        if chosen.get("memory_last") and not chosen["recurrent"]:
+            raise InputError("memory_last is for the LSTM, and there is none: set recurrent.")
         subclass = {} if type(self) is ActorCritic else {"policy": type(self)}
         config = resolve(SAVED_DEFAULTS.get({}) | chosen | subclass, Task(observations, actions))
         shape = _checked_shape(config)
@@ -82,7 +85,7 @@ class ActorCritic(nn.Module):
             seed = int(torch.randint(2**62, (), device="cpu"))
         with seeded(derive_seed(seed, "weights")):
             self._make_layers(config, observations.for_actor(unseen))
-        self.memory_size = sum(2 * trunk.size for trunk in self.trunks) if recurrent else 0
+        self.memory_size = sum(trunk.memory_size for trunk in self.trunks)
         self.trained_steps = 0
         both, architecture = (observations.space, actions.space), _architecture(shape)
         self.provenance = Provenance(
@@ -106,7 +109,7 @@ class ActorCritic(nn.Module):
             if memory is None:
                 rows = self.observation_layout.split(obs)[0].shape[0]
                 memory = like.new_zeros(rows, self.memory_size)
-            memories = on_device(memory, like.device).split([2 * t.size for t in trunks], dim=1)
+            memories = on_device(memory, like.device).split([t.memory_size for t in trunks], 1)
             starts = on_device(starts, like.device)
         results = [trunk(obs, own, starts) for trunk, own in zip(trunks, memories, strict=True)]
         features, kept = zip(*results, strict=True)
@@ -228,7 +231,8 @@ class ActorCritic(nn.Module):
         else:
             encoder = UserEncoder(seen, config.encoder, config.encoder_kwargs)
             self.inputs.pass_ids(encoder.ids)
-        return Trunk(encoder, widths, config.activation, config.layer_norm, config.recurrent)
+        layers = widths, config.activation, config.layer_norm
+        return Trunk(encoder, *layers, config.recurrent, config.memory_last)
 
 
 def fitted(policy: UserCode, action_space: spaces.Space) -> UserCode:
@@ -239,6 +243,7 @@ def fitted(policy: UserCode, action_space: spaces.Space) -> UserCode:
 
 def _checked_shape(config: Config) -> Settings:
     shape = {name: config[name] for name in ARCHITECTURE}
+    shape["memory_last"] &= config.recurrent  # as a saved policy's default, it reaches any network
     if shape["encoder_kwargs"] and config.encoder is None:
         raise InputError("encoder_kwargs are the arguments of an encoder: name one, or drop them.")
     for name in ("activation", "layer_norm"):

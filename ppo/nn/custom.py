@@ -71,7 +71,8 @@ def check_call(maker: UserCode, setting: str, *args: object, **kwargs: object) -
 def _made(maker: UserCode, spaces: tuple[Space, Space], kwargs: Settings, saved: State) -> UserCode:
     check_call(maker, "policy", *spaces, **kwargs)
     stored = saved.get("defaults", {})
-    defaults = parse_settings({name: stored[name] for name in SHAPED_BY_TASK if name in stored})
+    names = stored.keys() & {*SHAPED_BY_TASK, "memory_last"}
+    defaults = parse_settings({name: stored[name] for name in names})
     context = contextvars.copy_context()
     context.run(SAVED_DEFAULTS.set, defaults)
     with user_code("making the policy"):

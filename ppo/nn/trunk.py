@@ -28,6 +28,7 @@ class Trunk(nn.Module):
         activation: str,
         layer_norm: bool,
         recurrent: bool,
+        memory_last: bool,
     ) -> None:
         super().__init__()
         self.encoder, self.activation = encoder, activation
@@ -35,7 +36,13 @@ class Trunk(nn.Module):
         self.layers = module_list(nn.Linear(*pair) for pair in itertools.pairwise(sizes))
         self.norms = module_list(map(nn.LayerNorm, hidden)) if layer_norm else None
         self.size: int = sizes[-1]
-        self.lstm = nn.LSTM(self.size, self.size) if recurrent else None
+        # A layer after the LSTM can combine the present with what is recalled, such as a speed.
+        self.before_lstm = len(hidden) - (recurrent and not memory_last and len(hidden) > 1)
+        width = sizes[self.before_lstm]
+        self.lstm = nn.LSTM(width, width) if recurrent else None
+        self.memory_size = 2 * width * recurrent
+        if self.before_lstm < len(hidden):  # so that neither shape loads the other's weights
+            self.register_buffer("unless_memory_last", torch.zeros(()))
 
     def train(self, mode: bool = True) -> Self:
         """cuDNN's LSTM has no backward pass in eval mode. With no dropout, the modes are alike."""
@@ -47,14 +54,18 @@ class Trunk(nn.Module):
     def forward(
         self, obs: Observation, memory: Tensor, starts: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        x, activate, norms = self.encoder(obs), ACTIVATIONS[self.activation], self.norms
-        for index, layer in enumerate(self.layers):
-            x = activate(norms[index](layer(x)) if norms else layer(x))
+        x = self._through(range(self.before_lstm), self.encoder(obs))
         if self.lstm is None:
             return x, None
         recalled, kept = unroll(self.lstm, x, memory, starts)
         # The sum lets the policy learn from the present before it has learned to remember.
-        return x + recalled, kept
+        return self._through(range(self.before_lstm, len(self.layers)), x + recalled), kept
+
+    def _through(self, indices: range, x: Tensor) -> Tensor:
+        activate, layers, norms = ACTIVATIONS[self.activation], self.layers, self.norms
+        for index in indices:
+            x = activate(norms[index](layers[index](x)) if norms else layers[index](x))
+        return x
 
 
 def unroll(

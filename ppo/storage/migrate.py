@@ -21,6 +21,7 @@ AS_IT_RAN: Settings = {
 FIRST_SHAPE: Settings = {
     "activation": "tanh", "layer_norm": False, "separate_critic": False, "critic_hidden": None,
 }  # fmt: skip
+FIRST_MEMORY: Settings = {"memory_last": True}
 HORIZON = "gamma", "gae_lambda", "auto_horizon"
 ADDED_TO_TRAINING: State = {
     "changes": [], "other_ranks": [], "info_keys": [], "reward_range": [-math.inf, math.inf],
@@ -44,6 +45,8 @@ def lifted_settings(settings: Settings) -> Settings:
     settings = _with_todays_paths(settings)
     if settings.keys() >= OF_A_RECORD and SINCE_VERSION_3 not in settings:
         settings = AS_IT_RAN | settings
+    if settings.keys() >= OF_A_RECORD and settings.get("policy") in (None, "none"):
+        settings = _with_its_memory(settings)
     if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
         # Before there was this setting, a Sequence or Graph was left out.
         return {"max_elements": 0} | settings
@@ -55,7 +58,14 @@ def lifted_checkpoint(content: State) -> State:
         _lift_to_version_3(content)
     if content.get("config"):
         content["config"] = lifted_settings(content["config"])
+    if "architecture" in content:
+        content["architecture"] = _with_its_memory(content["architecture"])
+        content["defaults"] = FIRST_MEMORY | content["defaults"]
     return content
+
+
+def _with_its_memory(shape: Settings) -> Settings:
+    return FIRST_MEMORY | shape if shape and shape.get("recurrent") is True else shape
 
 
 def _lift_to_version_3(content: State) -> None:

@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from conftest import ROOT
 from gymnasium import spaces
 
 import ppo
@@ -51,10 +52,16 @@ def test_a_policy_without_the_mission_resumes_and_plays(tmp_path):
     assert len(ppo.evaluate(run.dir, episodes=2).returns) == 2
 
 
-@pytest.mark.parametrize("task", ["KeyCorridorS3R1", "GoToDoor-5x5", "PutNear-6x6-N2"])
+@pytest.mark.parametrize("task", ["KeyCorridorS3R1", "GoToDoor-5x5", "LockedRoom"])
 def test_a_rollout_holds_the_mission_that_the_environment_gave(task):
     with ppo.parallelEnv(f"MiniGrid-{task}-v0", 4, seed=0, workers=0) as envs:
         policy = ppo.ActorCritic(envs.observation_space, envs.action_space, seed=0)
         indices = ppo.collect_trajectories(envs, policy, 1).source.buffer.obs[-1][-1]
         sentences = envs.observation_space["mission"].sentences
         assert [sentences[i] for i in indices] == list(envs.get_attr("mission"))
+
+
+def test_stored_missions_open():
+    policy = ppo.load(ROOT / "tests/fixtures/missions-v3.safetensors")
+    assert policy.observation_space["mission"].sentences[0] == "go to the blue door"
+    assert ppo.evaluate(policy, episodes=3, seed=0).lengths == [1, 100, 100]
