@@ -35,7 +35,7 @@ def test_cartpole_is_solved_and_the_folder_tells_all(capsys):
         *WORLD_SETTINGS,
         *POOL_SETTINGS,
         *FOR_CONTINUOUS_ACTIONS,
-        *("auto_defaults", "teacher", "teacher_coef"),
+        *("auto_defaults", "teacher", "teacher_coef", "memory_last"),
     }
     assert np.asarray(Image.open(run.dir / "curve.png")).std() > 0
     assert same_weights(ppo.load(run.dir), run.policy)
