@@ -106,7 +106,8 @@ def draw(results: list[dict[str, Any]]) -> None:
         bars = axes.barh([NAMES[who] for who in rates], list(rates.values()), color=colors)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=9)
         axes.set(xticks=[], xlim=(0, 1.25 * max(rates.values())), ylim=(len(rates) - 0.4, -0.6))
-        axes.set_title(f"{name}: {CASES[name].env}, steps per second", loc="left", fontsize=10)
+        env = CASES[name].env.rpartition(":")[2]
+        axes.set_title(f"{name}: {env}, steps per second", loc="left", fontsize=10)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     for axes in panels[len(cases) :]:
         axes.remove()
