@@ -37,12 +37,17 @@ class Trunk(nn.Module):
         self.norms = module_list(map(nn.LayerNorm, hidden)) if layer_norm else None
         self.size: int = sizes[-1]
         # A layer after the LSTM can combine the present with what is recalled, such as a speed.
-        self.before_lstm = len(hidden) - (recurrent and not memory_last and len(hidden) > 1)
+        self.after_lstm = int(recurrent and not memory_last and len(hidden) > 1)
         width = sizes[self.before_lstm]
         self.lstm = nn.LSTM(width, width) if recurrent else None
         self.memory_size = 2 * width * recurrent
-        if self.before_lstm < len(hidden):  # so that neither shape loads the other's weights
+        if self.after_lstm:  # so that neither shape loads the other's weights
             self.register_buffer("unless_memory_last", torch.zeros(()))
+
+    @property
+    def before_lstm(self) -> int:
+        """Counted at each call, since a user may add layers."""
+        return len(self.layers) - self.after_lstm
 
     def train(self, mode: bool = True) -> Self:
         """cuDNN's LSTM has no backward pass in eval mode. With no dropout, the modes are alike."""

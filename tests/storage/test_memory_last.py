@@ -57,3 +57,11 @@ def test_the_lstm_is_as_wide_as_the_layer_before_it():
     assert sizes == [6, 10, 14]
     with pytest.raises(ppo.InputError, match="set recurrent"):
         ppo.ActorCritic(*SPACES, memory_last=True)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_layer_that_is_added_later_is_used(recurrent):
+    policy = ppo.ActorCritic(*SPACES, hidden=[4, 4], recurrent=recurrent, seed=0)
+    policy.trunks[0].layers.append(added := torch.nn.Linear(4, 4))
+    policy.act(torch.ones(1, 4))["log_pi_a"].sum().backward()
+    assert added.weight.grad is not None
