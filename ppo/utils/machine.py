@@ -11,10 +11,8 @@ from pathlib import Path
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-LARGEST_KEPT, MOST_KEPT = (
-    2**25,
-    2**28,
-)  # bytes of one block, which is all that it allows, and of all
+LARGEST_KEPT = 2**25  # bytes of one block, which is all that glibc allows
+MOST_KEPT = 2**28  # of all blocks together
 _shares: list[int] = []
 
 
