@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from ppo.config.files import record, record_chosen, shown
-from ppo.config.settings import over, parse_argument
+from ppo.config.settings import parse_argument
+from ppo.config.stored import over
 from ppo.errors import InputError, RunError, forget_notices, notice, transcribing
 from ppo.redaction import redacted
 from ppo.report.progress import in_notebook

@@ -1,6 +1,5 @@
 """Every setting once: its default, its limits and its help text."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -10,7 +9,7 @@ from ppo.config import parsing
 from ppo.config.parsing import Parser, T, choice, count, name_or_object, or_function, real, truth
 from ppo.errors import InputError, suggest
 from ppo.interfaces import EnvSource, Schedule, Settings, UserCode
-from ppo.redaction import SECRET, missing_secrets, redacted, with_secrets
+from ppo.redaction import redacted
 from ppo.spaces.padded import DEFAULT_LIMITS
 
 RUN, ENVIRONMENT, LEARNING, NETWORK = "run", "environment", "learning", "network"
@@ -320,26 +319,6 @@ def parse_argument(name: str, value: object) -> Any:
 def setting_name(key: str) -> str:
     """Keys may have `-` or `_`, in any letter case."""
     return key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
-
-
-def over(stored: Settings, given: Settings) -> Settings:
-    """Each setting that is given replaces the stored one, or gives it back its secrets."""
-    return stored | {name: with_secrets(stored.get(name), value) for name, value in given.items()}
-
-
-def require_secrets(settings: Mapping[str, object]) -> None:
-    for name, value in settings.items():
-        if missing := missing_secrets(value, name):
-            example = json.dumps(dict.fromkeys(missing, "..."))
-            way = (
-                f", as in {flag(name)} '{example}'"
-                if name.endswith("kwargs")
-                else f" in {flag(name)}"
-            )
-            raise InputError(
-                f"{name} had a secret, which was saved as {SECRET}: {', '.join(missing)}.\n"
-                f"Give it again{way}."
-            )
 
 
 def parse_settings(given: Mapping[str, object]) -> Settings:

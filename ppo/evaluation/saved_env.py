@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ppo.config.settings import DEFAULTS, over, parse_argument, parse_settings, require_secrets
+from ppo.config.settings import DEFAULTS, parse_argument, parse_settings
+from ppo.config.stored import over, require_secrets
 from ppo.errors import InputError
 from ppo.interfaces import EnvSource, Settings, UserCode
 from ppo.nn.predictor import predicts_by_act

@@ -4,15 +4,8 @@ from pathlib import Path
 
 from ppo.config.files import record
 from ppo.config.literals import for_files, loosely
-from ppo.config.settings import (
-    ARCHITECTURE,
-    DEFAULTS,
-    Config,
-    flag,
-    over,
-    parse_argument,
-    parse_settings,
-)
+from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag, parse_argument, parse_settings
+from ppo.config.stored import over
 from ppo.errors import InputError
 from ppo.interfaces import Settings, State
 from ppo.runs.spec import RunSpec, check_settings, new_run_spec, require_named_again

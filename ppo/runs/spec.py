@@ -17,10 +17,9 @@ from ppo.config.settings import (
     WORLD_SETTINGS,
     Config,
     flag,
-    over,
     parse_settings,
-    require_secrets,
 )
+from ppo.config.stored import over, require_secrets
 from ppo.errors import InputError, missing_package, notice
 from ppo.interfaces import PathLike, Settings, State
 from ppo.runs.devices import device_for

@@ -11,7 +11,8 @@ import tomli_w
 
 from ppo.config.files import SCHEDULES
 from ppo.config.parsing import count, revived
-from ppo.config.settings import over, parse_settings, setting_name
+from ppo.config.settings import parse_settings, setting_name
+from ppo.config.stored import over
 from ppo.config.zoo import read_yaml
 from ppo.errors import InputError
 from ppo.interfaces import PathLike, Settings

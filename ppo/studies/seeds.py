@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo.config.parsing import count
-from ppo.config.settings import over, parse_value
+from ppo.config.settings import parse_value
+from ppo.config.stored import over
 from ppo.errors import InputError, RunError, notice
 from ppo.interfaces import Settings
 from ppo.report.estimates import iqm_estimate, over_seeds

@@ -13,7 +13,8 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 
 from ppo.config.files import record, record_chosen
 from ppo.config.literals import for_files
-from ppo.config.settings import Config, flag, over
+from ppo.config.settings import Config, flag
+from ppo.config.stored import over
 from ppo.errors import InputError, RunError
 from ppo.interfaces import Numbers, Settings
 from ppo.runs.folder import RunFolder
