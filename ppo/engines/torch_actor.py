@@ -13,7 +13,6 @@ from ppo.errors import InputError, RunError
 from ppo.interfaces import Action, Array, Observation, Policy
 from ppo.nn.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.nn.batches import device_of, states_tensor, to_numpy
-from ppo.nn.memory import Memory
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, label, map_leaves, nest, walk
@@ -21,7 +20,7 @@ from ppo.utils.tensors import fetch, shaped, upload
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.env_info import EnvInfo
 from ppo.vector.flaws import is_usable
-from ppo.vector.stepper import turn_takers
+from ppo.vector.memory import FirstMemory, RolloutMemory
 
 Result = dict[str, Nested]
 
@@ -42,8 +41,8 @@ class TorchActor:
         self._weights = list(policy.parameters()) if isinstance(policy, nn.Module) else []
         self.weights_device = self._device if self._weights else None
         self._observations, self._actions = env_info.observations, env_info.actions
-        self._first_memory, self._compiler = memory, compiler
-        self._takes_noise, self._agents = takes_noise(policy), turn_takers(env_info)
+        self._env_info, self._kept, self._compiler = env_info, memory, compiler
+        self._takes_noise = takes_noise(policy)
         self._extras: dict[str, list[Tensor]] = {}
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
@@ -52,15 +51,13 @@ class TorchActor:
         self._accelerated = operator.call
         if device.type == "cuda":
             self._accelerated = self._compiler.caller(ACTING_STEP, device, self.policy)
-        if size := getattr(self.policy, "memory_size", 0):
-            where = device if buffer.holds_tensors else "cpu"
-            self._memory = Memory(size, buffer.num_envs, self._agents, where)
-            table, shape = self._memory.table, (buffer.length, buffer.num_envs, size)
-            if self._first_memory is not None and self._first_memory.shape == table.shape:
-                table.copy_(torch.as_tensor(self._first_memory))
-            buffer.memory = buffer.place(table)
-            buffer.memories = [buffer.place(table.new_zeros(shape)) for _ in ("in", "out")]
+        first = self.first_memory(buffer.num_envs)
+        self._memory = RolloutMemory(first, buffer) if first else None
         return self._act
+
+    def first_memory(self, copies: int) -> FirstMemory | None:
+        size = getattr(self.policy, "memory_size", 0)
+        return FirstMemory.of(size, self._env_info, copies, self._kept) if size else None
 
     def values(
         self, leaves: list[Array], buffer: StepBuffer, steps: np.ndarray, envs: np.ndarray
@@ -80,14 +77,12 @@ class TorchActor:
         ):
             return False
         states = as_states(self._observations, leaves)
-        memory = None if buffer.memory_into(t) is None else self._memory.read(states)
+        memory = self._memory.read(t) if self._memory else None
         result = self._call(self._accelerated, states, mask, memory, self._noise[t])
         buffer.log_probs[t] = buffer.place(result["log_pi_a"])
         buffer.values[t] = buffer.place(result["v"])
-        if memory is not None:
-            kept = self._memory_in(result, memory.shape)
-            buffer.memories[0][t], buffer.memories[1][t] = buffer.place(memory), buffer.place(kept)
-            self._memory.write(states, torch.as_tensor(kept))
+        if self._memory and memory is not None:
+            self._memory.write(t, self._memory_in(result, memory.shape))
         if len(result) > len(RESULTS):
             self._keep_extras(result)
         try:

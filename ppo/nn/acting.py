@@ -64,19 +64,13 @@ def eval_mode(policy: object) -> Iterator[None]:
     Each module gets its own mode back afterwards.
     """
     training = [one for one in parts_in(policy) if one.training and not _is_plain_rnn(one)]
-    _set_training(training, False)
+    for module in training:
+        module.training = False
     try:
         yield
     finally:
-        _set_training(training, True)
-
-
-def _set_training(modules: list[nn.Module], mode: bool) -> None:
-    for module in modules:
-        if "training" in vars(module):  # where it usually is, which takes torch long to find out
-            vars(module)["training"] = mode
-        else:
-            module.training = mode
+        for module in training:
+            module.training = True
 
 
 def parts_in(policy: object, kind: type = nn.Module) -> list[Nested]:

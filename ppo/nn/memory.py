@@ -9,10 +9,8 @@ from ppo.interfaces import Observation
 class Memory:
     """One row for each copy. Where `agents` take turns in a copy, each has its own part of it."""
 
-    def __init__(
-        self, size: int, copies: int, agents: int = 1, device: torch.device | str = "cpu"
-    ) -> None:
-        self.table = torch.zeros(copies, agents * size, dtype=torch.float32, device=device)
+    def __init__(self, size: int, copies: int, agents: int = 1) -> None:
+        self.table = torch.zeros(copies, agents * size, dtype=torch.float32, device="cpu")
         self._parts = self.table.view(copies, agents, size)
 
     def read(self, states: Observation, copies: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """Any action space as a row of columns, each a categorical choice or a Gaussian number."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,6 @@ class ActionLayout:
         flat = np.minimum(np.maximum(flat, self._floor), self._ceiling)
         return np.where(self.whole, np.rint(flat), flat) if self._rounds else flat
 
-    def bound_for(self, rows: int) -> Callable[[np.ndarray], np.ndarray]:
-        """`bound` for so many rows. Broadcasting would take most of its time."""
-        if self._rounds or not self.num_gaussian:
-            return self.bound
-        floor, ceiling = (np.tile(row, (rows, 1)) for row in (self._floor, self._ceiling))
-        return lambda flat: np.minimum(np.maximum(flat, floor), ceiling)
-
     def draw_noise(
         self, rng: np.random.Generator, shape: tuple[int, ...], correlation: float = 0.0
     ) -> np.ndarray:
@@ -119,8 +112,6 @@ class ActionLayout:
 
     def flatten(self, actions: Action, rows: int) -> np.ndarray:
         """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
-        if self._is_usual(actions, rows):
-            return actions.astype(float)[:, None]
         flat = np.empty((rows, self.width))
         try:
             for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
@@ -134,15 +125,6 @@ class ActionLayout:
         except InputError as error:
             raise InputError(f"got {error}.") from None
         return flat
-
-    def _is_usual(self, actions: Any, rows: int) -> bool:
-        """Whether they are integers of a Discrete space, which is quick to tell."""
-        if type(self.space) is not spaces.Discrete or type(actions) is not np.ndarray:
-            return False
-        is_column = rows and actions.shape == (rows,) and actions.dtype.kind in "iu"
-        return bool(
-            is_column and self.low[0] <= min(x := actions.tolist()) <= max(x) <= self.high[0]
-        )
 
     def _batch_of(self, actions: Action, path: nested.KeyPath) -> Action:
         if self.is_nested and isinstance(actions, list):  # one action an environment

@@ -123,6 +123,10 @@ class StepBuffer:
 
         return torch.as_tensor(values, device=self.rewards.device)
 
+    def zeros(self, *shape: int) -> Array:
+        """In float32, of this buffer's kind and on its device."""
+        return self.values.new_zeros(shape) if self.holds_tensors else np.zeros(shape, np.float32)
+
     @property
     def dones(self) -> Array:
         return self.terminated | self.truncated

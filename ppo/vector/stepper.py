@@ -145,7 +145,7 @@ class Stepper(ABC):
     ) -> int:
         """The loop. Returns the number of steps taken."""
         act = bind(actor, buffer, noise)
-        bound, playing = self.env_info.actions.bound_for(buffer.num_envs), buffer.playing
+        bound, playing = self.env_info.actions.bound, buffer.playing
         for t in range(buffer.length):
             if playing is not None and not np.count_nonzero(playing):
                 return t

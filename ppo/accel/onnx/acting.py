@@ -17,17 +17,15 @@ from ppo.engines.compiler import ACTING_STEP, Compiler
 from ppo.engines.select import THREADED_WEIGHTS
 from ppo.engines.torch_actor import TorchActor, as_states, flat_tensor
 from ppo.errors import InputError, notice_once
-from ppo.interfaces import Array
 from ppo.nn.acting import RESULTS, call_act, method_name, takes_noise
 from ppo.nn.batches import actions_tensor
 from ppo.nn.random_state import keeping_random_state
 from ppo.nn.tracing import tracing
 from ppo.utils.nested import nest, walk
-from ppo.vector.agents.roster import agent_leaf
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.flaws import is_usable
 from ppo.vector.replay.episode_state import EpisodeState
-from ppo.vector.stepper import Collected, Stepper, turn_takers
+from ppo.vector.stepper import Collected, Stepper
 
 LEAST_ROWS, MOST_BLOCKS = 4, 16  # a small network takes as long for four rows as for one
 MOST_GRAPHS = 3  # each takes seconds to export
@@ -72,6 +70,7 @@ class Exporting:
     def __init__(
         self, plain: TorchActor, stepper: Stepper, episodes: EpisodeState, compiler: Compiler
     ) -> None:
+        self._plain = plain
         self._policy: Any = plain.policy
         self._stepper, self._episodes, self._compiler = stepper, episodes, compiler
         self.actor: ExportedActor | None = None
@@ -127,8 +126,7 @@ class Exporting:
             seed=int(torch.randint(2**62, (), device="cpu")),
             actions=info.actions,
             name=method_name(self._policy, "act"),
-            first_memory=self._first_memory(),
-            agent_leaf=agent_leaf(info.observations) if turn_takers(info) > 1 else None,
+            first_memory=self._plain.first_memory(self._stepper.num_envs),
         )
         if is_new:
             self._try_out(actor)
@@ -148,15 +146,6 @@ class Exporting:
         if takes_noise(self._policy):
             inputs[NOISE] = torch.from_numpy(info.actions.no_noise((rows,)))
         return inputs
-
-    def _first_memory(self) -> np.ndarray | None:
-        if not (size := getattr(self._policy, "memory_size", 0)):
-            return None
-        n, agents = self._stepper.num_envs, turn_takers(self._stepper.env_info)
-        kept: Array = self._episodes.memory
-        if kept is None or kept.shape != (n, agents * size):
-            return np.zeros((n, agents, size), np.float32)
-        return np.asarray(kept, np.float32).reshape(n, agents, size)
 
     def _try_out(self, actor: ExportedActor) -> None:
         """On the present states, before any environment gets an action from it."""

@@ -11,6 +11,7 @@ from ppo.errors import InputError, RunError, describe
 from ppo.spaces.actions import ActionLayout
 from ppo.utils.onnx_runtime import session_for
 from ppo.vector.buffer import StepBuffer
+from ppo.vector.memory import FirstMemory, RolloutMemory
 
 # Beside these, the graph takes the observation's leaves, and returns the policy's extras.
 MASK, MEMORY, NOISE = "mask", "memory", "noise"
@@ -46,8 +47,7 @@ class ExportedActor:
     seed: int
     actions: ActionLayout
     name: str  # of the policy's method
-    first_memory: np.ndarray | None  # (all environments, agents that take turns, size)
-    agent_leaf: int | None
+    first_memory: FirstMemory | None
     portable = True
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
@@ -65,18 +65,20 @@ class ExportedActor:
         for name in filter(lambda name: name.startswith(EXTRA), self.outputs):
             buffer.extras[name.removeprefix(EXTRA)] = steps = blocks.history(name)
             kept.append((steps, blocks.ours(name)))
-        memory = None if self.first_memory is None else _Memory(self, buffer, blocks)
+        memory = None if self.first_memory is None else RolloutMemory(self.first_memory, buffer)
+        if memory:
+            into, out = blocks.ours(MEMORY), blocks.ours(NEXT_MEMORY)
 
         def act(t: int) -> bool:
             for place, steps in taken:
                 place[...] = steps[t]
             if memory:
-                memory.read(t)
+                into[...] = memory.read(t)
             blocks.run(is_first=not t)
             for steps, result in kept:
                 steps[t] = result
             if memory:
-                memory.write(t)
+                memory.write(t, out)
             self._check(chosen)
             return True
 
@@ -147,25 +149,3 @@ class _Blocks:
             part = array[block, ...]
             bind(name, "cpu", 0, part.dtype, part.shape, part.ctypes.data)
         return binding
-
-
-class _Memory:
-    def __init__(self, actor: ExportedActor, buffer: StepBuffer, blocks: _Blocks) -> None:
-        assert actor.first_memory is not None
-        self._table = actor.first_memory[buffer.first : buffer.first + buffer.num_envs].copy()
-        buffer.memory = self._table.reshape(buffer.num_envs, -1)
-        buffer.memories = [blocks.history(MEMORY), blocks.history(NEXT_MEMORY)]
-        self._buffer, self._into, self._out = buffer, blocks.ours(MEMORY), blocks.ours(NEXT_MEMORY)
-        self._movers = None if actor.agent_leaf is None else buffer.obs[actor.agent_leaf]
-
-    def read(self, t: int) -> None:
-        self._buffer.memory_into(t)
-        self._buffer.memories[0][t] = self._into[...] = self._table[self._index(t)]
-
-    def write(self, t: int) -> None:
-        self._buffer.memories[1][t] = self._table[self._index(t)] = self._out
-
-    def _index(self, t: int) -> tuple[Any, Any]:
-        if self._movers is None:
-            return slice(None), 0
-        return np.arange(len(self._table)), self._movers[t]
