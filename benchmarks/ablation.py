@@ -44,22 +44,19 @@ SUITES = {
     ),
     "continuous": Suite(
         {
-            "Pendulum-v1": {"steps": "100k", "eval_episodes": 100},
             "LunarLanderContinuous-v3": {"steps": "300k"},
-            "HalfCheetah-v5": {"steps": "300k", "eval_episodes": 10},
+            "BallInCupCatch-v1": DM_CONTROL,
             "CartpoleSwingup-v1": DM_CONTROL | {"eval_episodes": 8},
-            "ReacherEasy-v1": DM_CONTROL,
             "CheetahRun-v1": DM_CONTROL | {"eval_episodes": 8},
+            "ReacherEasy-v1": DM_CONTROL,
         },
         {
             "default": {},
             "plain defaults": {"config": PLAIN_DEFAULTS},
-            "shared trunk": {"separate_critic": False},
-            "tanh, no LayerNorm": {"activation": "tanh", "layer_norm": False},
-            "advantages once": {"recompute_advantages": False},
-            "fixed horizon": {"auto_horizon": False},
+            "Adam": {"muon": False},
+            "no free noise": {"free_std": 0},
         },
-        range(31, 33),
+        range(61, 63),
     ),
 }
 

@@ -1,7 +1,7 @@
 """The standard tasks beside tuned PPO: python -m benchmarks.standard [TASK ...]
 
 Each finished run is kept in results/standard.json with its settings, and is run again only if
-those have changed. Settings were chosen on seeds from 100 up.
+those have changed. Settings were chosen on seeds under 10, and from 100 up.
 """
 
 import argparse
@@ -48,7 +48,7 @@ class Task(NamedTuple):
 
 
 def mujoco(bar: float | None, *others: str) -> Task:
-    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, first_seed=31)
+    return Task(10**6, bar, 3, 20, ("default", *others), 250_000, first_seed=31)
 
 
 TASKS = {
@@ -63,7 +63,7 @@ TASKS = {
     "Hopper-v5": mujoco(2410, "textbook"),
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
     "Ant-v5": mujoco(1327),
-    "Swimmer-v5": mujoco(282, "preset")._replace(seeds=3),
+    "Swimmer-v5": mujoco(282, "preset"),
     "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
 }
 

@@ -19,7 +19,7 @@ from ppo.runs.recorder import Recorder
 from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import Request, RunSpec
-from ppo.runs.state import MeasuredHorizon, RunState
+from ppo.runs.state import Horizon, RunState
 from ppo.runs.teachers import KeptTeacher
 from ppo.runs.timing import Timing
 from ppo.runs.users import UsersCallback
@@ -70,7 +70,7 @@ def callbacks_for(
     users = [UsersCallback(one, guard) for one in config.callback]
     evaluator, extras = _evaluator_and_extras(run, spec, quiet, guard, stack)
     best = Best(run, spec)
-    callbacks = [MeasuredHorizon(), Diagnosis(spec), *extras, evaluator, Timing(), best]
+    callbacks = [Horizon(), Diagnosis(spec), *extras, evaluator, Timing(), best]
     callbacks += [Stopping(request.pause_at), *users]
     callbacks.append(state := RunState(run, spec, callbacks, guard, stack))
     if folder:
@@ -85,7 +85,7 @@ def callbacks_for(
 
         callbacks.append(Tracking(config.track))
     callbacks += [reporter] if reporter else []
-    return [*callbacks, Display(run, quiet)] if folder else callbacks
+    return [*callbacks, Display(quiet)] if folder else callbacks
 
 
 def _evaluator_and_extras(

@@ -35,8 +35,7 @@ class OpenDefaults:
 def learner_config(chosen: Settings, policy: nn.Module) -> tuple[Config, OpenDefaults]:
     """As for a run with this policy, or for one that starts from it."""
     provenance = provenance_of(policy)
-    if not chosen.get("auto_horizon"):
-        chosen = learned_for(provenance.run_settings or {}) | chosen
+    chosen = learned_for(provenance.run_settings or {}) | chosen
     made = provenance.network_settings or {"policy": type(policy)}
     made = made | {"init_from": "the policy" if getattr(policy, "trained_steps", 0) else None}
     if not (spaces := provenance.spaces or spaces_of(chosen["teacher"])):

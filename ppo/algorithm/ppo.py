@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.algorithm import checks, horizon, losses, schedules, statistics, values
+from ppo.algorithm import checks, losses, noise, schedules, statistics, values
 from ppo.algorithm.defaults import learner_config
 from ppo.algorithm.gae import accelerated_gae
 from ppo.algorithm.minibatch import (
@@ -31,8 +31,9 @@ from ppo.config.settings import DEFAULTS, parse_argument, parse_value
 from ppo.engines.autograd import AutogradEngine
 from ppo.engines.base import Batch
 from ppo.engines.compiler import Compiler
+from ppo.engines.muon import Muon
 from ppo.engines.select import EngineChoice
-from ppo.errors import InputError
+from ppo.errors import InputError, notice_once
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, UserCode
 from ppo.nn.acting import eval_mode, method_name
 from ppo.nn.batches import ArrayLike, library_of, placed_like
@@ -46,7 +47,7 @@ PROBE_ROWS = 8
 
 
 class PPO:
-    """Clipped PPO with Adam, for an `ActorCritic` or any module with a compatible `act`.
+    """Clipped PPO, for an `ActorCritic` or any module with a compatible `act`.
 
     The keywords and their defaults are those of `train`. They are attributes that may be changed
     between updates. `lr`, `clip`, `entropy_coef` and `teacher_coef` may be functions of progress;
@@ -73,13 +74,14 @@ class PPO:
         engine: str = "auto",
         seed: int | None = None,
         compile: str | bool = DEFAULTS.compile,
-        auto_horizon: bool = AUTO,
         recompute_advantages: bool = AUTO,
         min_std: float | None = AUTO,
         steps: int | str = DEFAULTS.steps,
         teacher: UserCode = None,
         teacher_coef: Schedule = DEFAULTS.teacher_coef,
         novelty_until_reward: float = AUTO,
+        muon: bool = AUTO,
+        free_std: float = AUTO,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -88,8 +90,9 @@ class PPO:
             lr=lr, lr_schedule=lr_schedule, epochs=epochs, minibatch_size=minibatch_size,
             gamma=gamma, gae_lambda=gae_lambda, clip=clip, entropy_coef=entropy_coef,
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
-            auto_horizon=auto_horizon, recompute_advantages=recompute_advantages, min_std=min_std,
+            recompute_advantages=recompute_advantages, min_std=min_std,
             teacher=teacher, teacher_coef=teacher_coef, novelty_until_reward=novelty_until_reward,
+            muon=muon, free_std=free_std,
         )  # fmt: skip
         config, self._open_defaults = learner_config(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -98,7 +101,7 @@ class PPO:
         self.clip, self.target_kl = config.clip, config.target_kl
         self.entropy_coef, self.value_coef = config.entropy_coef, config.value_coef
         self.max_grad_norm, self.min_std = config.max_grad_norm, config.min_std
-        self.auto_horizon = config.auto_horizon
+        self.muon, self.free_std = config.muon, config.free_std
         self.recompute_advantages = config.recompute_advantages
         self.novelty_until_reward = config.novelty_until_reward
         self.teacher_coef = config.teacher_coef
@@ -113,6 +116,7 @@ class PPO:
         self._checks = checks.GradientChecks()
         self._value = values.ValueFit()
         self._signals_found, self._reward_search = 0, RewardSearch()
+        self._was_punished = False
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = schedules.scheduled(self, 0.0, self._lr_factor)
         self.engine = engine
@@ -136,6 +140,8 @@ class PPO:
 
     def make_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         """For the policy's trainable parameters. Its rates are those at the peak of `lr`."""
+        if self.muon:
+            return Muon(parameters, cast(float, self.lr))
         can_fuse = all(
             (p.is_cpu or p.is_cuda) and p.dtype == torch.float32 and p.is_contiguous()
             for p in parameters
@@ -158,7 +164,7 @@ class PPO:
         self._open_defaults.settle(self, rollout)
         self.scheduled = schedules.scheduled(self, progress, self._lr_factor)
         with restored_on_error(self._rng), self._labeled(rollout):
-            metrics = self._learn(rollout)
+            metrics = self._learn(rollout, progress)
         self._clock.steps += size
         return metrics
 
@@ -167,9 +173,9 @@ class PPO:
             return contextlib.nullcontext()
         return self.teaching.labeling(rollout, self._rng, self.ranks, self.minibatch_size)
 
-    def _learn(self, rollout: Rollout) -> Numbers:
+    def _learn(self, rollout: Rollout, progress: float) -> Numbers:
         policy, ranks, engine = self.policy, self.ranks, self._current_engine()
-        horizon.adopt(self, rollout)
+        rollout.gamma, rollout.gae_lambda = self.gamma, self.gae_lambda
         valid = statistics.valid_rows(rollout)
         novelty = parse_argument("novelty_until_reward", self.novelty_until_reward)
         self._reward_search = RewardSearch.of(rollout, valid, self._signals_found, novelty, ranks)
@@ -199,8 +205,7 @@ class PPO:
             metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
         self._signals_found = self._reward_search.found
-        if self.min_std:
-            raise_noise(policy, parse_argument("min_std", self.min_std))
+        self._keep_noise_up(rollout, progress)
         value.add_offset()
         statistics.note_training(policy, rollout, targets.rows)
         # Statistics move only now, so that the epochs saw the policy that collected the data.
@@ -236,6 +241,15 @@ class PPO:
             if not all(self.ranks.gather(is_finite and engine.is_healthy(indices[:PROBE_ROWS]))):
                 raise objective.diverged(totals)
         return {name: total / steps for name, total in totals.items()}
+
+    def _keep_noise_up(self, rollout: Rollout, progress: float) -> None:
+        least, free = (
+            parse_argument(name, getattr(self, name)) for name in ("min_std", "free_std")
+        )
+        if free and not self._was_punished:
+            self._was_punished = noise.punishes(rollout, self.ranks)
+        if floor := noise.noise_floor(least, 0.0 if self._was_punished else free, progress):
+            raise_noise(self.policy, floor)
 
     def _targets(self, rollout: Rollout, valid: np.ndarray) -> statistics.Targets:
         with eval_mode(self.policy if overridden(self, ["advantages"]) else None):
@@ -282,7 +296,7 @@ class PPO:
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
         state["steps_learned"], state["signals_found"] = self._clock.steps, self._signals_found
         state["teacher_memories"] = self.teaching.memories if self.teaching else []
-        return state | {"compiler": self.compiler.state_dict()}
+        return state | {"was_punished": self._was_punished, "compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._current_engine().load_state_dict(state["adam"])
@@ -290,6 +304,7 @@ class PPO:
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
         self._signals_found = state.get("signals_found", 0)
+        self._was_punished = state.get("was_punished", False)
         if self.teaching:
             self.teaching.memories = state.get("teacher_memories", [])
 
@@ -298,7 +313,8 @@ class PPO:
         made = self.engine_choice.engine
         if isinstance(made, AutogradEngine) and not made.groups.base and self.scheduled.lr:
             self.engine_choice.renew()  # at a rate of zero, its groups showed no ratios
-        return self.engine_choice.current(self.policy, self._make_autograd)
+        muon = parse_argument("muon", self.muon)
+        return self.engine_choice.current(self.policy, muon, self._make_autograd)
 
     def _make_autograd(self, parameters: list[nn.Parameter]) -> AutogradEngine:
         # So that a subclass can pass `self.lr` on, even where it is a function.
@@ -313,6 +329,8 @@ class PPO:
             raise InputError(
                 f"{method_name(self, 'make_optimizer')} must return a torch optimizer."
             )
+        if self.muon and not isinstance(optimizer, Muon):
+            notice_once(f"note: {method_name(self, 'make_optimizer')} takes the place of Muon.")
         return AutogradEngine(self.policy, optimizer, peak, self.compiler)
 
 

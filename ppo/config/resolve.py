@@ -10,24 +10,19 @@ from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.importing import split_name
 
-FEW_FEATURES, MANY_FEATURES = 8, 64
-LEAST_STEPS_FOR_LONG_ROLLOUTS = 400_000
-MOST_LR = 6e-4
+FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
+# The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
+INITIAL_STD, MIN_STD = 1.0, 0.25
+FREE_STD = 0.8
+# A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
+FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 20, 400
+LONG_RUN, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 256, 1024
+LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024  # the second for few features, which need few updates
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
-MIN_STD_OF_ONE = 0.25  # a single action's noise must do all the exploring
-# Noise and the KL of a step both add up over an action's dimensions, so `initial_std` and `lr` are
-# divided by the root of their count.
-USUAL: Settings = {
-    "activation": "relu", "layer_norm": True, "rollout_length": 256,
-    "initial_std": 1.1, "min_std": 0.15, "lr": 1.1e-3,
-}  # fmt: skip
-GENTLE: Settings = {
-    "activation": "tanh", "layer_norm": False, "rollout_length": 512,
-    "initial_std": 0.85, "min_std": 0.1, "lr": 9e-4,
-}  # fmt: skip
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
-SHAPED_BY_TASK = "activation", "layer_norm", "separate_critic", "critic_hidden"  # of a network
+SHAPED_BY_TASK = "hidden", "activation", "layer_norm", "separate_critic", "critic_hidden"
+NOISE_FLOORS = "min_std", "free_std"
 
 
 class _Auto(enum.Enum):
@@ -57,7 +52,7 @@ def resolve(chosen: Settings, task: Task) -> Config:
     if not (chosen.get("policy") or hasattr(chosen.get("encoder"), "training")):
         chosen = {"critic_only": task.privileged_keys} | chosen
     config = Config(**chosen)
-    defaults = _recipe(config, task) if config.auto_defaults and not config.method else {}
+    defaults = _recipe(chosen, config, task) if config.auto_defaults and not config.method else {}
     overruled = _overruled(chosen, config, task, defaults)
     defaults = {name: value for name, value in defaults.items() if name not in overruled}
     if not config.method:  # whose preset has sizes that suit a learned model
@@ -90,30 +85,46 @@ def chosen_keywords(**keywords: object) -> Settings:
 
 def learned_for(trained: Settings) -> Settings:
     """What a policy brings from its run: its values have one horizon, and its noise a floor."""
-    names = ["min_std"] if trained.get("auto_horizon") else ["min_std", "gamma", "gae_lambda"]
+    names = "min_std", "gamma", "gae_lambda"
     return parse_settings({name: trained[name] for name in names if name in trained})
 
 
 def continuous_defaults(features: int, dimensions: int) -> Settings:
     """By the sizes of an observation and an action. docs/architecture.md has the reasons."""
-    sized = GENTLE if features > MANY_FEATURES else USUAL
     root = math.sqrt(dimensions)
-    std, lr = round(sized["initial_std"] / root, 3), float(f"{sized['lr'] / root:.2g}")
-    return sized | {
-        "initial_std": min(std, DEFAULTS.initial_std),
-        "min_std": min(std, MIN_STD_OF_ONE if dimensions == 1 else sized["min_std"]),
-        "lr": min(lr, MOST_LR),
+    counted = min(max(features, FULL_RATE_FEATURES), LEAST_RATE_FEATURES)
+    return {
+        "activation": "relu",
+        "layer_norm": True,
         "separate_critic": True,
-        "critic_hidden": (64, 64) if features < FEW_FEATURES else (128, 128),
-        "minibatch_size": 256,
+        "critic_hidden": NARROW if features < FEW_FEATURES else WIDE,
+        "initial_std": min(round(INITIAL_STD / root, 3), DEFAULTS.initial_std),
+        "min_std": round(MIN_STD / root, 3),
+        "free_std": FREE_STD,
+        "muon": True,
+        "lr": round(DEFAULTS.lr * math.sqrt(FULL_RATE_FEATURES / counted), 5),
+        "minibatch_size": LEAST_MINIBATCH,
         "recompute_advantages": True,
-        "auto_horizon": True,
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+    }
+
+
+def long_run_defaults(features: int, copies: int, length: int | None) -> Settings:
+    """Those for continuous actions, where there are steps enough to fill larger sizes."""
+    longer = LONGEST_ROLLOUT if features < FEW_FEATURES else LONG_ROLLOUT
+    length = length or (longer if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
+    return {
+        "hidden": WIDE,
+        "critic_hidden": WIDE,
+        "rollout_length": length,
+        "minibatch_size": min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH),
     }
 
 
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
-    names = {*continuous_defaults(1, 1), "gamma", "gae_lambda", "critic_only"}
+    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1, 1), "critic_only"}
     names |= {"novelty_until_reward"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
@@ -121,31 +132,40 @@ def left_to_the_task(chosen: Settings) -> set[str]:
     return names - chosen.keys()
 
 
-def _recipe(config: Config, task: Task) -> Settings:
+def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     """It is the same for any policy, but for the shape of the network."""
     # A policy that has been taught needs no search, and would unlearn its skill in one.
     is_taught = config.init_from or config.pretrain or config.teacher is not None
     recipe = {} if is_taught else {"novelty_until_reward": 1.0}
     if task.actions.mask_size:
         return recipe
-    return recipe | continuous_defaults(task.observations.num_features, task.actions.num_gaussian)
+    features = task.observations.num_features
+    recipe |= continuous_defaults(features, task.actions.num_gaussian)
+    if config.steps >= LONG_RUN and not task.observations.has_image:
+        recipe |= long_run_defaults(features, config.num_envs, chosen.get("rollout_length"))
+    return recipe
 
 
 def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings) -> set[str]:
     """The defaults that would undo a choice, or that mean nothing beside it."""
     seen = task.observations
     has_encoder = config.encoder or seen.has_image or seen.sets  # which two trunks would double
+    usual_std = defaults.get("initial_std")
+    chosen_std = chosen.get("initial_std", usual_std)
     first_std = task.own_std if config.policy else config.initial_std
     rules = [
-        (chosen.keys() & {"gamma", "gae_lambda"}, ["auto_horizon"]),
         (config.policy or config.init_from, [*SHAPED_BY_TASK, "initial_std"]),
         (has_encoder, SHAPED_BY_TASK),
         (chosen.get("separate_critic") is False, ["critic_hidden"]),
         (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
         (not config.hidden, ["activation", "layer_norm"]),
-        (first_std < defaults.get("min_std", 0), ["min_std"]),
-        (config.init_from or config.pretrain, ["min_std"]),  # that policy has its noise
-        (config.num_envs > DEFAULTS.num_envs, ["rollout_length"]),
-        (config.steps < LEAST_STEPS_FOR_LONG_ROLLOUTS, ["rollout_length"]),
+        (first_std < defaults.get("min_std", 0), NOISE_FLOORS),
+        (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
+        (
+            chosen_std != usual_std or "min_std" in chosen or config.teacher is not None,
+            ["free_std"],
+        ),
+        (seen.has_image, ["muon"]),  # their matrices are too large for it to be quick
+        (config.teacher is not None, ["muon"]),
     ]
     return {name for holds, names in rules if holds for name in names}

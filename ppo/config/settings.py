@@ -97,16 +97,14 @@ class Config(Mapping[str, Any]):
     rollout_length: int = setting(256, count(1), LEARNING, "steps of each copy between updates")
     minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
-    lr: Schedule = setting(7e-4, or_function(real(0)), LEARNING, "Adam's learning rate")
+    muon: bool = setting(False, truth, LEARNING, "train weight matrices with Muon, and not Adam")
+    lr: Schedule = setting(7e-4, or_function(real(0)), LEARNING, "the learning rate")
     lr_schedule: str = setting(
         "linear", choice("linear", "cosine", "constant", "adaptive"), LEARNING,
  "linear or cosine (to zero), constant, or adaptive (steered by the KL)",
     )  # fmt: skip
     gamma: float = setting(0.995, real(0, 1), LEARNING, "discount")
     gae_lambda: float = setting(0.95, real(0, 1), LEARNING, "GAE's lambda")
-    auto_horizon: bool = setting(
-        False, truth, LEARNING, "choose those two from the first rollout, if left at their defaults"
-    )
     recompute_advantages: bool = setting(
         False, truth, LEARNING, "compute them again for each epoch, with the critic as it is then"
     )
@@ -126,6 +124,10 @@ class Config(Mapping[str, Any]):
     min_std: float | None = setting(
         None, real(1e-4, 100), LEARNING, "least noise, for actions in [-1, 1]"
     )
+    free_std: float = setting(
+        0.0, real(0, 100), LEARNING,
+        "a higher floor that falls to it, until a negative reward or a termination is seen",
+    )  # fmt: skip
     teacher: UserCode = setting(
         None, name_or_object, LEARNING, "a run or file whose policy the student is drawn toward"
     )
@@ -292,6 +294,7 @@ OTHER_NAMES = {
     "activation_fn": "activation",
     "eval_freq": "eval_every",
     "callbacks": "callback",
+    "auto_horizon": "gamma",
     "log_std_init": "initial_std",
     "use_sde": "noise_correlation",
     "environment": "env",

@@ -51,7 +51,7 @@ class EngineChoice:
         self.wanted, self.name = wanted, ""
         self.reason: str | None = None
         self.engine: Engine[Batch] | None = None
-        self._made_for = ""
+        self._made_for: tuple[object, ...] = ()
         self._trained: dict[str, nn.Parameter] = {}
 
     def choose(self, learner: Any) -> None:
@@ -62,26 +62,29 @@ class EngineChoice:
 
     def renew(self) -> None:
         """Have `current` make the engine again, with the state that it has."""
-        self._made_for = ""
+        self._made_for = ()
 
     def current(
-        self, policy: nn.Module, make_autograd: Callable[[list[nn.Parameter]], Engine[Batch]]
+        self,
+        policy: nn.Module,
+        muon: bool,
+        make_autograd: Callable[[list[nn.Parameter]], Engine[Batch]],
     ) -> Engine[Batch]:
-        """The chosen engine, made anew if the weights to train are others than before."""
+        """The chosen engine, made anew if the optimizer or the weights to train have changed."""
         trained = {k: p for k, p in policy.named_parameters() if p.requires_grad and p.numel()}
         if not trained:
             raise InputError("the policy has no parameters to train.")
         replaced = {key for key, p in self._trained.items() if p is not trained.get(key)}
-        is_same = self.name == self._made_for and len(trained) == len(self._trained)
+        is_same = (self.name, muon) == self._made_for and len(trained) == len(self._trained)
         if self.engine and is_same and not replaced:
             return self.engine
         state = self.engine.state_dict() if self.engine else {}
         if self.name == "torch":
             self.engine = make_autograd(list(trained.values()))
         else:
-            self.engine = import_module(COMPILED).CompiledEngine(policy)
+            self.engine = import_module(COMPILED).CompiledEngine(policy, muon)
         self.engine.load_state_dict({k: v for k, v in state.items() if k not in replaced})
-        self._made_for, self._trained = self.name, trained
+        self._made_for, self._trained = (self.name, muon), trained
         return self.engine
 
 

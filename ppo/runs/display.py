@@ -62,8 +62,8 @@ class Announcement(StockCallback):
 class Display(StockCallback):
     """The progress, and then the summary. A quiet run has them in its log alone."""
 
-    def __init__(self, run: Run, quiet: bool) -> None:
-        self._quiet, self._measures_horizon = quiet, run.config.auto_horizon
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
 
     def on_start(self, run: Run) -> None:
         self._stack = contextlib.ExitStack()
@@ -83,8 +83,7 @@ class Display(StockCallback):
     def on_end(self, run: Run) -> None:
         self._stack.close()
         if run.status in ENDINGS:
-            measured_horizon = self._measures_horizon and not run.config.auto_horizon
-            lines = [*_results(run, measured_horizon), *_time(run, self._quiet), *_next_steps(run)]
+            lines = [*_results(run), *_time(run, self._quiet), *_next_steps(run)]
             say("\n".join(lines), self._quiet)
 
 
@@ -152,7 +151,7 @@ def _emulated_bfloat16(run: Run) -> str:
     return "\nThis processor lacks bfloat16, so --bfloat16 makes the run many times slower."
 
 
-def _results(run: Run, measured_horizon: bool) -> Iterator[str]:
+def _results(run: Run) -> Iterator[str]:
     config, speed = run.config, f" ({run.steps / run.seconds:,.0f} steps/s)" if run.seconds else ""
     ending = ENDINGS[run.status].format(reason=run.stop_reason)
     yield f"{ending}: {run.steps:,} steps in {duration(run.seconds)}{speed}."
@@ -160,8 +159,6 @@ def _results(run: Run, measured_horizon: bool) -> Iterator[str]:
         kind = "games against random play" if config.self_play else "episode" + "s" * (count > 1)
         earned = mean_with_margin(run.eval_returns) + " (95% interval)" * (count > 1)
         yield f"Mean return over {count} fresh {kind}: {earned}"
-    if measured_horizon:
-        yield f"It learned with --gamma {config.gamma} --gae-lambda {config.gae_lambda}."
     row = run.metrics[-1] if config.self_play and len(run.metrics) else {}
     if not math.isnan(row.get("win_rate_pool", math.nan)):
         games = config.eval_games + config.eval_games % 2

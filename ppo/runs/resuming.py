@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ppo.config.files import record
 from ppo.config.literals import for_files, loosely
-from ppo.config.settings import ARCHITECTURE, DEFAULTS, Config, flag, parse_argument, parse_settings
+from ppo.config.settings import ARCHITECTURE, Config, flag, parse_argument, parse_settings
 from ppo.config.stored import over
 from ppo.errors import InputError
 from ppo.interfaces import Settings, State
@@ -42,8 +42,6 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
         return new_run_spec(over(written, given), use_preset=False)
     stored = parse_settings(saved["config"])
     before = for_files(record(Config(**stored)))
-    if saved["training"]["envs"].get("own", {}).get("settings", {}).get("auto_horizon") is False:
-        written, given = _without_auto_horizon(written), _without_auto_horizon(given)
     settings = over(written, given)
     require_named_again(before, settings, named_code(before, for_training=True))
     if callable(settings.get("lr")) and "lr_schedule" not in given:
@@ -75,14 +73,6 @@ def resumed_run_spec(folder: Path, given: Settings) -> RunSpec:
         raise RefusedChangeError(error) from None
     changes = [f"at step {steps}: {name} {before[name]} -> {after[name]}" for name in changed]
     return RunSpec(dict(config), saved, None, changes, frozenset(changed))
-
-
-def _without_auto_horizon(settings: Settings) -> Settings:
-    """For a run that has measured its horizon, and is given the settings that it began with."""
-    if not settings.get("auto_horizon"):
-        return settings
-    unmeasured = {"auto_horizon": True, "gamma": DEFAULTS.gamma, "gae_lambda": DEFAULTS.gae_lambda}
-    return {k: v for k, v in settings.items() if k not in unmeasured or v != unmeasured[k]}
 
 
 def _read_last(folder: Path) -> State | None:

@@ -90,9 +90,9 @@ class RunSpec:
         self.config = replace(config, device=device_for(config, envs, ranks))
 
     def settle_noise(self, own_std: float) -> Config:
-        """The default floor under the noise had to wait for a user's policy to be made."""
-        min_std = resolve(self.chosen, self._task._replace(own_std=own_std)).min_std
-        self.config = replace(self.config, min_std=min_std)
+        """The default floors under the noise had to wait for a user's policy to be made."""
+        config = resolve(self.chosen, self._task._replace(own_std=own_std))
+        self.config = replace(self.config, min_std=config.min_std, free_std=config.free_std)
         return self.config
 
     def _take_count(self, copies: int) -> None:
@@ -232,7 +232,4 @@ def _inherit(given: Settings, initial: State) -> Settings:
     if given.get("env") is None and trained and not named_code(trained | {"policy": None}):
         shape |= parse_settings({k: trained[k] for k in ITS_ENVIRONMENT if k in trained})
     given = {name: value for name, value in given.items() if value is not None or name not in shape}
-    if trained.get("auto_horizon") and not given.keys() & {"gamma", "auto_horizon"}:
-        notice("note: the file of --init-from has no measured gamma: give one with --gamma.")
-    kept = learned_for(trained | {"auto_horizon": True} if given.get("auto_horizon") else trained)
-    return over(shape | kept, given)
+    return over(shape | learned_for(trained), given)

@@ -1,15 +1,11 @@
 """A whole run as a checkpoint's content, and back."""
 
 import contextlib
-from dataclasses import replace
 
-from ppo.algorithm.horizon import adopt
 from ppo.algorithm.ppo import PPO
 from ppo.algorithm.rollout import Rollout
-from ppo.config.files import record
 from ppo.errors import DivergedError
 from ppo.interfaces import State, UserCode
-from ppo.nn.provenance import provenance_of
 from ppo.nn.random_state import seed_globals
 from ppo.runs.callbacks import StockCallback
 from ppo.runs.env_setup import env_seed
@@ -17,7 +13,7 @@ from ppo.runs.learner_setup import PPO_SETTINGS
 from ppo.runs.run import Run
 from ppo.runs.signals import SignalGuard
 from ppo.runs.spec import RunSpec
-from ppo.runs.users import UsersCallback, UserState, ppo_of
+from ppo.runs.users import UsersCallback, UserState
 from ppo.storage.checkpoint import describe_policy
 from ppo.storage.weights import load_weights, loading_on_attachment
 
@@ -143,20 +139,12 @@ class RunState(StockCallback):
             load_weights(self._run.policy, saved)
 
 
-class MeasuredHorizon(StockCallback):
-    """Once `auto_horizon` has measured them, the run's settings have its gamma and lambda."""
+class Horizon(StockCallback):
+    """So that `compute_gae` in a callback takes the gamma and lambda that the update will."""
 
     def on_rollout(self, run: Run, rollout: Rollout) -> None:
         if isinstance(run.learner, PPO):
-            adopt(run.learner, rollout)  # now, so that callbacks see the update's horizon
-            self.on_update(run)
-
-    def on_update(self, run: Run) -> None:
-        learner = ppo_of(run)
-        if run.config.auto_horizon and isinstance(learner, PPO) and not learner.auto_horizon:
-            gamma, gae_lambda = learner.gamma, learner.gae_lambda
-            run.config = replace(run.config, gamma=gamma, gae_lambda=gae_lambda, auto_horizon=False)
-            provenance_of(run.policy).run_settings = record(run.config)
+            rollout.gamma, rollout.gae_lambda = run.learner.gamma, run.learner.gae_lambda
 
 
 def _stock_class(learner: object) -> UserCode:

@@ -4,6 +4,9 @@ import math
 import re
 from typing import Any
 
+from ppo.config.parsing import truth
+from ppo.config.settings import parse_value
+from ppo.errors import notice_once
 from ppo.interfaces import Settings, State
 from ppo.redaction import redacted_message
 from ppo.spaces.actions import ActionLayout
@@ -22,7 +25,7 @@ FIRST_SHAPE: Settings = {
     "activation": "tanh", "layer_norm": False, "separate_critic": False, "critic_hidden": None,
 }  # fmt: skip
 FIRST_MEMORY: Settings = {"memory_last": True}
-HORIZON = "gamma", "gae_lambda", "auto_horizon"
+UNMEASURED: Settings = {"gamma": 0.995, "gae_lambda": 0.95}  # under `auto_horizon`
 ADDED_TO_TRAINING: State = {
     "changes": [], "other_ranks": [], "info_keys": [], "reward_range": [-math.inf, math.inf],
     "best_score": -math.inf, "best_by_wins": None, "task_digest": None, "stale_evaluations": 0,
@@ -45,6 +48,9 @@ def lifted_settings(settings: Settings) -> Settings:
     settings = _with_todays_paths(settings)
     if settings.keys() >= OF_A_RECORD and SINCE_VERSION_3 not in settings:
         settings = AS_IT_RAN | settings
+    if settings.keys() >= OF_A_RECORD | {"auto_horizon"}:  # which went as Muon came
+        settings = {"muon": False} | settings
+    settings = _without_auto_horizon(settings)
     if settings.keys() >= OF_A_RECORD and settings.get("policy") in (None, "none"):
         settings = _with_its_memory(settings)
     if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
@@ -61,7 +67,20 @@ def lifted_checkpoint(content: State) -> State:
     if "architecture" in content:
         content["architecture"] = _with_its_memory(content["architecture"])
         content["defaults"] = FIRST_MEMORY | content["defaults"]
+    if training := content.get("training"):
+        for rank in (training["envs"], *training["other_ranks"]):
+            rank.get("own", {}).get("settings", {}).pop("auto_horizon", None)
     return content
+
+
+def _without_auto_horizon(settings: Settings) -> Settings:
+    """What it was to measure is left open: for the run's checkpoint, or else for the defaults."""
+    kept = {name: value for name, value in settings.items() if name != "auto_horizon"}
+    if not parse_value("auto_horizon", settings.get("auto_horizon", False), truth):
+        return kept
+    if not settings.keys() >= OF_A_RECORD:
+        notice_once("note: auto_horizon is no longer a setting, and gamma is not measured.")
+    return {name: value for name, value in kept.items() if (name, value) not in UNMEASURED.items()}
 
 
 def _with_its_memory(shape: Settings) -> Settings:
@@ -83,7 +102,7 @@ def _lift_to_version_3(content: State) -> None:
         training["changes"] = list(map(_without_secrets, training["changes"]))
         learner = training["envs"].get("own", {}).get("settings", {})
         if learner.get("auto_horizon") is False:  # the measured horizon was only there
-            content["config"] |= {name: learner[name] for name in HORIZON if name in learner}
+            content["config"] |= {name: learner[name] for name in UNMEASURED if name in learner}
 
 
 def _without_inner_modules(value: Any) -> Any:

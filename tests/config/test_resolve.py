@@ -18,7 +18,6 @@ from ppo.storage.settings_file import read_settings
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 CONTINUOUS = {name: value for name, value in continuous_defaults(1, 1).items() if name not in SMALL}
-MEASURED = CONTINUOUS | {"auto_horizon": False}  # once the run has its gamma
 PLAIN = {name: DEFAULTS[name] for name in CONTINUOUS}
 FOR_LEARNING = [name for name, about in SETTINGS.items() if about["group"] == LEARNING]
 PLAIN_FILE = ROOT / "examples/plain.toml"
@@ -49,7 +48,7 @@ def train(env="toys:Slide", **settings):
 
 def test_continuous_actions_get_their_defaults_and_the_folder_records_them():
     run = train()
-    assert chosen(run.config) == chosen(read_settings(run.dir / "config.toml")) == MEASURED
+    assert chosen(run.config) == chosen(read_settings(run.dir / "config.toml")) == CONTINUOUS
     assert run.engine == "compiled" and len(ppo.load(run.dir).trunks) == 2
     assert same_weights(train(config=PLAIN_FILE, **CONTINUOUS).policy, run.policy)
 
@@ -83,9 +82,9 @@ def test_a_learner_made_by_hand_takes_them_from_its_first_rollout():
         learner = ppo.PPO(policy := Noisy(envs.observation_space, envs.action_space), gamma=0.5)
         learner.minibatch_size = 7
         metrics = learner.update(ppo.collect_trajectories(envs, policy, 8))
-    assert metrics["lr"] == config.lr != DEFAULTS.lr
-    assert (learner.gamma, learner.gae_lambda, learner.minibatch_size) == (0.5, 0.95, 7)
-    for name in ("min_std", "recompute_advantages", "novelty_until_reward"):
+    assert metrics["lr"] == config.lr
+    assert (learner.gamma, learner.gae_lambda, learner.minibatch_size) == (0.5, 0.9, 7)
+    for name in ("min_std", "free_std", "muon", "recompute_advantages", "novelty_until_reward"):
         assert getattr(learner, name) == config[name] != DEFAULTS[name]
 
 
@@ -93,11 +92,14 @@ def test_a_learner_made_by_hand_takes_them_from_its_first_rollout():
     ("given", "follows"),
     [
         ({"lr": DEFAULTS.lr}, {}),
-        ({"gamma": DEFAULTS.gamma}, {"auto_horizon": False}),
+        ({"gamma": DEFAULTS.gamma}, {}),
         ({"separate_critic": False}, {"critic_hidden": None}),
         ({"hidden": (256,)}, {"critic_hidden": None}),
         ({"hidden": ()}, {"critic_hidden": None, "activation": "tanh", "layer_norm": False}),
-        ({"initial_std": 0.01}, {"min_std": None}),
+        ({"initial_std": 0.01}, {"min_std": None, "free_std": 0}),
+        ({"initial_std": 0.3}, {"free_std": 0}),
+        ({"min_std": 0.1}, {"free_std": 0}),
+        ({"muon": False}, {}),
         ({"learner": ppo.PPO}, {}),
         ({"learner": OwnAdvantages}, {}),
     ],
@@ -108,13 +110,22 @@ def test_a_choice_holds_and_no_default_undoes_it(given, follows):
 
 
 @pytest.mark.parametrize(
-    ("settings", "length"), [({}, 512), ({"steps": "100k"}, 256), ({"num_envs": 16}, 256)]
+    ("settings", "sizes"),
+    [
+        ({}, (512, 1024, (128, 128), (128, 128))),
+        ({"steps": "100k"}, (256, 256, (64, 64), (128, 128))),
+        ({"num_envs": 16}, (256, 1024, (128, 128), (128, 128))),
+        ({"num_envs": 4}, (512, 512, (128, 128), (128, 128))),
+        ({"rollout_length": 16, "hidden": (32,)}, (16, 256, (32,), None)),
+    ],
 )
-def test_wide_spaces_get_gentler_settings(settings, length):
+def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, sizes):
     env = partial(toys.Spaced, box(-1, 1, (100,)), box(-1, 1, (16,)))
     config = ppo.train(env, **{"steps": "1M"} | settings, pause_at=0, workers=0, quiet=True).config
-    assert (config.activation, config.layer_norm, config.rollout_length) == ("tanh", False, length)
-    assert (config.initial_std, config.lr) == pytest.approx((0.85 / 4, 9e-4 / 4), rel=0.03)
+    names = "rollout_length", "minibatch_size", "hidden", "critic_hidden"
+    assert tuple(config[name] for name in names) == sizes
+    assert (config.initial_std, config.min_std) == pytest.approx((1 / 4, 0.25 / 4), rel=0.03)
+    assert config.lr == pytest.approx(DEFAULTS.lr * (20 / 100) ** 0.5, rel=0.03)
 
 
 def test_the_textbook_gets_nothing_beyond_its_file():
@@ -172,7 +183,7 @@ def test_seeds_and_trials_get_the_defaults_of_a_single_run():
     assert same_weights(ppo.load(seeds.dir / "seed-0"), train(steps=128).policy)
     settings = SMALL | {"steps": 64, "eval_episodes": 1}
     tuned = ppo.tune("toys:Slide", trials=1, check_seeds=1, **settings)
-    assert chosen(ppo.train(config=tuned.config, quiet=True).config) == MEASURED
+    assert chosen(ppo.train(config=tuned.config, quiet=True).config) == CONTINUOUS
 
 
 @pytest.mark.parametrize(("text", "is_ours"), [("epochs: 3", True), ("n_epochs: 3", False)])
@@ -182,7 +193,7 @@ def test_the_zoos_yaml_keeps_the_plain_defaults_and_our_own_does_not(text, is_ou
     assert train(config="settings.yml").config.recompute_advantages == is_ours
 
 
-@pytest.mark.parametrize(("numbers", "floor"), [(1, 0.25), (2, 0.15)])
+@pytest.mark.parametrize(("numbers", "floor"), [(1, 0.25), (4, 0.125)])
 def test_a_lone_action_keeps_more_noise(numbers, floor):
     env = partial(toys.Spaced, box(-1, 1, (3,)), box(-1, 1, (numbers,)))
     assert train(env).config.min_std == floor
@@ -191,7 +202,7 @@ def test_a_lone_action_keeps_more_noise(numbers, floor):
 def test_every_setting_for_learning_reaches_the_learner():
     given = {
         "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
-        "gae_lambda": 0.6, "auto_horizon": True, "recompute_advantages": True, "clip": 0.3,
+        "gae_lambda": 0.6, "muon": True, "free_std": 0.9, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
         "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
     }  # fmt: skip

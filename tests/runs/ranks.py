@@ -41,7 +41,7 @@ def same_step_as_one_rank(ranks, env, engine, recurrent=False):
         alone = ppo.ActorCritic(*pair, recurrent=recurrent, seed=0)
         shared = copy.deepcopy(alone)
         options = {"minibatch_size": 1000, "epochs": 3, "entropy_coef": 0.01, "engine": engine}
-        options |= {"recompute_advantages": env is Slide, "auto_horizon": env is Slide}
+        options |= {"recompute_advantages": env is Slide, "muon": env is Slide}
         one, many = ppo.PPO(alone, **options), ppo.PPO(shared, **options)
         many.ranks = ranks
         for _ in range(2):

@@ -42,16 +42,22 @@ def written(run):
     return tomllib.loads((run.dir / "config.toml").read_text())
 
 
-def test_the_measured_horizon_is_shown_and_repeats_the_run():
+def test_the_defaults_of_the_task_are_shown_and_repeat_the_run():
     run = train()
     assert written(run)["gamma"] == run.config.gamma == run.learner.gamma != 0.995
     assert same_weights(ppo.train(config=run.dir / "config.toml", quiet=True).policy, run.policy)
 
 
-def test_the_first_command_resumes_a_run_that_has_measured_its_horizon(capsys):
-    train(auto_horizon=True, pause_at=64, out="run")
-    assert same_weights(train(auto_horizon=True, resume="run").policy, train().policy)
-    assert "changed" not in capsys.readouterr().err
+def test_a_released_runs_settings_still_train_with_adam():
+    run = train(config=ROOT / "tests/fixtures/horizon-v2/config.toml")
+    assert (run.config.muon, run.config.free_std, run.config.gamma) == (False, 0, 0.99)
+
+
+def test_a_file_that_asks_for_a_measured_horizon_opens_and_is_told(capsys):
+    Path("mine.toml").write_text("auto-horizon = true\ngae_lambda = 0.5\n")
+    config = train(config="mine.toml").config
+    assert (config.gamma, config.gae_lambda, config.muon) == (0.99, 0.5, True)
+    assert "auto_horizon is no longer a setting" in capsys.readouterr().err
 
 
 def test_settings_that_did_not_run_are_not_shown():
@@ -75,6 +81,7 @@ def test_a_released_run_shows_the_horizon_that_it_had_measured():
     assert train(init_from="run").learner.gamma == 0.99
     run = ppo.train(resume="run", quiet=True)
     assert written(run)["gamma"] == run.learner.gamma == 0.99
+    assert not run.learner.muon and not hasattr(run.learner, "auto_horizon")
 
 
 CHANGES = {

@@ -15,6 +15,7 @@ from ppo.accel.numba.actor import CompiledActor, aligned, aligned_zeros
 from ppo.accel.numba.flat import FlatNetwork
 from ppo.accel.numba.kernels.jit import announcing_compilation
 from ppo.accel.numba.kernels.learning import GRAD_NORM, adam
+from ppo.accel.numba.kernels.muon import SPARE_ROWS, muon
 from ppo.accel.numba.kernels.network import CHUNK
 from ppo.accel.numba.kernels.table import ACTION_HEAD, INPUTS, OUTPUTS, VALUE_HEAD, WRITES
 from ppo.accel.numba.kernels.work_queue import CLOSED, STATE, share_gradient
@@ -42,12 +43,20 @@ def make_actor(policy: ActorCritic) -> CompiledActor:
 
 
 class CompiledEngine:
-    def __init__(self, policy: ActorCritic) -> None:
+    def __init__(self, policy: ActorCritic, uses_muon: bool) -> None:
         self.policy, self.network = policy, FlatNetwork(policy)
+        self._matrices = self.network.matrices() if uses_muon else np.zeros((0, 3), int)
+        self._adam_moves, sizes = (
+            np.ones(self.network.size, np.float32),
+            self._matrices[:, 1:].prod(1),
+        )
+        for start, size in zip(self._matrices[:, 0], sizes, strict=True):
+            self._adam_moves[start : start + size] = 0
+        self._spare = aligned_zeros(SPARE_ROWS, sizes.max(initial=0))
         self.gradient = SharedGradient(self.network)
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0
-        if not adam.signatures:
+        if not adam.signatures or (len(self._matrices) and not muon.signatures):
             self._load_kernels()
 
     @contextlib.contextmanager
@@ -72,7 +81,10 @@ class CompiledEngine:
         if pool:
             pool(torch.from_numpy(grads))
         self.steps += 1
-        adam(self.params, grads, self.moments, self.steps, lr, self._settings, metrics)
+        moments, moves = self.moments, self._adam_moves
+        adam(self.params, grads, moments, moves, self.steps, lr, self._settings, metrics)
+        if len(self._matrices):
+            muon(self.params, grads, moments[0], self._matrices, lr, self._spare)
         self._totals += metrics
 
     def values(self) -> Tensor:

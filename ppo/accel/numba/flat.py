@@ -14,6 +14,7 @@ from torch import nn
 
 from ppo.accel.numba.kernels.table import KINDS, LINEAR, PICK, PICKS, SILU
 from ppo.config.constants import FEATURE_CLIP
+from ppo.engines.muon import is_matrix
 from ppo.nn.actor_critic import ActorCritic
 
 # The sources of a layer that no other feeds: all features, or those that the actor sees.
@@ -83,6 +84,14 @@ class FlatNetwork:
             size = math.prod(shape)
             yield parameter, flat[offset : offset + size].reshape(shape).T
             offset += size
+
+    def matrices(self) -> np.ndarray:
+        """The (offset, rows, columns) of each weight matrix."""
+        offsets = itertools.accumulate(map(math.prod, self._shapes), initial=0)
+        parts = zip(self.parameters, offsets, self._shapes, strict=False)
+        return np.array([[at, *shape] for p, at, shape in parts if is_matrix(p)], int).reshape(
+            -1, 3
+        )
 
     def read(self) -> np.ndarray:
         flat = np.empty(self.size, np.float32)

@@ -145,12 +145,16 @@ def adam(
     params: Array,
     grads: Array,
     moments: Array,
+    moves: Array,
     step: int,
     lr: float,
     settings: Array,
     totals: Array,
 ) -> None:
-    """Clip the gradient's norm and take one step, as `torch.optim.Adam` does."""
+    """Clip the gradient's norm and take one step, as `torch.optim.Adam` does.
+
+    `moves` is 1 for each weight that it moves, and 0 for those that it leaves to Muon.
+    """
     squares = 0.0
     for i in range(len(grads)):
         squares += np.float64(grads[i]) * grads[i]
@@ -162,10 +166,10 @@ def adam(
     correction = F(1 / math.sqrt(1 - math.pow(ADAM_BETA2, float(step))))
     first, second = moments[0], moments[1]
     for i in range(len(params)):
-        g = grads[i] * shrink
+        g = grads[i] = grads[i] * shrink
         m = F(ADAM_BETA1) * first[i] + F(1 - ADAM_BETA1) * g
         v = F(ADAM_BETA2) * second[i] + F(1 - ADAM_BETA2) * g * g
         # A weight that gets no gradient would decay into denormal numbers, which are very slow.
         first[i] = F(0) if abs(m) < F(1e-30) else m
         second[i] = F(0) if v < F(1e-30) else v
-        params[i] -= rate * m / (np.sqrt(v) * correction + F(ADAM_EPSILON))
+        params[i] -= moves[i] * rate * m / (np.sqrt(v) * correction + F(ADAM_EPSILON))

@@ -1,0 +1,80 @@
+"""The step that `engines/muon.py` takes for a weight matrix."""
+
+import math
+
+from ppo.accel.numba.kernels.jit import Array, F, kernel
+from ppo.accel.numba.kernels.network import block
+from ppo.accel.numba.kernels.products import multiply
+from ppo.config.constants import (
+    ADAM_BETA1,
+    MUON_DECAY,
+    MUON_STEP_SIZE,
+    NEWTON_SCHULZ,
+    NEWTON_SCHULZ_STEPS,
+    SMALLEST_NORM,
+)
+
+SPARE_ROWS = 5  # each as long as the largest matrix. The last stays zero.
+A, B, C = NEWTON_SCHULZ
+
+
+@kernel("reassoc")
+def muon(
+    params: Array, grads: Array, momentum: Array, matrices: Array, lr: float, spare: Array
+) -> None:
+    """`matrices` has the (offset, rows, columns) of each. `adam` has clipped `grads`."""
+    for k in range(len(matrices)):
+        start, rows, columns = matrices[k, 0], matrices[k, 1], matrices[k, 2]
+        weights = block(params, start, rows, columns)
+        g, m = block(grads, start, rows, columns), block(momentum, start, rows, columns)
+        height, width = max(rows, columns), min(rows, columns)
+        tall = block(spare[0], 0, height, width)
+        if rows >= columns:
+            look_ahead(tall, g, m)
+        else:
+            look_ahead(tall.T, g, m)
+        orthogonalize(tall, spare)
+        size, kept = F(lr * MUON_STEP_SIZE * math.sqrt(height)), F(1 - lr * MUON_DECAY)
+        if rows >= columns:
+            descend(weights, tall, kept, size)
+        else:
+            descend(weights, tall.T, kept, size)
+
+
+@kernel()
+def look_ahead(out: Array, g: Array, m: Array) -> None:
+    for i in range(g.shape[0]):
+        for j in range(g.shape[1]):
+            out[i, j] = F(1 - ADAM_BETA1) * g[i, j] + F(ADAM_BETA1) * m[i, j]
+
+
+@kernel()
+def descend(weights: Array, direction: Array, kept: float, size: float) -> None:
+    for i in range(weights.shape[0]):
+        for j in range(weights.shape[1]):
+            weights[i, j] = kept * weights[i, j] - size * direction[i, j]
+
+
+@kernel("reassoc")
+def orthogonalize(x: Array, spare: Array) -> None:
+    """In place. `x` has no more columns than rows, and lies in the first row of `spare`."""
+    height, width = x.shape
+    flat, next_flat, squares = spare[0], spare[1], F(0)
+    for i in range(x.size):
+        squares += flat[i] * flat[i]
+    shrink = F(1 / (math.sqrt(squares) + SMALLEST_NORM))
+    for i in range(x.size):
+        scaled = flat[i] * shrink
+        flat[i] = F(0) if abs(scaled) < F(1e-9) else scaled  # its powers would be denormal
+    gram, factor = block(spare[2], 0, width, width), block(spare[3], 0, width, width)
+    zeros = block(spare[4], 0, 1, width)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        multiply(gram, zeros, x.T, x)
+        multiply(factor, zeros, gram, gram)
+        for i in range(width):
+            for j in range(width):
+                factor[i, j] = F(B) * gram[i, j] + F(C) * factor[i, j]
+            factor[i, i] += F(A)
+        multiply(block(next_flat, 0, height, width), zeros, x, factor)
+        for i in range(x.size):
+            flat[i] = next_flat[i]

@@ -1,0 +1,87 @@
+"""Muon (Jordan et al., 2024) for a network's weight matrices, and Adam for its other parameters.
+
+Torch's own Muon takes matrices alone, and works in bfloat16, which most processors are slow at.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from ppo.config.constants import (
+    ADAM_BETA1,
+    ADAM_BETA2,
+    ADAM_EPSILON,
+    MUON_DECAY,
+    MUON_STEP_SIZE,
+    NEWTON_SCHULZ,
+    NEWTON_SCHULZ_STEPS,
+    SMALLEST_NORM,
+)
+
+
+class Muon(torch.optim.Optimizer):
+    """A matrix moves equally far along each direction of its momentum, and slowly decays.
+
+    Steps are scaled to the size of Adam's (Liu et al., 2025), so that one rate serves both. The
+    state has Adam's form, so a run can go on with either.
+    """
+
+    def __init__(
+        self, parameters: Iterable[Any], lr: float, weight_decay: float = MUON_DECAY
+    ) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            moving = [p for p in group["params"] if p.grad is not None]
+            self._adam([p for p in moving if not is_matrix(p)], group["lr"])
+            for matrix in filter(is_matrix, moving):
+                self._muon(matrix, group["lr"], group["weight_decay"])
+        return loss
+
+    def _muon(self, matrix: Any, lr: float, decay: float) -> None:
+        state, gradient = self._state_of(matrix), matrix.grad
+        state["step"] += 1
+        state["exp_avg"].lerp_(gradient, 1 - ADAM_BETA1)
+        state["exp_avg_sq"].lerp_(gradient.square(), 1 - ADAM_BETA2)  # only Adam would read it
+        ahead = gradient.lerp(state["exp_avg"], ADAM_BETA1).flatten(1)  # as Nesterov's momentum
+        size = lr * MUON_STEP_SIZE * math.sqrt(max(ahead.shape))
+        matrix.mul_(1 - lr * decay).sub_(orthogonalized(ahead).reshape(matrix.shape), alpha=size)
+
+    def _adam(self, parameters: list[Any], lr: float) -> None:
+        states = list(map(self._state_of, parameters))
+        firsts, seconds, steps = ([s[k] for s in states] for k in ("exp_avg", "exp_avg_sq", "step"))
+        adam(
+            parameters, [p.grad for p in parameters], firsts, seconds, [], steps, foreach=True,
+            beta1=ADAM_BETA1, beta2=ADAM_BETA2, lr=lr, eps=ADAM_EPSILON,
+            weight_decay=0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        if not (state := self.state[parameter]):
+            state["step"] = torch.zeros((), device="cpu")
+            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(parameter) for _ in range(2))
+        return state
+
+
+def is_matrix(parameter: Tensor) -> bool:
+    """A convolution counts. A single row, such as a value head or a `log_std`, does not."""
+    return parameter.ndim > 1 and 1 < len(parameter) < parameter.numel()
+
+
+def orthogonalized(matrix: Tensor) -> Tensor:
+    """With the same singular vectors, and all but the smallest singular values near 1."""
+    if len(matrix) < matrix.shape[1]:
+        return orthogonalized(matrix.T).T
+    x, (a, b, c) = matrix / (matrix.norm() + SMALLEST_NORM), NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x.T @ x
+        x = x.addmm(x, gram.addmm(gram, gram, beta=b, alpha=c), beta=a)
+    return x
