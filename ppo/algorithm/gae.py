@@ -20,7 +20,8 @@ def compute_gae(
     both flags are set. Neither reaches into the next episode. Steps that aren't valid get zero.
     With many agents, a step is followed by the one in `rollout.next_rows`.
 
-    `gamma` and `gae_lambda` default to those of the learner that has the rollout, or else `PPO`'s.
+    `gamma` and `gae_lambda` default to those of the learner that has the rollout, or else the plain
+    0.995 and 0.95.
     """
     gamma = rollout.gamma if gamma is None else gamma
     gae_lambda = rollout.gae_lambda if gae_lambda is None else gae_lambda

@@ -7,6 +7,7 @@ ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON = 0.9, 0.999, 1e-5
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, SMALLEST_NORM = (3.4445, -4.775, 2.0315), 5, 1e-12
 MUON_STEP_SIZE = 0.4  # the root mean square of a step, in units of the learning rate
 MUON_DECAY = 0.2
+MUON_STRIP = 128  # columns taken at once: the cost of a whole layer would grow with its width cubed
 FEATURE_CLIP = 10.0  # of a standardized observation
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 

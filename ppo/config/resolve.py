@@ -142,7 +142,8 @@ def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     features = task.observations.num_features
     recipe |= continuous_defaults(features, task.actions.num_gaussian)
     if config.steps >= LONG_RUN and not task.observations.has_image:
-        recipe |= long_run_defaults(features, config.num_envs, chosen.get("rollout_length"))
+        length = (sizes_for(task.copies_in_whole, None) | chosen).get("rollout_length")
+        recipe |= long_run_defaults(features, config.num_envs, length)
     return recipe
 
 
@@ -165,7 +166,6 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
             chosen_std != usual_std or "min_std" in chosen or config.teacher is not None,
             ["free_std"],
         ),
-        (seen.has_image, ["muon"]),  # their matrices are too large for it to be quick
-        (config.teacher is not None, ["muon"]),
+        (seen.has_image or config.teacher is not None, ["muon"]),  # whose rates were set for Adam
     ]
     return {name for holds, names in rules if holds for name in names}

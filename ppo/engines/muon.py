@@ -17,6 +17,7 @@ from ppo.config.constants import (
     ADAM_EPSILON,
     MUON_DECAY,
     MUON_STEP_SIZE,
+    MUON_STRIP,
     NEWTON_SCHULZ,
     NEWTON_SCHULZ_STEPS,
     SMALLEST_NORM,
@@ -53,7 +54,7 @@ class Muon(torch.optim.Optimizer):
         state["exp_avg_sq"].lerp_(gradient.square(), 1 - ADAM_BETA2)  # only Adam would read it
         ahead = gradient.lerp(state["exp_avg"], ADAM_BETA1).flatten(1)  # as Nesterov's momentum
         size = lr * MUON_STEP_SIZE * math.sqrt(max(ahead.shape))
-        matrix.mul_(1 - lr * decay).sub_(orthogonalized(ahead).reshape(matrix.shape), alpha=size)
+        matrix.mul_(1 - lr * decay).sub_(in_strips(ahead).reshape(matrix.shape), alpha=size)
 
     def _adam(self, parameters: list[Any], lr: float) -> None:
         states = list(map(self._state_of, parameters))
@@ -76,10 +77,15 @@ def is_matrix(parameter: Tensor) -> bool:
     return parameter.ndim > 1 and 1 < len(parameter) < parameter.numel()
 
 
+def in_strips(matrix: Tensor) -> Tensor:
+    """Orthogonalized, a strip of its shorter side at a time."""
+    if len(matrix) > matrix.shape[1]:
+        return torch.cat([orthogonalized(strip) for strip in matrix.split(MUON_STRIP, 1)], 1)
+    return torch.cat([orthogonalized(strip.T).T for strip in matrix.split(MUON_STRIP)])
+
+
 def orthogonalized(matrix: Tensor) -> Tensor:
     """With the same singular vectors, and all but the smallest singular values near 1."""
-    if len(matrix) < matrix.shape[1]:
-        return orthogonalized(matrix.T).T
     x, (a, b, c) = matrix / (matrix.norm() + SMALLEST_NORM), NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x.T @ x

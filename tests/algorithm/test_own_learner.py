@@ -55,7 +55,7 @@ def test_a_loss_assigned_later_is_the_one_that_is_used(pair):
 def test_a_batch_holds_its_rows_of_the_rollout(pair):
     policy, rollout = pair
     rollout.extras |= {"flat": torch.arange(64.0), "square": np.arange(64.0).reshape(16, 4)}
-    advantages, returns = (torch.tensor(a).ravel() for a in ppo.compute_gae(rollout, 0.9))
+    advantages, returns = (torch.tensor(a).ravel() for a in ppo.compute_gae(rollout, 0.9, 0.9))
     advantages, seen = (advantages - advantages.mean()) / advantages.std(correction=0), []
 
     def look(terms, batch, out):

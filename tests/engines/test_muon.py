@@ -8,7 +8,7 @@ import toys
 from conftest import box, same_weights
 
 from ppo import PPO, ActorCritic, collect_trajectories, parallelEnv, train
-from ppo.engines.muon import Muon, orthogonalized
+from ppo.engines.muon import Muon, in_strips
 
 LR = 0.01
 
@@ -37,10 +37,17 @@ def collected(**shape):
 def test_it_brings_singular_values_near_one_at_any_scale(shape):
     matrix = noise(*shape)
     for scale in (1e-6, 1, 1e6):
-        assert torch.allclose(orthogonalized(scale * matrix), by_svd(matrix), atol=1e-4)
-    values = torch.linalg.svdvals(orthogonalized(matrix))
+        assert torch.allclose(in_strips(scale * matrix), by_svd(matrix), atol=1e-4)
+    values = torch.linalg.svdvals(in_strips(matrix))
     assert values.min() > 0.6 and values.max() < 1.25
-    assert not orthogonalized(0 * matrix).any()
+    assert not in_strips(0 * matrix).any()
+
+
+def test_a_wide_layer_is_taken_in_strips():
+    matrix = noise(150, 200)
+    expected = torch.cat([by_svd(matrix[:128]), by_svd(matrix[128:])])
+    assert torch.allclose(in_strips(matrix), expected, atol=1e-4)
+    assert torch.allclose(in_strips(matrix.T), expected.T, atol=1e-4)
 
 
 def test_matrices_follow_a_plain_reference_and_all_else_follows_adam():
@@ -64,7 +71,8 @@ def test_matrices_follow_a_plain_reference_and_all_else_follows_adam():
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"hidden": (70, 3, 1, 9), "separate_critic": False}, {"hidden": ()}]
+    "shape",
+    [{}, {"hidden": (70, 3, 1, 9)}, {"hidden": (140, 140, 170, 130)}, {"hidden": ()}],
 )
 def test_both_engines_take_the_same_steps(shape):
     first, rollout = collected(**shape)

@@ -9,6 +9,7 @@ from ppo.config.constants import (
     ADAM_BETA1,
     MUON_DECAY,
     MUON_STEP_SIZE,
+    MUON_STRIP,
     NEWTON_SCHULZ,
     NEWTON_SCHULZ_STEPS,
     SMALLEST_NORM,
@@ -18,7 +19,7 @@ SPARE_ROWS = 5  # each as long as the largest matrix. The last stays zero.
 A, B, C = NEWTON_SCHULZ
 
 
-@kernel("reassoc")
+@kernel()
 def muon(
     params: Array, grads: Array, momentum: Array, matrices: Array, lr: float, spare: Array
 ) -> None:
@@ -27,31 +28,25 @@ def muon(
         start, rows, columns = matrices[k, 0], matrices[k, 1], matrices[k, 2]
         weights = block(params, start, rows, columns)
         g, m = block(grads, start, rows, columns), block(momentum, start, rows, columns)
-        height, width = max(rows, columns), min(rows, columns)
-        tall = block(spare[0], 0, height, width)
-        if rows >= columns:
-            look_ahead(tall, g, m)
-        else:
-            look_ahead(tall.T, g, m)
-        orthogonalize(tall, spare)
-        size, kept = F(lr * MUON_STEP_SIZE * math.sqrt(height)), F(1 - lr * MUON_DECAY)
-        if rows >= columns:
-            descend(weights, tall, kept, size)
-        else:
-            descend(weights, tall.T, kept, size)
+        for left in range(0, min(rows, columns), MUON_STRIP):
+            strip = slice(left, left + MUON_STRIP)
+            if rows >= columns:
+                step(weights[:, strip], g[:, strip], m[:, strip], lr, spare)
+            else:
+                step(weights.T[:, strip], g.T[:, strip], m.T[:, strip], lr, spare)
 
 
 @kernel()
-def look_ahead(out: Array, g: Array, m: Array) -> None:
-    for i in range(g.shape[0]):
-        for j in range(g.shape[1]):
-            out[i, j] = F(1 - ADAM_BETA1) * g[i, j] + F(ADAM_BETA1) * m[i, j]
-
-
-@kernel()
-def descend(weights: Array, direction: Array, kept: float, size: float) -> None:
-    for i in range(weights.shape[0]):
-        for j in range(weights.shape[1]):
+def step(weights: Array, g: Array, m: Array, lr: float, spare: Array) -> None:
+    height, width = weights.shape
+    direction = block(spare[0], 0, height, width)
+    for i in range(height):
+        for j in range(width):
+            direction[i, j] = F(1 - ADAM_BETA1) * g[i, j] + F(ADAM_BETA1) * m[i, j]
+    orthogonalize(direction, spare)
+    size, kept = F(lr * MUON_STEP_SIZE * math.sqrt(height)), F(1 - lr * MUON_DECAY)
+    for i in range(height):
+        for j in range(width):
             weights[i, j] = kept * weights[i, j] - size * direction[i, j]
 
 
