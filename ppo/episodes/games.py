@@ -8,7 +8,7 @@ from ppo.episodes.trajectory import Trajectory
 from ppo.interfaces import Info, Observation
 from ppo.utils import nested
 from ppo.vector.agents.game import CREDITS, Credit, Exit
-from ppo.vector.agents.roster import AGENT
+from ppo.vector.env_info import AGENT
 
 
 def by_agent(game: Trajectory) -> list[Trajectory]:

@@ -14,7 +14,8 @@ from ppo.nn.choosing import Chooser
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.nested import Nested, map_leaves
-from ppo.vector.agents.roster import AGENT, MASK, Roster
+from ppo.vector.agents.roster import MASK, Roster
+from ppo.vector.env_info import AGENT
 from ppo.vector.masks import as_masks, mask_leaf
 
 

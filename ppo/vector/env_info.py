@@ -18,6 +18,7 @@ from ppo.vector.masks import masked_actions
 
 # Beside the buffer, a row has its noise, advantage, return, index and the like.
 BYTES_BESIDE_BUFFER = 100
+AGENT = "agent"  # the key of a shared observation that says whose it is
 
 
 class EnvInfo(NamedTuple):
@@ -30,6 +31,10 @@ class EnvInfo(NamedTuple):
     raw_atari_frames: bool = False  # single screens, neither shrunk nor stacked
     agents: State | None = None  # of a PettingZoo environment: its `Roster`, as plain data
     privileged_keys: tuple[str, ...] = ()  # of the observation: what a real robot can't sense
+
+
+def agent_leaf(shared: ObservationLayout) -> int:
+    return [leaf.path for leaf in shared.leaves].index((AGENT,))
 
 
 def info_of(

@@ -5,9 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ppo.interfaces import Array
-from ppo.vector.agents.roster import agent_leaf
 from ppo.vector.buffer import StepBuffer
-from ppo.vector.env_info import EnvInfo
+from ppo.vector.env_info import EnvInfo, agent_leaf
 from ppo.vector.stepper import turn_takers
 
 

@@ -14,10 +14,11 @@ from ppo.spaces.observations import ObservationLayout
 from ppo.spaces.padded import Limits
 from ppo.spaces.serial import decode_space, encode_space, outline
 from ppo.utils.nested import KeyPath, Nested
+from ppo.vector.env_info import AGENT
 from ppo.vector.masks import MASK_KEYS, as_masks, mask_leaf
 
 # The keys of the shared observation.
-MASK, AGENT, OWN, STATE = MASK_KEYS[0], "agent", "observation", "state"
+MASK, OWN, STATE = MASK_KEYS[0], "observation", "state"
 
 
 class Agent(NamedTuple):
@@ -159,11 +160,6 @@ class Roster:
             parts.append(np.full(layout.mask_size, slot == own))
             parts[-1][counts.cumsum() - counts] = True
         return np.concatenate(parts)
-
-
-def agent_leaf(shared: ObservationLayout) -> int:
-    """Which leaf of a shared observation says whose it is."""
-    return [leaf.path for leaf in shared.leaves].index((AGENT,))
 
 
 def _slots(names: Sequence[str], each: Sequence[spaces.Space], bounds: bool) -> list[str]:

@@ -19,8 +19,8 @@ from ppo.interfaces import Info, Numbers, State
 from ppo.spaces.observations import ObservationLayout
 from ppo.utils.plain import can_pack
 from ppo.vector.agents.game import CREDITS, Credit
-from ppo.vector.agents.roster import agent_leaf
 from ppo.vector.buffer import Ending, Events, StepBuffer
+from ppo.vector.env_info import agent_leaf
 from ppo.vector.replay.episode_state import Finished
 
 # An agent that has left may yet be paid, so its last move waits for the game's end. But some games

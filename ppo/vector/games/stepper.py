@@ -8,8 +8,9 @@ import numpy as np
 
 from ppo.interfaces import Accelerator, Actor, Numbers, State
 from ppo.vector.agents.game import return_key
-from ppo.vector.agents.roster import Roster, agent_leaf
+from ppo.vector.agents.roster import Roster
 from ppo.vector.buffer import StepBuffer
+from ppo.vector.env_info import agent_leaf
 from ppo.vector.games.crediting import Played, credit_moves
 from ppo.vector.games.sides import Opposition, Stakes, Versus
 from ppo.vector.replay.episode_state import EpisodeState, Finished

@@ -12,7 +12,8 @@ from ppo.interfaces import Action, EnvSource, Info, Observation
 from ppo.utils.nested import KeyPath, Nested, map_leaves, nest, pick, rows, walk
 from ppo.utils.tensors import shaped
 from ppo.vector.agents.game import return_key, roster_of
-from ppo.vector.agents.roster import AGENT, MASK, STATE
+from ppo.vector.agents.roster import MASK, STATE
+from ppo.vector.env_info import AGENT
 from ppo.vector.making.simulators import attribute, holder_of
 from ppo.vector.masks import MASK_KEYS, as_masks, mask_in, mask_leaf
 from ppo.vector.simulators.simulator import LAST_KEYS
