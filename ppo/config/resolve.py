@@ -15,7 +15,7 @@ FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 INITIAL_STD, MIN_STD = 1.0, 0.25
 FREE_STD = 0.8
 # A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
-FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 20, 400
+MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 400
 LONG_RUN, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 256, 1024
 LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024  # the second for few features, which need few updates
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
@@ -102,7 +102,7 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
         "min_std": round(MIN_STD / root, 3),
         "free_std": FREE_STD,
         "muon": True,
-        "lr": round(DEFAULTS.lr * math.sqrt(FULL_RATE_FEATURES / counted), 5),
+        "lr": round(MOST_LR * math.sqrt(FULL_RATE_FEATURES / counted), 5),
         "minibatch_size": LEAST_MINIBATCH,
         "recompute_advantages": True,
         "gamma": 0.99,

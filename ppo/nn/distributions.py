@@ -240,7 +240,7 @@ def own_std(policy: nn.Module, actions: ActionLayout) -> float:
 def raise_noise(policy: nn.Module, least: float) -> None:
     """Keep a policy's standard deviations at `least` or above. Frozen ones stay as they are."""
     if not (found := log_stds(policy)):
-        notice_once("warning: min_std has no effect, since the policy has no log_std to learn.")
+        notice_once("warning: min_std has no effect, nor has free_std: the policy has no log_std.")
     for log_std in found:
         if log_std.requires_grad:
             log_std.data.clamp_(min=math.log(least))
