@@ -243,9 +243,8 @@ class PPO:
         return {name: total / steps for name, total in totals.items()}
 
     def _keep_noise_up(self, rollout: Rollout, progress: float) -> None:
-        least, free = (
-            parse_argument(name, getattr(self, name)) for name in ("min_std", "free_std")
-        )
+        least = parse_argument("min_std", self.min_std)
+        free = parse_argument("free_std", self.free_std)
         if free and not self._was_punished:
             self._was_punished = noise.punishes(rollout, self.ranks)
         if floor := noise.noise_floor(least, 0.0 if self._was_punished else free, progress):

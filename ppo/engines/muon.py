@@ -22,6 +22,7 @@ from ppo.config.constants import (
     NEWTON_SCHULZ_STEPS,
     SMALLEST_NORM,
 )
+from ppo.engines.autograd import MOMENTS
 
 
 class Muon(torch.optim.Optimizer):
@@ -58,7 +59,7 @@ class Muon(torch.optim.Optimizer):
 
     def _adam(self, parameters: list[Any], lr: float) -> None:
         states = list(map(self._state_of, parameters))
-        firsts, seconds, steps = ([s[k] for s in states] for k in ("exp_avg", "exp_avg_sq", "step"))
+        firsts, seconds, steps = ([s[k] for s in states] for k in (*MOMENTS, "step"))
         adam(
             parameters, [p.grad for p in parameters], firsts, seconds, [], steps, foreach=True,
             beta1=ADAM_BETA1, beta2=ADAM_BETA2, lr=lr, eps=ADAM_EPSILON,
@@ -68,7 +69,7 @@ class Muon(torch.optim.Optimizer):
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         if not (state := self.state[parameter]):
             state["step"] = torch.zeros((), device="cpu")
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(parameter) for _ in range(2))
+            state |= {name: torch.zeros_like(parameter) for name in MOMENTS}
         return state
 
 

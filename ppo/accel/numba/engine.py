@@ -45,14 +45,13 @@ def make_actor(policy: ActorCritic) -> CompiledActor:
 class CompiledEngine:
     def __init__(self, policy: ActorCritic, uses_muon: bool) -> None:
         self.policy, self.network = policy, FlatNetwork(policy)
-        self._matrices = self.network.matrices() if uses_muon else np.zeros((0, 3), int)
-        self._adam_moves, sizes = (
-            np.ones(self.network.size, np.float32),
-            self._matrices[:, 1:].prod(1),
-        )
-        for start, size in zip(self._matrices[:, 0], sizes, strict=True):
-            self._adam_moves[start : start + size] = 0
-        self._spare = aligned_zeros(SPARE_ROWS, sizes.max(initial=0))
+        matrices = self.network.matrices() if uses_muon else []
+        self._matrices = np.array(matrices, int).reshape(-1, 3)
+        self._adam_moves = np.ones(self.network.size, np.float32)
+        for start, rows, columns in matrices:
+            self._adam_moves[start : start + rows * columns] = 0
+        largest = max((rows * columns for _, rows, columns in matrices), default=0)
+        self._spare = aligned_zeros(SPARE_ROWS, largest)
         self.gradient = SharedGradient(self.network)
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0

@@ -85,13 +85,11 @@ class FlatNetwork:
             yield parameter, flat[offset : offset + size].reshape(shape).T
             offset += size
 
-    def matrices(self) -> np.ndarray:
+    def matrices(self) -> list[tuple[int, ...]]:
         """The (offset, rows, columns) of each weight matrix."""
         offsets = itertools.accumulate(map(math.prod, self._shapes), initial=0)
         parts = zip(self.parameters, offsets, self._shapes, strict=False)
-        return np.array([[at, *shape] for p, at, shape in parts if is_matrix(p)], int).reshape(
-            -1, 3
-        )
+        return [(offset, *shape) for parameter, offset, shape in parts if is_matrix(parameter)]
 
     def read(self) -> np.ndarray:
         flat = np.empty(self.size, np.float32)
