@@ -151,8 +151,6 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
     """The defaults that would undo a choice, or that mean nothing beside it."""
     seen = task.observations
     has_encoder = config.encoder or seen.has_image or seen.sets  # which two trunks would double
-    usual_std = defaults.get("initial_std")
-    chosen_std = chosen.get("initial_std", usual_std)
     first_std = task.own_std if config.policy else config.initial_std
     rules = [
         (config.policy or config.init_from, [*SHAPED_BY_TASK, "initial_std"]),
@@ -162,10 +160,7 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
         (not config.hidden, ["activation", "layer_norm"]),
         (first_std < defaults.get("min_std", 0), NOISE_FLOORS),
         (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
-        (
-            chosen_std != usual_std or "min_std" in chosen or config.teacher is not None,
-            ["free_std"],
-        ),
+        (chosen.keys() & {"initial_std", "min_std"} or config.teacher is not None, ["free_std"]),
         (seen.has_image or config.teacher is not None, ["muon"]),  # whose rates were set for Adam
     ]
     return {name for holds, names in rules if holds for name in names}

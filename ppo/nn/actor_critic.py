@@ -88,12 +88,13 @@ class ActorCritic(nn.Module):
         self.memory_size = sum(trunk.memory_size for trunk in self.trunks)
         self.trained_steps = 0
         both, architecture = (observations.space, actions.space), _architecture(shape)
+        noise = {"initial_std": config.initial_std} if "initial_std" in chosen else {}
         self.provenance = Provenance(
             both,
             critic_only=unseen,
             architecture=architecture,
             defaults={name: shape[name] for name in ARCHITECTURE if name not in chosen},
-            network_settings={} if subclass else architecture | {"initial_std": config.initial_std},
+            network_settings={} if subclass else architecture | noise,
         )
         self.provenance.note_layers(self)
         self.predictor = Predictor(self, both, seed)

@@ -32,6 +32,12 @@ def with_one(rollout, name, value):
     return replace(rollout, **{name: changed})
 
 
+@pytest.mark.parametrize(("chosen", "floor"), [({}, 0.8), ({"initial_std": 0.6}, 0)])
+def test_a_network_whose_noise_was_chosen_gets_no_higher_floor(harmless, chosen, floor):
+    spaces = harmless[0].observation_space, harmless[0].action_space
+    assert PPO(ActorCritic(*spaces, **chosen)).free_std == floor
+
+
 def test_it_falls_from_free_std_to_min_std(harmless):
     policy, rollout = harmless
     learner = PPO(policy, lr=0, min_std=0.2, free_std=0.8)

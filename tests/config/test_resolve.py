@@ -98,6 +98,7 @@ def test_a_learner_made_by_hand_takes_them_from_its_first_rollout():
         ({"hidden": ()}, {"critic_hidden": None, "activation": "tanh", "layer_norm": False}),
         ({"initial_std": 0.01}, {"min_std": None, "free_std": 0}),
         ({"initial_std": 0.3}, {"free_std": 0}),
+        ({"initial_std": CONTINUOUS["initial_std"]}, {"free_std": 0}),
         ({"min_std": 0.1}, {"free_std": 0}),
         ({"muon": False}, {}),
         ({"learner": ppo.PPO}, {}),
