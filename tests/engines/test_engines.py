@@ -156,9 +156,9 @@ def test_a_minibatch_in_parts_equals_autograds_on_any_number_of_threads(size):
     expected, learners = reference.update(rollout), []
     for threads in (1, 2, 4):
         learners.append(learner := PPO(copy.deepcopy(policy), **options))
-        learner.engine_choice.engine.gradient.threads = threads
+        learner.engine_choice.engine.team.threads = threads
         assert learner.update(rollout) == pytest.approx(expected, rel=1e-2, abs=1e-3)
-        assert learner.engine_choice.engine.gradient._parts(size) > 1
+        assert learner.engine_choice.engine.team._parts(size) > 1
         assert same_weights(learner.policy, learners[0].policy)
     for a, b in zip(learner.policy.parameters(), reference.policy.parameters(), strict=True):
         assert torch.allclose(a, b, atol=1e-4)

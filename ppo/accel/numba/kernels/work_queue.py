@@ -1,4 +1,4 @@
-"""A queue from which threads take the parts of a minibatch."""
+"""A queue from which threads take the parts of a job: a gradient, or Muon's step."""
 
 from typing import Any
 
@@ -11,10 +11,12 @@ from numba.extending import intrinsic
 
 from ppo.accel.numba.kernels.jit import Array, kernel
 from ppo.accel.numba.kernels.learning import gradient
+from ppo.accel.numba.kernels.muon import muon
 
-# The queue has a row for each part of a minibatch. Its columns, and the values of the first:
-STATE, FIRST, LAST, ROWS = range(4)
+# The queue has a row for each part of a job. Its columns, and the values of the first two:
+STATE, JOB, FIRST, LAST, COUNT = range(5)
 DONE, POSTED, TAKEN, CLOSED = range(4)
+GRADIENT, MUON = range(2)
 IDLE_LOOKS = 1_000_000  # some milliseconds, after which a helper leaves
 
 
@@ -34,38 +36,44 @@ swap_if: Any = intrinsic(_swap_if)
 
 
 @kernel()
-def share_gradient(
-    work_queue: Array, order: Array, data: Array, buffers: Array, rows: int, parts: int
-) -> None:
-    """Work on the gradient of `order[:rows]`, in parts that any thread may take.
+def share(
+    work_queue: Array, order: Array, data: Array, buffers: Array, for_muon: Array,
+    job: int, count: int, parts: int,
+) -> None:  # fmt: skip
+    """Work on `count` rows of `order`, or on that many matrices, in parts that any thread may take.
 
-    The leader posts the parts, and returns with their sum in the first one's buffers. A helper
-    gives no `parts`, and serves until the queue is closed. Threads watch the queue and never
-    sleep, since waking one takes as long as a small part.
+    The leader posts the parts, and returns with a gradient's sum in the first one's buffers. A
+    helper gives no `parts`, and serves until the queue is closed or idle. Threads watch the queue
+    and never sleep, since waking one takes as long as a small part.
     """
     activations, deltas, transposed, grads, totals = buffers
     for k in range(parts):
-        work_queue[k, FIRST], work_queue[k, LAST] = rows * k // parts, rows * (k + 1) // parts
-        work_queue[k, ROWS] = rows
-        swap_if(work_queue[k], DONE, POSTED)
+        part = work_queue[k]
+        part[FIRST], part[LAST] = count * k // parts, count * (k + 1) // parts
+        part[JOB], part[COUNT] = job, count
+        swap_if(part, DONE, POSTED)
     looks = 0
     while looks < (parts or IDLE_LOOKS):
         # From opposite ends, so that a part's buffers tend to stay in one core's cache.
         k = looks if parts else len(work_queue) - 1 - looks % len(work_queue)
-        looks += 1
-        if swap_if(work_queue[k], POSTED, TAKEN):
-            own = activations[k], deltas[k], transposed[k], grads[k], totals[k]
-            gradient(
-                data, order[work_queue[k, FIRST] : work_queue[k, LAST]], work_queue[k, ROWS], own
-            )
-            swap_if(work_queue[k], TAKEN, DONE)
+        part, looks = work_queue[k], looks + 1
+        if swap_if(part, POSTED, TAKEN):
+            if part[JOB] == GRADIENT:
+                own = activations[k], deltas[k], transposed[k], grads[k], totals[k]
+                gradient(data, order[part[FIRST] : part[LAST]], part[COUNT], own)
+            elif for_muon is not None:  # or numba leaves Muon uncompiled
+                momentum, matrices, lr, spare = for_muon
+                muon(
+                    data[0], grads[0], momentum, matrices[part[FIRST] : part[LAST]], lr[0], spare[k]
+                )
+            swap_if(part, TAKEN, DONE)
             looks = looks if parts else 0
-        elif work_queue[k, STATE] == CLOSED:
+        elif part[STATE] == CLOSED:
             return
     for k in range(parts):
         while not swap_if(work_queue[k], DONE, DONE):
             pass
-    for k in range(1, parts):
+    for k in range(1, parts if job == GRADIENT else 0):
         for i in range(grads.shape[1]):
             grads[0, i] += grads[k, i]
         for i in range(totals.shape[1]):
