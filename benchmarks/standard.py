@@ -48,7 +48,7 @@ class Task(NamedTuple):
 
 
 def mujoco(bar: float | None, *others: str) -> Task:
-    return Task(10**6, bar, 3, 20, ("default", *others), 250_000, first_seed=31)
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, first_seed=31)
 
 
 TASKS = {
@@ -62,7 +62,7 @@ TASKS = {
     "HalfCheetah-v5": mujoco(5819, "textbook")._replace(first_seed=41),
     "Hopper-v5": mujoco(2410, "textbook"),
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
-    "Ant-v5": mujoco(1327),
+    "Ant-v5": mujoco(1327)._replace(first_seed=41),
     "Swimmer-v5": mujoco(282, "preset"),
     "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
 }

@@ -13,6 +13,7 @@ from ppo.utils.importing import split_name
 FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 # The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
 INITIAL_STD, MIN_STD = 1.0, 0.25
+MANY_ACTIONS, INITIAL_STD_OF_MANY = 7, 0.85  # with more, a body of many joints learns to keep still
 FREE_STD = 0.8
 # A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
 MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 400
@@ -92,13 +93,14 @@ def learned_for(trained: Settings) -> Settings:
 def continuous_defaults(features: int, dimensions: int) -> Settings:
     """By the sizes of an observation and an action. docs/architecture.md has the reasons."""
     root = math.sqrt(dimensions)
+    initial_std = INITIAL_STD if dimensions < MANY_ACTIONS else INITIAL_STD_OF_MANY
     counted = min(max(features, FULL_RATE_FEATURES), LEAST_RATE_FEATURES)
     return {
         "activation": "relu",
         "layer_norm": True,
         "separate_critic": True,
         "critic_hidden": NARROW if features < FEW_FEATURES else WIDE,
-        "initial_std": min(round(INITIAL_STD / root, 3), DEFAULTS.initial_std),
+        "initial_std": min(round(initial_std / root, 3), DEFAULTS.initial_std),
         "min_std": round(MIN_STD / root, 3),
         "free_std": FREE_STD,
         "muon": True,

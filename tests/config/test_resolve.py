@@ -125,7 +125,7 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     config = ppo.train(env, **{"steps": "1M"} | settings, pause_at=0, workers=0, quiet=True).config
     names = "rollout_length", "minibatch_size", "hidden", "critic_hidden"
     assert tuple(config[name] for name in names) == sizes
-    assert (config.initial_std, config.min_std) == pytest.approx((1 / 4, 0.25 / 4), rel=0.03)
+    assert (config.initial_std, config.min_std) == pytest.approx((0.85 / 4, 0.25 / 4), rel=0.03)
     assert config.lr == pytest.approx(DEFAULTS.lr * (20 / 100) ** 0.5, rel=0.03)
 
 
