@@ -236,12 +236,11 @@ class Stepper(ABC):
         )
 
     def describe_step(self, step: int, action: np.ndarray | None = None) -> str:
-        """A step as the run counts it, and as one environment does."""
-        details = [f"its own step {step:,}"] if self.total_envs > 1 else []
-        if action is not None:
-            layout = self.env_info.actions
-            details.append(f"action: {_brief(layout.to_list(layout.bound(action[None]))[0])}")
-        return f"step {step * self.total_envs:,}" + (f" ({', '.join(details)})" if details else "")
+        if action is None:
+            return step_name(step, self.total_envs)
+        layout = self.env_info.actions
+        taken = _brief(layout.to_list(layout.bound(action[None]))[0])
+        return step_name(step, self.total_envs, f"action: {taken}")
 
     # What only some sources have
 
@@ -311,6 +310,12 @@ def seats_of(env_info: EnvInfo) -> int:
 def turn_takers(env_info: EnvInfo) -> int:
     """The agents that share a column."""
     return len(env_info.agents["agents"]) // seats_of(env_info) if env_info.agents else 1
+
+
+def step_name(step: int, copies: int, *details: str) -> str:
+    """A step as the run counts it, and as one environment does."""
+    details = (f"its own step {step:,}", *details) if copies > 1 else details
+    return f"step {step * copies:,}" + (f" ({', '.join(details)})" if details else "")
 
 
 def _brief(action: object) -> str:

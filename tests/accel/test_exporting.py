@@ -332,7 +332,7 @@ def test_a_lost_workers_memory_is_cleared(doomed, exported):
         collect = partial(ppo.collect_trajectories, envs, policy, 3, compiler=compiler)
         collect()
         envs.set_attr("is_doomed", doomed)
-        envs.stepper._attributes.clear()  # or the new copies would be doomed too
+        envs.stepper._crew.attributes.clear()  # or the new copies would be doomed too
         assert (~collect().valid).all(0).tolist() == doomed
         assert (~collect().memory[:2].any(1)).tolist() == doomed
 
