@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from ppo.accel.checked import CheckedStep
+from ppo.accel.optimizer import PackedOptimizer
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.schedules import Scheduled
 from ppo.engines.autograd import AutogradEngine
@@ -19,9 +19,7 @@ from ppo.interfaces import Numbers
 from ppo.utils.tensors import upload
 
 GRADIENT_STEP = "gradient step"
-ADAM_STATE = "exp_avg", "exp_avg_sq", "step"
-ADAM_OPTIONS = "eps", "weight_decay", "decoupled_weight_decay", "maximize", "amsgrad"
-# The gradients, or None if Adam has followed them already; the metrics' names; and their values.
+# The gradients, or None if the optimizer has followed them; the metrics' names; and their values.
 Outcome = tuple[list[Any] | None, tuple[str, ...], Tensor]
 
 
@@ -67,66 +65,26 @@ class GradientStep:
             compiler.give_up(GRADIENT_STEP, "a CUDA graph has one size, and sequences vary")
         engine.groups.follow(lr)
         is_hooked = _has_hooks(optimizer.register_step_pre_hook, optimizer.register_step_post_hook)
-        self._adam = None if pool or is_graph or is_hooked else PackedAdam.of(optimizer)
+        self._packed = None if pool or is_graph or is_hooked else PackedOptimizer.of(optimizer)
         max_norm = torch.full((), float(objective.max_grad_norm), device=engine.device)
         given = objective.loss, engine.batch, engine.parameters, None if pool else max_norm
         variables = Variables(objective, compiler.first_seen, engine.device)
         around = variables.for_a_graph if is_graph else variables.for_compiling
-        state = (engine.parameters, *self._adam.state) if self._adam else ()
+        state = (engine.parameters, *self._packed.state) if self._packed else ()
         learner, rows_vary = objective.learner, engine.batch.starts is not None
         step = CheckedStep(
             compiler, GRADIENT_STEP, engine.device, learner, around, state, rows_vary
         )
-        return partial(step, partial(_whole_step, *given, self._adam))
+        return partial(step, partial(_whole_step, *given, self._packed))
 
     def _plain(self, rows: Tensor, pool: Pool | None) -> Outcome:
         """The engine's own step, as far as `_whole_step` goes."""
         engine = self._engine
         metrics = engine.backward(rows) | ({} if pool else engine.clip(None))
         gradients = [parameter.grad for parameter in engine.parameters]
-        if is_whole := _can_step(self._adam, gradients) and metrics["grad_norm"].isfinite():
+        if is_whole := _can_step(self._packed, gradients) and metrics["grad_norm"].isfinite():
             engine.optimizer.step()
         return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
-
-
-class PackedAdam(NamedTuple):
-    """Torch's Adam, to be compiled with the gradient, where its own Python would be slow.
-
-    A compiled call costs by the tensor, so each kind of state is one. Adam's own are views.
-    """
-
-    state: list[Tensor]
-    options: dict[str, Any]
-
-    @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer) -> "PackedAdam | None":
-        """None unless one call of torch's `adam` on all the weights does what this would."""
-        group, *others = optimizer.param_groups
-        states = [optimizer.state.get(parameter, {}) for parameter in group["params"]]
-        if type(optimizer) is not torch.optim.Adam or others or group["amsgrad"] or not all(states):
-            return None
-        kinds = {(p.dtype, p.is_contiguous()) for p in group["params"]}
-        if kinds != {(torch.float32, True)} or len({float(state["step"]) for state in states}) > 1:
-            return None
-        packed = [torch.cat([state[name].flatten() for state in states]) for name in ADAM_STATE]
-        for name, whole in zip(ADAM_STATE, packed, strict=True):
-            parts = whole.split([state[name].numel() for state in states])
-            for state, part in zip(states, parts, strict=True):
-                state[name] = part.view_as(state[name])
-        options = {name: group[name] for name in ADAM_OPTIONS if name in group}
-        options |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
-        return cls(packed, options | {"lr": torch.tensor(float(group["lr"])), "foreach": False})
-
-    @torch.no_grad()
-    def step(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
-        firsts, seconds, steps = self.state
-        weights, flat = (torch.cat([x.flatten() for x in xs]) for xs in (parameters, gradients))
-        flat = flat.nan_to_num(0, 0, 0)  # with finite weights, the engine can look for the cause
-        adam([weights], [flat], [firsts], [seconds], [], [steps[0].clone()], **self.options)
-        steps.add_(1)
-        parts = weights.split([parameter.numel() for parameter in parameters])
-        for parameter, part in zip(parameters, parts, strict=True):
-            parameter.copy_(part.view_as(parameter))
 
 
 class Variables:
@@ -181,19 +139,19 @@ def _whole_step(
     batch: Batch,
     parameters: list[Any],
     max_norm: Tensor | None,
-    adam: PackedAdam | None,
+    packed: PackedOptimizer | None,
     rows: Tensor,
 ) -> Outcome:
     total, metrics = loss(batch.select(rows), checked=False)
     gradients, norm = _clipped_gradients(total, parameters, max_norm)
     metrics = metrics if max_norm is None else metrics | {"grad_norm": norm}
-    if is_whole := _can_step(adam, gradients):
-        cast(PackedAdam, adam).step(parameters, gradients)
+    if is_whole := _can_step(packed, gradients):
+        cast(PackedOptimizer, packed).step(parameters, gradients)
     return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
 
 
-def _can_step(adam: PackedAdam | None, gradients: list[Any]) -> bool:
-    return adam is not None and all(gradient is not None for gradient in gradients)
+def _can_step(packed: PackedOptimizer | None, gradients: list[Any]) -> bool:
+    return packed is not None and all(gradient is not None for gradient in gradients)
 
 
 @torch.compiler.allow_in_graph  # so that the backward pass is in one graph with the forward one

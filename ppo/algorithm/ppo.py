@@ -28,7 +28,7 @@ from ppo.config.constants import ADAM_BETA1, ADAM_BETA2, ADAM_EPSILON, UPDATE_ME
 from ppo.config.parsing import count, real
 from ppo.config.resolve import AUTO, chosen_keywords
 from ppo.config.settings import DEFAULTS, parse_argument, parse_value
-from ppo.engines.autograd import AutogradEngine
+from ppo.engines.autograd import AutogradEngine, can_fuse
 from ppo.engines.base import Batch
 from ppo.engines.compiler import Compiler
 from ppo.engines.muon import Muon
@@ -142,11 +142,7 @@ class PPO:
         """For the policy's trainable parameters. Its rates are those at the peak of `lr`."""
         if self.muon:
             return Muon(parameters, cast(float, self.lr))
-        can_fuse = all(
-            (p.is_cpu or p.is_cuda) and p.dtype == torch.float32 and p.is_contiguous()
-            for p in parameters
-        )
-        way: Settings = {"fused" if can_fuse else "foreach": True}
+        way: Settings = {"fused" if can_fuse(parameters) else "foreach": True}
         betas = ADAM_BETA1, ADAM_BETA2
         return torch.optim.Adam(parameters, cast(float, self.lr), betas, ADAM_EPSILON, **way)
 

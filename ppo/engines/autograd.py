@@ -220,6 +220,14 @@ class ParameterGroups:
         ]
 
 
+def can_fuse(parameters: Sequence[Tensor]) -> bool:
+    """Whether torch's quickest Adam takes them."""
+    return all(
+        (p.is_cpu or p.is_cuda) and p.dtype == torch.float32 and p.is_contiguous()
+        for p in parameters
+    )
+
+
 def _copied(value: Nested) -> Nested:
     return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 

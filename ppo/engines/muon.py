@@ -22,7 +22,7 @@ from ppo.config.constants import (
     NEWTON_SCHULZ_STEPS,
     SMALLEST_NORM,
 )
-from ppo.engines.autograd import MOMENTS
+from ppo.engines.autograd import MOMENTS, can_fuse
 
 
 class Muon(torch.optim.Optimizer):
@@ -43,27 +43,22 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             moving = [p for p in group["params"] if p.grad is not None]
+            matrices = [p for p in moving if is_matrix(p)]
             self._adam([p for p in moving if not is_matrix(p)], group["lr"])
-            for matrix in filter(is_matrix, moving):
-                self._muon(matrix, group["lr"], group["weight_decay"])
+            self._adam(matrices, 0.0)  # for their moments alone
+            for matrix in matrices:
+                momentum = self.state[matrix]["exp_avg"]
+                move_matrix(matrix, matrix.grad, momentum, group["lr"], group["weight_decay"])
         return loss
-
-    def _muon(self, matrix: Any, lr: float, decay: float) -> None:
-        state, gradient = self._state_of(matrix), matrix.grad
-        state["step"] += 1
-        state["exp_avg"].lerp_(gradient, 1 - ADAM_BETA1)
-        state["exp_avg_sq"].lerp_(gradient.square(), 1 - ADAM_BETA2)  # only Adam would read it
-        ahead = gradient.lerp(state["exp_avg"], ADAM_BETA1).flatten(1)  # as Nesterov's momentum
-        size = lr * MUON_STEP_SIZE * math.sqrt(max(ahead.shape))
-        matrix.mul_(1 - lr * decay).sub_(in_strips(ahead).reshape(matrix.shape), alpha=size)
 
     def _adam(self, parameters: list[Any], lr: float) -> None:
         states = list(map(self._state_of, parameters))
         firsts, seconds, steps = ([s[k] for s in states] for k in (*MOMENTS, "step"))
+        is_fused = all(p.is_cpu for p in parameters) and can_fuse(parameters)
         adam(
-            parameters, [p.grad for p in parameters], firsts, seconds, [], steps, foreach=True,
-            beta1=ADAM_BETA1, beta2=ADAM_BETA2, lr=lr, eps=ADAM_EPSILON,
-            weight_decay=0, amsgrad=False, maximize=False,
+            parameters, [p.grad for p in parameters], firsts, seconds, [], steps,
+            fused=is_fused, foreach=not is_fused, beta1=ADAM_BETA1, beta2=ADAM_BETA2, lr=lr,
+            eps=ADAM_EPSILON, weight_decay=0, amsgrad=False, maximize=False,
         )  # fmt: skip
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
@@ -76,6 +71,15 @@ class Muon(torch.optim.Optimizer):
 def is_matrix(parameter: Tensor) -> bool:
     """A convolution counts. A single row, such as a value head or a `log_std`, does not."""
     return parameter.ndim > 1 and 1 < len(parameter) < parameter.numel()
+
+
+def move_matrix(
+    matrix: Tensor, gradient: Tensor, momentum: Tensor, lr: float | Tensor, decay: float
+) -> None:
+    """One step, in place. `momentum` has taken in the gradient already."""
+    ahead = gradient.lerp(momentum, ADAM_BETA1).flatten(1)  # as Nesterov's momentum
+    size = lr * MUON_STEP_SIZE * math.sqrt(max(ahead.shape))
+    matrix.mul_(1 - lr * decay).sub_(size * in_strips(ahead).reshape(matrix.shape))
 
 
 def in_strips(matrix: Tensor) -> Tensor:

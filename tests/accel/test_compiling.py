@@ -21,6 +21,7 @@ import ppo
 from ppo.accel.checked import CheckedStep
 from ppo.config.settings import Config
 from ppo.engines.compiler import Compiler, repays_compiling
+from ppo.engines.muon import Muon
 from ppo.nn import trunk
 
 pytestmark = [
@@ -104,6 +105,25 @@ def test_a_users_loss_and_optimizer_learn_as_they_do_eagerly(traced_only):
         assert_same_update(rollout, eager, compiled)
     assert compiled.level.item() == pytest.approx(eager.level.item(), rel=1e-4)
     assert len(traced_only) == 2  # once more, for the first change
+
+
+@pytest.mark.parametrize(
+    ("make", "is_compiled"),
+    [
+        (partial(Muon, weight_decay=3.0), True),
+        (partial(torch.optim.Adam, betas=(0.5, 0.8), eps=1e-3, weight_decay=0.5), True),
+        (partial(torch.optim.Adam, weight_decay=3.0, decoupled_weight_decay=True), False),
+    ],
+)
+def test_an_optimizers_options_reach_the_compiled_step(make, is_compiled, traced_only):
+    class Own(ppo.PPO):
+        def make_optimizer(self, parameters):
+            return make(parameters, lr=self.lr)
+
+    rollout, eager, compiled = rollout_and_twins("Pendulum-v1", Plain, Own)
+    for _ in range(2):
+        assert_same_update(rollout, eager, compiled)
+    assert ("lerp" in traced_only[0].code) == is_compiled
 
 
 class Untidy(Plain):
