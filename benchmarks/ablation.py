@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 import ppo
 from benchmarks.common import PLAIN_DEFAULTS, keep, load_kept, print_header, print_row
 from benchmarks.standard import number
+from ppo.config.presets import preset_for
 from ppo.utils.machine import available_cores
 
 Settings = dict[str, Any]
 DM_CONTROL = {"steps": "300k", "backend": "envpool"}
+LONGER = DM_CONTROL | {"steps": "500k", "eval_episodes": 16}
 
 
 class Suite(NamedTuple):
     tasks: dict[str, Settings]
-    variants: dict[str, Settings]
+    variants: dict[str, Settings]  # a variant's entry for a task holds settings for that one alone
     seeds: range
 
 
@@ -58,11 +60,38 @@ SUITES = {
         },
         range(61, 63),
     ),
+    "many-features": Suite(
+        {"Humanoid-v5": {"steps": "400k"}, "Pusher-v5": {"steps": "400k"}},
+        {
+            "default": {},
+            "full rate": {"lr": 7e-4},
+            "full noise": {
+                "Humanoid-v5": {"initial_std": 17**-0.5},
+                "Pusher-v5": {"initial_std": 7**-0.5},
+            },
+        },
+        range(61, 63),
+    ),
+    "few-features": Suite(
+        dict.fromkeys(["AcrobotSwingup-v1", "PendulumSwingup-v1", "PointMassEasy-v1"], LONGER),
+        {"default": {}, "shorter rollouts": {"rollout_length": 512}},
+        range(71, 73),
+    ),
+    "images": Suite(
+        {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},
+        {
+            "Atari's preset": {},
+            "no sticky actions": {"env_kwargs": {"sticky": 0}},
+            "Muon": {"muon": True, "lr": 7e-4},
+        },
+        range(61, 63),
+    ),
 }
 
 
 def measure(suite: str, task: str, variant: str, seed: int) -> dict[str, Any]:
-    settings = {"eval_episodes": 32} | SUITES[suite].tasks[task] | SUITES[suite].variants[variant]
+    changes = SUITES[suite].variants[variant]
+    settings = {"eval_episodes": 32} | SUITES[suite].tasks[task] | changes.get(task, changes)
     if "backend" not in settings:
         settings["workers"] = 0  # which changes no result, so runs go side by side
     with tempfile.TemporaryDirectory() as folder:
