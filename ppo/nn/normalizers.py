@@ -81,6 +81,7 @@ class RunningStatistics(nn.Module):
     var: Tensor
     shift: Tensor
     scale: Tensor
+    least_scale = 0.0
 
     def __init__(self, size: int, clip: float = FEATURE_CLIP) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ class RunningStatistics(nn.Module):
             (self.mean, mean),
             (self.var, var),
             (self.shift, xp.where(used, mean, 0)),
-            (self.scale, xp.where(varied & used, xp.sqrt(var), 1)),
+            (self.scale, xp.where(varied & used, xp.sqrt(var).clip(min=self.least_scale), 1)),
         ]:
             assign(buffer, values)
         self.count.add_(new.rows)
@@ -160,6 +161,10 @@ class ValueNormalizer(RunningStatistics):
 
     PPO finds the one that gives a policy's `v`, and measures the value loss in its units.
     """
+
+    # Far from its goal, a reward like exp(-distance²) is 1e-30. In such units, the square of the
+    # first real reward would overflow.
+    least_scale = 1e-8
 
     def __init__(self) -> None:
         super().__init__(1)

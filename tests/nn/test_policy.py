@@ -158,6 +158,18 @@ def test_the_scale_of_rewards_does_not_matter(scale):
     assert run.policy.act(torch.ones(1, 1))["v"].item() == pytest.approx(1.61 * scale, rel=0.2)
 
 
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+@pytest.mark.parametrize(("first", "scale"), [(1e-28, 1), (1e-20, 1e6), (1e-40, 1e-3)])
+def test_rewards_may_grow_from_next_to_nothing(first, scale, engine):
+    def grow(run):
+        run.envs.set_attr("scale", scale)
+
+    given = {"env_kwargs": {"scale": first}, "callback": grow, "engine": engine}
+    run = ppo.train(toys.Scaled, steps=4000, **QUICK | given)
+    assert run.metrics["episode_return"][-1] == pytest.approx(5 * scale, rel=0.2)
+    assert run.policy.act(torch.ones(1, 1))["v"].item() == pytest.approx(1.61 * scale, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((10, 12, 3), "uint8"), ((2, 9, 14), "float32"), ((8, 12), "uint8"), ((2, 8, 12, 3), "uint8")],
