@@ -58,7 +58,7 @@ TASKS = {
     "MountainCar-v0": Task(10**6, -110.4, 3, has_rare_rewards=True),
     "MountainCarContinuous-v0": Task(10**5, 88.3, 5, has_rare_rewards=True),
     "LunarLander-v3": Task(10**6, 242, 3),
-    "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20),
+    "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
     "HalfCheetah-v5": mujoco(5819, "textbook")._replace(first_seed=41),
     "Hopper-v5": mujoco(2410, "textbook"),
     "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),

@@ -16,7 +16,7 @@ INITIAL_STD, MIN_STD = 1.0, 0.25
 MANY_ACTIONS, INITIAL_STD_OF_MANY = 7, 0.85  # with more, a body of many joints learns to keep still
 FREE_STD = 0.8
 # A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
-MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 400
+MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 100
 LONG_RUN, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 256, 1024
 LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024  # the second for few features, which need few updates
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
