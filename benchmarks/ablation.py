@@ -74,7 +74,7 @@ SUITES = {
     ),
     "few-features": Suite(
         dict.fromkeys(["AcrobotSwingup-v1", "PendulumSwingup-v1", "PointMassEasy-v1"], LONGER),
-        {"default": {}, "shorter rollouts": {"rollout_length": 512}},
+        {"default": {}, "longer rollouts": {"rollout_length": 1024}},
         range(71, 73),
     ),
     "images": Suite(

@@ -18,7 +18,8 @@ FREE_STD = 0.8
 # A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
 MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 100
 LONG_RUN, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 256, 1024
-LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024  # the second for few features, which need few updates
+LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024
+LONGEST_RUN = 1_000_000  # from which a task of few features has updates to spare
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
@@ -112,9 +113,9 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
     }
 
 
-def long_run_defaults(features: int, copies: int, length: int | None) -> Settings:
+def long_run_defaults(features: int, steps: int, copies: int, length: int | None) -> Settings:
     """Those for continuous actions, where there are steps enough to fill larger sizes."""
-    longer = LONGEST_ROLLOUT if features < FEW_FEATURES else LONG_ROLLOUT
+    longer = LONGEST_ROLLOUT if features < FEW_FEATURES and steps >= LONGEST_RUN else LONG_ROLLOUT
     length = length or (longer if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
     return {
         "hidden": WIDE,
@@ -126,7 +127,7 @@ def long_run_defaults(features: int, copies: int, length: int | None) -> Setting
 
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
-    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1, 1), "critic_only"}
+    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1, 1, 1), "critic_only"}
     names |= {"novelty_until_reward"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
@@ -145,7 +146,7 @@ def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     recipe |= continuous_defaults(features, task.actions.num_gaussian)
     if config.steps >= LONG_RUN and not task.observations.has_image:
         length = (sizes_for(task.copies_in_whole, None) | chosen).get("rollout_length")
-        recipe |= long_run_defaults(features, config.num_envs, length)
+        recipe |= long_run_defaults(features, config.steps, config.num_envs, length)
     return recipe
 
 

@@ -12,8 +12,10 @@ from conftest import ROOT, SMALL, box, same_weights
 from owncode import Plain
 
 import ppo
-from ppo.config.resolve import continuous_defaults
+from ppo.config.resolve import Task, continuous_defaults, resolve
 from ppo.config.settings import DEFAULTS, LEARNING, SETTINGS
+from ppo.spaces.actions import ActionLayout
+from ppo.spaces.observations import ObservationLayout
 from ppo.storage.settings_file import read_settings
 
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -108,6 +110,12 @@ def test_a_learner_made_by_hand_takes_them_from_its_first_rollout():
 def test_a_choice_holds_and_no_default_undoes_it(given, follows):
     config, expected = train(pause_at=0, **given).config, CONTINUOUS | given | follows
     assert {name: config[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(("steps", "length"), [(300_000, 256), (500_000, 512), (10**6, 1024)])
+def test_a_small_task_gets_long_rollouts_only_with_steps_to_spare(steps, length):
+    task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))
+    assert resolve({"steps": steps}, task).rollout_length == length
 
 
 @pytest.mark.parametrize(
