@@ -9,8 +9,6 @@ from ppo.utils.nested import Nested, map_leaves, walk
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, the host needn't wait for the copy."""
-    if tensor.device == device:
-        return tensor
     can_pin = tensor.is_cpu and device.type == "cuda"
     return (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
 
