@@ -19,7 +19,6 @@ from ppo.utils.machine import available_cores
 
 Settings = dict[str, Any]
 DM_CONTROL = {"steps": "300k", "backend": "envpool"}
-LONGER = DM_CONTROL | {"steps": "500k", "eval_episodes": 16}
 
 
 class Suite(NamedTuple):
@@ -57,25 +56,14 @@ SUITES = {
             "plain defaults": {"config": PLAIN_DEFAULTS},
             "Adam": {"muon": False},
             "no free noise": {"free_std": 0},
+            "no stagger": {"stagger": False},
         },
-        range(61, 63),
+        range(81, 83),
     ),
     "many-features": Suite(
         {"Humanoid-v5": {"steps": "400k"}, "Pusher-v5": {"steps": "400k"}},
-        {
-            "default": {},
-            "full rate": {"lr": 7e-4},
-            "full noise": {
-                "Humanoid-v5": {"initial_std": 17**-0.5},
-                "Pusher-v5": {"initial_std": 7**-0.5},
-            },
-        },
-        range(61, 63),
-    ),
-    "few-features": Suite(
-        dict.fromkeys(["AcrobotSwingup-v1", "PendulumSwingup-v1", "PointMassEasy-v1"], LONGER),
-        {"default": {}, "longer rollouts": {"rollout_length": 1024}},
-        range(71, 73),
+        {"default": {}, "no limit on the KL": {"target_kl": None}},
+        range(81, 83),
     ),
     "images": Suite(
         {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},

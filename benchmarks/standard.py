@@ -33,7 +33,7 @@ FLAGS = {
     "preset": [],
     "textbook": ["--no-preset", "--config", TEXTBOOK],
 }
-CURVE_POINTS, TEXTBOOK_SEEDS = 40, 3
+CURVE_POINTS, OTHER_SEEDS = 40, 3  # for any variant beside the default
 
 
 class Task(NamedTuple):
@@ -45,26 +45,33 @@ class Task(NamedTuple):
     eval_every: int | None = None  # to see whether the final policy has kept what it learned
     first_seed: int = 11  # move it on if a score on these seeds leads to new settings
     has_rare_rewards: bool = False  # without them, the bonus for novelty never acts
+    is_staggered: bool = False  # whether its episodes are long, and all end together
+    textbook_seed: int = 41
+
+    def seed_for(self, variant: str) -> int:
+        return self.textbook_seed if variant == "textbook" else self.first_seed
 
 
-def mujoco(bar: float | None, *others: str) -> Task:
-    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, first_seed=31)
+def mujoco(bar: float | None, *others: str, **more: Any) -> Task:
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 81)._replace(**more)
 
 
 TASKS = {
-    "CartPole-v1": Task(10**5, 500, 5),
-    "Pendulum-v1": Task(10**5, -172, 5),
-    "Acrobot-v1": Task(10**6, -73.5, 3, first_seed=21, has_rare_rewards=True),
+    "CartPole-v1": Task(10**5, 500, 5, variants=("default",)),
+    "Pendulum-v1": Task(10**5, -172, 5, variants=("default",)),
+    "Acrobot-v1": Task(10**6, -73.5, 3, first_seed=21, has_rare_rewards=True, is_staggered=True),
     "MountainCar-v0": Task(10**6, -110.4, 3, has_rare_rewards=True),
-    "MountainCarContinuous-v0": Task(10**5, 88.3, 5, has_rare_rewards=True),
+    "MountainCarContinuous-v0": Task(
+        10**5, 88.3, 5, variants=("default",), has_rare_rewards=True, is_staggered=True
+    ),
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
-    "HalfCheetah-v5": mujoco(5819, "textbook")._replace(first_seed=41),
-    "Hopper-v5": mujoco(2410, "textbook"),
-    "Walker2d-v5": mujoco(3479, "textbook")._replace(first_seed=41),
-    "Ant-v5": mujoco(1327)._replace(first_seed=41),
-    "Swimmer-v5": mujoco(282, "preset"),
-    "InvertedDoublePendulum-v5": mujoco(None)._replace(eval_every=100_000, first_seed=41),
+    "HalfCheetah-v5": mujoco(5819, "textbook", is_staggered=True),
+    "Hopper-v5": mujoco(2410, "textbook", textbook_seed=31),
+    "Walker2d-v5": mujoco(3479, "textbook"),
+    "Ant-v5": mujoco(1327),
+    "Swimmer-v5": mujoco(282, "preset", is_staggered=True),
+    "InvertedDoublePendulum-v5": mujoco(None),
 }
 
 
@@ -85,6 +92,8 @@ def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
     names = [name for name in SETTINGS if SETTINGS[name]["group"] in (LEARNING, NETWORK)]
     if not TASKS[env].has_rare_rewards:
         names.remove("novelty_until_reward")
+    if not TASKS[env].is_staggered:
+        names.remove("stagger")
     chosen = {"env": env, "seed": seed, "steps": TASKS[env].steps}
     return chosen | {k: config[k] for k in ("num_envs", *names) if config[k] != plain[k]}
 
@@ -110,8 +119,8 @@ def measure(settings: dict[str, Any], variant: str) -> dict[str, Any]:
 def planned(envs: list[str]) -> dict[tuple[str, str], list[dict[str, Any]]]:
     return {
         (env, variant): [
-            settings_of(env, variant, task.first_seed + k)
-            for k in range(TEXTBOOK_SEEDS if variant == "textbook" else task.seeds)
+            settings_of(env, variant, k + task.seed_for(variant))
+            for k in range(task.seeds if variant == "default" else min(task.seeds, OTHER_SEEDS))
         ]
         for env, task in TASKS.items()
         if env in envs

@@ -40,6 +40,7 @@ class Trainer:
                 config.rollout_length,
                 engine=config.engine,
                 noise_correlation=config.noise_correlation,
+                stagger=config.stagger,
                 info_keys=config.info_keys,
                 compiler=getattr(run.learner, "compiler", None),
             )

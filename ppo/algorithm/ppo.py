@@ -70,7 +70,7 @@ class PPO:
         entropy_coef: Schedule = DEFAULTS.entropy_coef,
         value_coef: float = DEFAULTS.value_coef,
         max_grad_norm: float = DEFAULTS.max_grad_norm,
-        target_kl: float | None = DEFAULTS.target_kl,
+        target_kl: float | None = AUTO,
         engine: str = "auto",
         seed: int | None = None,
         compile: str | bool = DEFAULTS.compile,

@@ -23,6 +23,7 @@ from ppo.utils.nested import Nested, map_leaves
 from ppo.vector.buffer import StepBuffer, on_host, rows_of
 from ppo.vector.env_info import check_rollout_size
 from ppo.vector.parallel import parallelEnv
+from ppo.vector.stagger import Lockstep
 from ppo.vector.stepper import Collected
 
 PerStep: TypeAlias = Array
@@ -49,7 +50,7 @@ class Rollout:
     truncations: PerStep
     # The value of what a step led to, where it bootstraps and no row follows it, and else 0.
     final_values: PerStep
-    valid: PerStep  # false for steps that never happened, such as a next-step reset
+    valid: PerStep  # false for steps that don't count, such as a next-step reset or a cut
     masks: Tensor | None = None
     memory: Tensor | None = None  # what a recurrent policy took into each row
     # Of the episodes that ended in this rollout, whole even if they began before it.
@@ -131,6 +132,7 @@ def collect_trajectories(
     reset: bool = False,
     engine: str = "auto",
     noise_correlation: float = DEFAULTS.noise_correlation,
+    stagger: bool = DEFAULTS.stagger,
     info_keys: Sequence[str] = (),
     compiler: Compiler | None = None,
 ) -> Rollout:
@@ -139,8 +141,9 @@ def collect_trajectories(
     `policy` is an `ActorCritic`, or any object whose `act(states)` returns `a`, `log_pi_a`, `ent`
     and `v`. After an error or an interrupt, the next call starts new episodes.
     `noise_correlation` makes an `ActorCritic`'s random draws persist over steps, which biases the
-    update. The `info_keys` of each step are kept in `extras`. With a learner's `compiler`, acting
-    is accelerated as that has chosen.
+    update. With `stagger`, long episodes that all end together are cut once, each at its own time.
+    The `info_keys` of each step are kept in `extras`. With a learner's `compiler`, acting is
+    accelerated as that has chosen.
     """
     envs = getattr(envs, "as_parallel_env", envs)  # a learned model brings its own
     if not isinstance(envs, parallelEnv):
@@ -156,15 +159,20 @@ def collect_trajectories(
         notice_once(
             "warning: noise_correlation has no effect, since the policy's act() takes no noise."
         )
+    if (stagger := parse_argument("stagger", stagger)) and not stepper.can_cut:
+        notice_once("warning: stagger has no effect, since these copies can only restart together.")
+        stagger = False
     keys = parse_argument("info_keys", info_keys)
     episodes = envs.tracker.take(reset)
+    lockstep = envs.tracker.lockstep if stagger else None
+    cuts = lockstep.cuts(episodes.step_count, length, stepper.num_envs) if lockstep else None
     noise = stepper.draw_noise(envs.tracker.noise, length, correlation)
     with eval_mode(policy):
         actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
         with acting_threads(policy, stepper.num_envs):
             export = compiler.export(actor, stepper, episodes) if compiler else None
             steps = stepper.collect(
-                episodes, export.actor if export else actor, noise, keys, compiler
+                episodes, export.actor if export else actor, noise, keys, compiler, cuts
             )
         rollout = _to_rollout(steps, actor)
         is_wrong = export and not export.holds_for(steps)
@@ -172,6 +180,7 @@ def collect_trajectories(
             _rescore(policy, rollout, rows)
     rollout.extras |= {key: _tensor_rows(column) for key, column in steps.infos.items()}
     envs.tracker.state = steps.after
+    envs.tracker.lockstep = (Lockstep.seen_in(steps) or lockstep) if stagger else None
     return rollout
 
 

@@ -12,19 +12,17 @@ from ppo.utils.importing import split_name
 
 FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 # The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
-INITIAL_STD, MIN_STD = 1.0, 0.25
-MANY_ACTIONS, INITIAL_STD_OF_MANY = 7, 0.85  # with more, a body of many joints learns to keep still
+INITIAL_STD, MIN_STD = 0.9, 0.25
 FREE_STD = 0.8
-# A step's effect grows with the root of the features. Between these counts, `lr` makes up for that.
-MOST_LR, FULL_RATE_FEATURES, LEAST_RATE_FEATURES = 7e-4, 20, 100
-LONG_RUN, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 256, 1024
-LONG_ROLLOUT, LONGEST_ROLLOUT = 512, 1024
-LONGEST_RUN = 1_000_000  # from which a task of few features has updates to spare
+# How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
+CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
+LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
 SHAPED_BY_TASK = "hidden", "activation", "layer_norm", "separate_critic", "critic_hidden"
 NOISE_FLOORS = "min_std", "free_std"
+WITH_MUON = "muon", "lr", "target_kl"
 
 
 class _Auto(enum.Enum):
@@ -45,6 +43,7 @@ class Task(NamedTuple):
     is_simulator: bool = False
     privileged_keys: tuple[str, ...] = ()  # of the observation: what a robot can't sense
     copies_in_whole: int = 0  # of a simulator or vector environment of the user's
+    can_cut: bool = True  # whether one copy can be restarted alone
     own_std: float = math.inf  # the noise that a user's policy starts with, once it is made
 
 
@@ -94,18 +93,17 @@ def learned_for(trained: Settings) -> Settings:
 def continuous_defaults(features: int, dimensions: int) -> Settings:
     """By the sizes of an observation and an action. docs/architecture.md has the reasons."""
     root = math.sqrt(dimensions)
-    initial_std = INITIAL_STD if dimensions < MANY_ACTIONS else INITIAL_STD_OF_MANY
-    counted = min(max(features, FULL_RATE_FEATURES), LEAST_RATE_FEATURES)
     return {
         "activation": "relu",
         "layer_norm": True,
         "separate_critic": True,
         "critic_hidden": NARROW if features < FEW_FEATURES else WIDE,
-        "initial_std": min(round(initial_std / root, 3), DEFAULTS.initial_std),
+        "initial_std": min(round(INITIAL_STD / root, 3), DEFAULTS.initial_std),
         "min_std": round(MIN_STD / root, 3),
         "free_std": FREE_STD,
         "muon": True,
-        "lr": round(MOST_LR * math.sqrt(FULL_RATE_FEATURES / counted), 5),
+        "lr": CONTINUOUS_LR,
+        "target_kl": MOST_KL,
         "minibatch_size": LEAST_MINIBATCH,
         "recompute_advantages": True,
         "gamma": 0.99,
@@ -113,10 +111,9 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
     }
 
 
-def long_run_defaults(features: int, steps: int, copies: int, length: int | None) -> Settings:
+def long_run_defaults(copies: int, length: int | None) -> Settings:
     """Those for continuous actions, where there are steps enough to fill larger sizes."""
-    longer = LONGEST_ROLLOUT if features < FEW_FEATURES and steps >= LONGEST_RUN else LONG_ROLLOUT
-    length = length or (longer if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
+    length = length or (LONG_ROLLOUT if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
     return {
         "hidden": WIDE,
         "critic_hidden": WIDE,
@@ -127,8 +124,8 @@ def long_run_defaults(features: int, steps: int, copies: int, length: int | None
 
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
-    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1, 1, 1), "critic_only"}
-    names |= {"novelty_until_reward"}
+    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1), "critic_only"}
+    names |= {"novelty_until_reward", "stagger"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
         names |= {"num_envs", "epochs", "steps", "device"}
@@ -139,14 +136,15 @@ def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     """It is the same for any policy, but for the shape of the network."""
     # A policy that has been taught needs no search, and would unlearn its skill in one.
     is_taught = config.init_from or config.pretrain or config.teacher is not None
-    recipe = {} if is_taught else {"novelty_until_reward": 1.0}
+    recipe: Settings = {"stagger": task.can_cut}
+    recipe |= {} if is_taught else {"novelty_until_reward": 1.0}
     if task.actions.mask_size:
         return recipe
     features = task.observations.num_features
     recipe |= continuous_defaults(features, task.actions.num_gaussian)
     if config.steps >= LONG_RUN and not task.observations.has_image:
         length = (sizes_for(task.copies_in_whole, None) | chosen).get("rollout_length")
-        recipe |= long_run_defaults(features, config.steps, config.num_envs, length)
+        recipe |= long_run_defaults(config.num_envs, length)
     return recipe
 
 
@@ -164,6 +162,7 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
         (first_std < defaults.get("min_std", 0), NOISE_FLOORS),
         (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
         (chosen.keys() & {"initial_std", "min_std"} or config.teacher is not None, ["free_std"]),
-        (seen.has_image or config.teacher is not None, ["muon"]),  # whose rates were set for Adam
+        (seen.has_image or config.teacher is not None, WITH_MUON),  # whose rates were set for Adam
+        (config.lr_schedule == "adaptive", ["target_kl"]),  # which would be its goal
     ]
     return {name for holds, names in rules if holds for name in names}

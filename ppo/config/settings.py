@@ -95,6 +95,9 @@ class Config(Mapping[str, Any]):
         {}, parsing.mapping, LEARNING, "its arguments, as JSON"
     )
     rollout_length: int = setting(256, count(1), LEARNING, "steps of each copy between updates")
+    stagger: bool = setting(
+        False, truth, LEARNING, "cut long episodes once if they all end together, to spread them"
+    )
     minibatch_size: int = setting(128, count(1), LEARNING, "rows in a gradient step")
     epochs: int = setting(10, count(1), LEARNING, "passes over each rollout")
     muon: bool = setting(False, truth, LEARNING, "train weight matrices with Muon, and not Adam")

@@ -84,7 +84,7 @@ class RunSpec:
         if envs.n != self.config.num_envs:
             self._take_count(envs.n)
         info, copies = envs.stepper.env_info, envs.num_envs if envs.is_whole else 0
-        kind = envs.stepper.on_tensors, info.privileged_keys, copies
+        kind = envs.stepper.on_tensors, info.privileged_keys, copies, envs.stepper.can_cut
         self._task = Task(info.observations, info.actions, *kind)
         config = resolve(self.chosen, self._task)
         self.config = replace(config, device=device_for(config, envs, ranks))

@@ -17,7 +17,7 @@ ALL = slice(None)
 class BatchedStepper(Stepper):
     """It takes arrays or tensors, and writes them into a buffer of either kind."""
 
-    can_pause = False
+    can_pause = can_cut = False
     who: str  # for messages
     mode: AutoresetMode
     masks: MaskFinder

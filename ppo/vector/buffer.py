@@ -141,7 +141,7 @@ class StepBuffer:
         """The environments whose first step never happened."""
         return self.invalid[0].nonzero()[0].tolist()
 
-    def void(self, steps: int | slice, envs: int | slice) -> None:
+    def void(self, steps: int | slice, envs: int | slice | np.ndarray) -> None:
         """Mark steps that never happened. They cut the episode, and are not learned from."""
         self.rewards[steps, envs] = 0
         self.terminated[steps, envs] = False

@@ -58,6 +58,9 @@ class ForeignStepper(BatchedStepper):
         self._mask_layer = next((x for x in _vector_layers(envs) if hasattr(x, MASK_METHOD)), None)
         # Asking for a missing attribute would shut an AsyncVectorEnv down.
         can_ask = isinstance(inner, (*GYMNASIUMS, ProcessVectorEnv))
+        self._is_envpool = "envpool" in type(envs).__name__.lower()
+        # Other classes ignore a `reset_mask`, and some vector wrappers refuse one.
+        self.can_cut = self._is_envpool or (can_ask and envs is inner)
         self._copies_give_masks = can_ask and all(inner.call("has_wrapper_attr", MASK_METHOD))
         seen = envs.single_observation_space
         info = info_of(envs, seen, envs.single_action_space, time_limit, limits, self._first_mask)
@@ -86,7 +89,7 @@ class ForeignStepper(BatchedStepper):
             if isinstance(self._copies, InnerCopies):  # our own copies do so by themselves
                 self._copies.rewind_wrappers()
             # EnvPool takes its seed when it is made, and warns of one given here.
-            seed = None if "envpool" in type(self.envs).__name__.lower() else seeds[0]
+            seed = None if self._is_envpool else seeds[0]
             obs, info = self.envs.reset(seed=seed, **({"options": options} if options else {}))
             self.resetting = None
             if has_tensors(obs):
@@ -126,6 +129,15 @@ class ForeignStepper(BatchedStepper):
             self._observe(obs, first_info, buffer, t + 1, ended)
         if only is not None:
             self.show_last(endings, buffer)
+
+    def cut(self, buffer: StepBuffer, only: np.ndarray) -> None:
+        with self.watching("in reset()"):
+            if self._is_envpool:  # which returns the rows of those copies alone
+                obs, info = rows(self.envs.reset(np.flatnonzero(only)), only.cumsum() - 1)
+            else:
+                obs, info = self.envs.reset(options={"reset_mask": only.copy()})
+            self._observe(obs, info, buffer, buffer.length, only)
+        buffer.void(buffer.length - 1, only)
 
     def _observe(
         self, obs: Observation, info: Info, buffer: StepBuffer, row: int, envs: Nested = ALL

@@ -211,6 +211,15 @@ class EnvGroup(Stepper):
             raise self.bad_data(i, error, self.step_count) from None
         return info
 
+    def cut(self, buffer: StepBuffer, only: np.ndarray) -> None:
+        t = buffer.length - 1
+        for i in self._chosen(only):
+            try:
+                self._begin_episode(i, buffer, t + 1)
+            except CrashError as crash:
+                self._restart(i, crash, buffer, t)
+            buffer.void(t, i)
+
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
         deadline = time.monotonic() + REPLAY_SECONDS
         scores: list[float | None] = [None] * self.num_envs

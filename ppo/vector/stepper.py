@@ -83,6 +83,7 @@ class Stepper(ABC):
     first = 0  # the index of its first environment among them all
     workers = 0
     can_pause = True  # whether a step heeds `only`
+    can_cut = True  # whether one copy can be restarted, while the others go on
     on_tensors = False  # whether its rollouts stay on its device
     device = "cpu"
     step_count = 0  # the steps that each environment has taken
@@ -127,11 +128,15 @@ class Stepper(ABC):
         noise: np.ndarray,
         info_keys: Sequence[str],
         accelerator: Accelerator | None,
+        cuts: Flags = None,
     ) -> Collected:
-        """Go on with these episodes, for one step for each row of `noise`."""
+        """Go on with these episodes, for one step for each row of `noise`, and then `cut` some."""
         buffer = self.next_buffer(before.states, len(noise), before.masked)
         # A game says in its infos what each move has earned.
         self.run(buffer, actor, noise, bool(info_keys or self.env_info.agents))
+        if cuts is not None and (cuts := cuts & ~(buffer.dones | buffer.invalid)[-1]).any():
+            self.cut(buffer, cuts)
+            self.check(buffer, buffer.length)
         return self.collected(buffer, info_keys, before, *before.after_rollout(buffer))
 
     def run(
@@ -246,6 +251,10 @@ class Stepper(ABC):
 
     def warm_up(self, module: str) -> None:  # noqa: B027
         """Have workers call a module's `warm_up()` while this process does something else."""
+
+    def cut(self, buffer: StepBuffer, only: np.ndarray) -> None:
+        """Begin new episodes in the buffer's last row, and void the step that led to it."""
+        raise NotImplementedError
 
     def settle(self) -> None:  # noqa: B027
         """Wait until no earlier command is under way."""

@@ -12,6 +12,7 @@ from ppo.vector.attributes import STORABLE, restored_values, storable, stored_va
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.process_env import PendingStep, seed_list
 from ppo.vector.replay.episode_state import STORED_COUNT, EpisodeState
+from ppo.vector.stagger import Lockstep
 from ppo.vector.stepper import Stepper
 
 
@@ -23,6 +24,7 @@ class EpisodeTracker:
         self.wrappers: State | None = None  # as they were when `state` was last set
         self._has_warned = self.is_training = False
         self.pending = PendingStep()
+        self.lockstep: Lockstep | None = None
         self.attributes: dict[str, list[object]] = {}  # those that were set, for each copy
         self.reseed(seed)
 
@@ -44,12 +46,12 @@ class EpisodeTracker:
     def reseed(self, seed: int | None) -> None:
         """Seed the next reset, and the noise from which actions are sampled."""
         self._seed = self.first_seed = seed
-        self.state = None
+        self.state = self.lockstep = None
         self.noise = np.random.default_rng(derive_seed(seed, "action noise"))
         self._stepper.begin_run()
 
     def abandon(self) -> None:
-        self.state = self.pending.finish = None
+        self.state = self.lockstep = self.pending.finish = None
 
     def reset(self, seed: int | None = None) -> EpisodeState:
         seeds = seed_list(self.first_seed if seed is None else seed, self._stepper.num_envs)
@@ -137,6 +139,7 @@ class EpisodeTracker:
         episodes = self.state.as_plain() if self.state and not stepper.on_tensors else None
         return stepper.state_dict() | {
             "carry": episodes,
+            "lockstep": self.lockstep and tuple(self.lockstep),
             "noise": self.noise.bit_generator.state,
             "attributes": attributes,
             "unsaved_attributes": sorted(self.attributes.keys() - attributes.keys()),
@@ -183,6 +186,8 @@ class EpisodeTracker:
             stepper.reset(buffer, range(first, first + n), only=lost)
             fresh = EpisodeState.at_start(buffer, state.step_count)
             state = fresh if lost.all() else state.restarted(lost, fresh)
+        seen = None if lost.all() else snapshot.get("lockstep")
+        self.lockstep = seen and Lockstep(*seen)
         self.first_seed, self.state = None, state
 
     def _restore_attributes(self, snapshot: State) -> None:

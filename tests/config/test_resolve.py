@@ -112,10 +112,13 @@ def test_a_choice_holds_and_no_default_undoes_it(given, follows):
     assert {name: config[name] for name in expected} == expected
 
 
-@pytest.mark.parametrize(("steps", "length"), [(300_000, 256), (500_000, 512), (10**6, 1024)])
-def test_a_small_task_gets_long_rollouts_only_with_steps_to_spare(steps, length):
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [({}, 0.04), ({"target_kl": None}, None), ({"lr_schedule": "adaptive"}, None)],
+)
+def test_the_default_limit_on_the_kl_is_no_goal_for_an_adaptive_rate(settings, limit):
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))
-    assert resolve({"steps": steps}, task).rollout_length == length
+    assert resolve(settings, task).target_kl == limit
 
 
 @pytest.mark.parametrize(
@@ -133,8 +136,7 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     config = ppo.train(env, **{"steps": "1M"} | settings, pause_at=0, workers=0, quiet=True).config
     names = "rollout_length", "minibatch_size", "hidden", "critic_hidden"
     assert tuple(config[name] for name in names) == sizes
-    assert (config.initial_std, config.min_std) == pytest.approx((0.85 / 4, 0.25 / 4), rel=0.03)
-    assert config.lr == pytest.approx(DEFAULTS.lr * (20 / 100) ** 0.5, rel=0.03)
+    assert (config.initial_std, config.min_std) == pytest.approx((0.9 / 4, 0.25 / 4), rel=0.03)
 
 
 def test_the_textbook_gets_nothing_beyond_its_file():

@@ -9,7 +9,7 @@ import numpy as np
 from ppo.interfaces import Accelerator, Actor, Numbers, State
 from ppo.vector.agents.game import return_key
 from ppo.vector.agents.roster import Roster
-from ppo.vector.buffer import StepBuffer
+from ppo.vector.buffer import Flags, StepBuffer
 from ppo.vector.env_info import agent_leaf
 from ppo.vector.games.crediting import Played, credit_moves
 from ppo.vector.games.sides import Opposition, Stakes, Versus
@@ -53,6 +53,7 @@ class GameStepper:
         noise: np.ndarray,
         info_keys: Sequence[str],
         accelerator: Accelerator | None,
+        cuts: Flags = None,
     ) -> Collected:
         inner, seats = self.inner, None
         if self.opposition:
@@ -62,7 +63,7 @@ class GameStepper:
             column = np.broadcast_to(seats[:, None].astype(noise.dtype), (*noise.shape[:2], 1))
             noise = np.concatenate([noise, column], axis=2)
         keys = info_keys if inner.on_tensors else ()  # else they come with the credits
-        steps = inner.collect(before, actor, noise, keys, accelerator)
+        steps = inner.collect(before, actor, noise, keys, accelerator, cuts)
         for numbers in steps.episode_infos[:: seats_of(inner.env_info)]:
             self.stakes = self.stakes.after(self.returns_in(numbers), self._teams)
         if inner.on_tensors:

@@ -125,6 +125,7 @@ class SimulatorStepper(BatchedStepper):
         noise: np.ndarray,
         info_keys: Sequence[str],
         accelerator: Accelerator | None,
+        cuts: Flags = None,
     ) -> Collected:
         _check_device(actor, self.simulator.device)
         try:

@@ -155,6 +155,22 @@ class WorkerPool(Stepper):
             worker.send(dumps(rollout))
         return shared, self._crew.gather(self.processes, recover=True)
 
+    def cut(self, buffer: StepBuffer, only: np.ndarray) -> None:
+        self._so_far, t, events = None, buffer.length - 1, buffer.events
+        self._crew.set_clocks(self.step_count)
+        for worker in self.processes:
+            worker.send(dumps(request(Service.cut, only=only[worker.envs])))
+        replies = self._crew.gather(self.processes, recover=True)
+        self._copy_states(1, buffer, t + 1, only)
+        buffer.void(t, only)
+        for worker, reply in zip(self.processes, replies, strict=True):
+            if isinstance(reply, WorkerLostError):
+                self._recover(worker.index, reply, buffer, slice(t, t + 1))
+            else:
+                events.starts |= {i + worker.envs.start: s for i, s in reply.starts.items()}
+        events.endings = [e for e in events.endings if not buffer.invalid[e.t, e.env]]
+        self._crew.check_restarts(self.step_count)
+
     def replay(self, buffer: StepBuffer, episodes: Sequence[History | None]) -> list[float | None]:
         replies = self._ask_all(lambda s: request(Service.replay, episodes=episodes[s]))
         self._copy_states(0, buffer, 0)

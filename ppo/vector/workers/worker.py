@@ -105,6 +105,10 @@ class Service:
             self.meter.stop()
         return Ran.of(buffer, time.perf_counter() - began)
 
+    def cut(self, only: np.ndarray) -> Events:
+        self.group.cut(self._buffer(), only)
+        return self.events
+
     def replay(self, episodes: Sequence[History | None]) -> tuple[list[float | None], Events]:
         return self.group.replay(self._buffer(), episodes), self.events
 
