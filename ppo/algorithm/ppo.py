@@ -62,7 +62,7 @@ class PPO:
         *,
         lr: Schedule = AUTO,
         lr_schedule: str = DEFAULTS.lr_schedule,
-        epochs: int = DEFAULTS.epochs,
+        epochs: int = AUTO,
         minibatch_size: int = AUTO,
         gamma: float = AUTO,
         gae_lambda: float = AUTO,

@@ -163,6 +163,6 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
         (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
         (chosen.keys() & {"initial_std", "min_std"} or config.teacher is not None, ["free_std"]),
         (seen.has_image or config.teacher is not None, WITH_MUON),  # whose rates were set for Adam
-        (config.lr_schedule == "adaptive", ["target_kl"]),  # which would be its goal
+        ("epochs" in chosen or config.lr_schedule == "adaptive", ["target_kl"]),
     ]
     return {name for holds, names in rules if holds for name in names}

@@ -20,6 +20,7 @@ from ppo.storage.settings_file import read_settings
 
 pytestmark = pytest.mark.usefixtures("no_curve")
 CONTINUOUS = {name: value for name, value in continuous_defaults(1, 1).items() if name not in SMALL}
+del CONTINUOUS["target_kl"]  # which gives way to SMALL's epochs
 PLAIN = {name: DEFAULTS[name] for name in CONTINUOUS}
 FOR_LEARNING = [name for name, about in SETTINGS.items() if about["group"] == LEARNING]
 PLAIN_FILE = ROOT / "examples/plain.toml"
@@ -114,9 +115,15 @@ def test_a_choice_holds_and_no_default_undoes_it(given, follows):
 
 @pytest.mark.parametrize(
     ("settings", "limit"),
-    [({}, 0.04), ({"target_kl": None}, None), ({"lr_schedule": "adaptive"}, None)],
+    [
+        ({}, 0.04),
+        ({"target_kl": None}, None),
+        ({"lr_schedule": "adaptive"}, None),
+        ({"epochs": 10}, None),
+        ({"epochs": 3, "target_kl": 0.1}, 0.1),
+    ],
 )
-def test_the_default_limit_on_the_kl_is_no_goal_for_an_adaptive_rate(settings, limit):
+def test_the_default_limit_on_the_kl_cuts_no_chosen_epochs_and_steers_no_rate(settings, limit):
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))
     assert resolve(settings, task).target_kl == limit
 
@@ -184,7 +191,7 @@ def test_a_released_runs_settings_stay_whole(way):
     place = {"config": "run/config.toml"} if way == "config" else {"resume": "run"}
     config = ppo.train(toys.Slide, quiet=True, **place).config
     assert chosen(config) == {name: recorded.get(name, PLAIN[name]) for name in PLAIN}
-    assert config.novelty_until_reward == 0
+    assert config.novelty_until_reward == 0 and not config.stagger
 
 
 @pytest.mark.slow
@@ -218,6 +225,7 @@ def test_every_setting_for_learning_reaches_the_learner():
         "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
     }  # fmt: skip
     for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
+    for_the_run |= {"stagger"}
     assert given.keys() == {*FOR_LEARNING} - for_the_run
     teacher = train("toys:Match", pause_at=0).policy
     learner = train("toys:Match", pause_at=0, teacher=teacher, **given).learner
