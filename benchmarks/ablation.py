@@ -58,7 +58,7 @@ SUITES = {
             "no free noise": {"free_std": 0},
             "no stagger": {"stagger": False},
         },
-        range(81, 83),
+        range(61, 63),
     ),
     "many-features": Suite(
         {"Humanoid-v5": {"steps": "400k"}, "Pusher-v5": {"steps": "400k"}},
