@@ -60,11 +60,6 @@ SUITES = {
         },
         range(61, 63),
     ),
-    "many-features": Suite(
-        {"Humanoid-v5": {"steps": "400k"}, "Pusher-v5": {"steps": "400k"}},
-        {"default": {}, "no limit on the KL": {"target_kl": None}},
-        range(81, 83),
-    ),
     "images": Suite(
         {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},
         {
