@@ -125,10 +125,10 @@ def long_run_defaults(copies: int, length: int | None) -> Settings:
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
     names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1), "critic_only"}
-    names |= {"novelty_until_reward", "stagger"}
+    names |= {"novelty_until_reward", "stagger", "epochs"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
-        names |= {"num_envs", "epochs", "steps", "device"}
+        names |= {"num_envs", "steps", "device"}
     return names - chosen.keys()
 
 

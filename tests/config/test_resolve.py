@@ -12,8 +12,9 @@ from conftest import ROOT, SMALL, box, same_weights
 from owncode import Plain
 
 import ppo
+from ppo.config.files import record_chosen
 from ppo.config.resolve import Task, continuous_defaults, resolve
-from ppo.config.settings import DEFAULTS, LEARNING, SETTINGS
+from ppo.config.settings import DEFAULTS, LEARNING, SETTINGS, parse_settings
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
 from ppo.storage.settings_file import read_settings
@@ -144,6 +145,13 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     names = "rollout_length", "minibatch_size", "hidden", "critic_hidden"
     assert tuple(config[name] for name in names) == sizes
     assert (config.initial_std, config.min_std) == pytest.approx((0.9 / 4, 0.25 / 4), rel=0.03)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "toys:Slide"])
+def test_a_file_written_before_the_spaces_are_known_resolves_as_its_choices_do(env):
+    task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))
+    written = parse_settings(record_chosen({"env": env}))
+    assert resolve(written, task) == resolve({"env": env}, task)
 
 
 def test_the_textbook_gets_nothing_beyond_its_file():
