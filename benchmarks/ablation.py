@@ -60,6 +60,17 @@ SUITES = {
         },
         range(61, 63),
     ),
+    "long": Suite(
+        {
+            "BipedalWalker-v3": {"steps": "400k", "eval_episodes": 8},
+            "Pusher-v5": {"steps": "400k"},
+            "AcrobotSwingup-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8},
+            "CheetahRun-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8},
+            "FingerTurnEasy-v1": DM_CONTROL | {"steps": "400k"},
+        },
+        {"default": {}, "a short run's gamma and rate": {"gamma": 0.99, "lr": 1e-3}},
+        range(91, 93),
+    ),
     "images": Suite(
         {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},
         {

@@ -53,7 +53,7 @@ class Task(NamedTuple):
 
 
 def mujoco(bar: float | None, *others: str, **more: Any) -> Task:
-    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 81)._replace(**more)
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 91)._replace(**more)
 
 
 TASKS = {

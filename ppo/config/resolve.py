@@ -17,6 +17,7 @@ FREE_STD = 0.8
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
 LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
+LONG_RUN_LR = 2e-3  # for one action: a step's KL adds up over them, as the cost of noise does
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
@@ -111,20 +112,22 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
     }
 
 
-def long_run_defaults(copies: int, length: int | None) -> Settings:
-    """Those for continuous actions, where there are steps enough to fill larger sizes."""
+def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Settings:
+    """Those for continuous actions, with steps enough for larger sizes and a longer horizon."""
     length = length or (LONG_ROLLOUT if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
     return {
         "hidden": WIDE,
         "critic_hidden": WIDE,
         "rollout_length": length,
         "minibatch_size": min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH),
+        "lr": round(LONG_RUN_LR / math.sqrt(dimensions), 5),
+        "gamma": DEFAULTS.gamma,
     }
 
 
 def left_to_the_task(chosen: Settings) -> set[str]:
     """What a file leaves out until the task is known, since there it would pass for a choice."""
-    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1), "critic_only"}
+    names = {*continuous_defaults(1, 1), *long_run_defaults(1, 1, 1), "critic_only"}
     names |= {"novelty_until_reward", "stagger", "epochs"}
     env = chosen.get("env")
     if not isinstance(env, str) or split_name(env)[0]:  # code, which may make a whole
@@ -140,11 +143,11 @@ def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     recipe |= {} if is_taught else {"novelty_until_reward": 1.0}
     if task.actions.mask_size:
         return recipe
-    features = task.observations.num_features
-    recipe |= continuous_defaults(features, task.actions.num_gaussian)
+    dimensions = task.actions.num_gaussian
+    recipe |= continuous_defaults(task.observations.num_features, dimensions)
     if config.steps >= LONG_RUN and not task.observations.has_image:
         length = (sizes_for(task.copies_in_whole, None) | chosen).get("rollout_length")
-        recipe |= long_run_defaults(config.num_envs, length)
+        recipe |= long_run_defaults(dimensions, config.num_envs, length)
     return recipe
 
 
