@@ -254,7 +254,8 @@ def short_gamma(trial: Experiment, gamma: float) -> str | None:
     is_large = sizes > sizes.max() / 4
     wait = len(rewards) / max((is_large | steps.ended).sum(), 1)
     life = len(rewards) / max(steps.ended.sum(), 1)
-    is_rare = is_large.sum() >= LEAST_EVENTS and sizes[is_large].sum() > sizes.sum() / 2
+    events = (is_large & ~np.roll(is_large, 1)).sum()  # several steps in a row are one
+    is_rare = events >= LEAST_EVENTS and sizes[is_large].sum() > sizes.sum() / 2
     can_fall = steps.terminated.sum() >= LEAST_EVENTS and len(set(trial.lengths)) > 1
     pays_to_last = rewards.mean() > rewards.std() and len(trial.lasting)
     if can_fall and pays_to_last and life >= LEAST_DELAY:

@@ -147,6 +147,23 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     assert (config.initial_std, config.min_std) == pytest.approx((0.9 / 4, 0.25 / 4), rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("settings", "actions", "lr", "gamma"),
+    [
+        ({"steps": 399_999}, 1, 1e-3, 0.99),
+        ({"steps": 400_000}, 1, 2e-3, 0.995),
+        ({"steps": 400_000}, 16, 5e-4, 0.995),
+        ({"steps": 400_000, "lr": 3e-4, "gamma": 0.99}, 16, 3e-4, 0.99),
+    ],
+)
+def test_a_long_run_looks_further_ahead_and_its_rate_follows_the_actions(
+    settings, actions, lr, gamma
+):
+    task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (actions,))))
+    config = resolve(settings, task)
+    assert (config.lr, config.gamma) == (lr, gamma)
+
+
 @pytest.mark.parametrize("env", ["Pendulum-v1", "toys:Slide"])
 def test_a_file_written_before_the_spaces_are_known_resolves_as_its_choices_do(env):
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))

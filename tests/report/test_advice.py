@@ -46,6 +46,16 @@ def paying(reward):
     return tampered(reward=lambda _, given: reward(given))
 
 
+class OneWindfall(gym.RewardWrapper):
+    """Five steps in a row. That is one reward, which tells of no delay."""
+
+    steps = 0
+
+    def reward(self, reward):
+        self.steps += 1
+        return float(100 <= self.steps < 105)
+
+
 class FrozenCritic(ppo.ActorCritic):
     def __init__(self, *spaces, **shape):
         super().__init__(*spaces, **shape)
@@ -127,6 +137,7 @@ def test_a_planted_fault_is_named_and_nothing_else(kind, env, settings, words):
         (partial(Bandit, pulls=20), {}),
         (partial(Bandit, pulls=20, context=3), {"gamma": 0}),
         (Delayed, {}),
+        (PENDULUM, {"gamma": 0.9, "wrapper": [OneWindfall], "num_envs": 1}),
         (Recall, {}),
         (MaskedRecall, {}),
         (Spot, {"rollout_length": 128, "steps": 512, "policy": Glance}),
