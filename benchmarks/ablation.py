@@ -68,8 +68,13 @@ SUITES = {
             "CheetahRun-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8},
             "FingerTurnEasy-v1": DM_CONTROL | {"steps": "400k"},
         },
-        {"default": {}, "a short run's gamma and rate": {"gamma": 0.99, "lr": 1e-3}},
-        range(91, 93),
+        {
+            "default": {},
+            "no fade": {"final_noise": 1},
+            "rollouts of 512": {"rollout_length": 512},
+            "a short run's gamma and rate": {"gamma": 0.99, "lr": 1e-3},
+        },
+        range(16, 18),
     ),
     "images": Suite(
         {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},

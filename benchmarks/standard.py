@@ -1,7 +1,7 @@
 """The standard tasks beside tuned PPO: python -m benchmarks.standard [TASK ...]
 
 Each finished run is kept in results/standard.json with its settings, and is run again only if
-those have changed. Settings were chosen on seeds under 10, and from 100 up.
+those have changed. No setting was chosen on a task's reported seeds.
 """
 
 import argparse
@@ -53,7 +53,7 @@ class Task(NamedTuple):
 
 
 def mujoco(bar: float | None, *others: str, **more: Any) -> Task:
-    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 91)._replace(**more)
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 16)._replace(**more)
 
 
 TASKS = {

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.algorithm import checks, losses, noise, schedules, statistics, values
+from ppo.algorithm import checks, losses, schedules, statistics, values
 from ppo.algorithm.defaults import learner_config
 from ppo.algorithm.gae import accelerated_gae
 from ppo.algorithm.minibatch import (
@@ -20,6 +21,7 @@ from ppo.algorithm.minibatch import (
     random_sample,
     rank_rng,
 )
+from ppo.algorithm.noise import Noise
 from ppo.algorithm.novelty import RewardSearch
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.rollout import PerStep, Rollout
@@ -37,7 +39,6 @@ from ppo.errors import InputError, notice_once
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, UserCode
 from ppo.nn.acting import eval_mode, method_name
 from ppo.nn.batches import ArrayLike, library_of, placed_like
-from ppo.nn.distributions import raise_noise
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed, restored_on_error
@@ -82,6 +83,7 @@ class PPO:
         novelty_until_reward: float = AUTO,
         muon: bool = AUTO,
         free_std: float = AUTO,
+        final_noise: float = AUTO,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -92,7 +94,7 @@ class PPO:
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             recompute_advantages=recompute_advantages, min_std=min_std,
             teacher=teacher, teacher_coef=teacher_coef, novelty_until_reward=novelty_until_reward,
-            muon=muon, free_std=free_std,
+            muon=muon, free_std=free_std, final_noise=final_noise,
         )  # fmt: skip
         config, self._open_defaults = learner_config(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -101,7 +103,8 @@ class PPO:
         self.clip, self.target_kl = config.clip, config.target_kl
         self.entropy_coef, self.value_coef = config.entropy_coef, config.value_coef
         self.max_grad_norm, self.min_std = config.max_grad_norm, config.min_std
-        self.muon, self.free_std = config.muon, config.free_std
+        self.free_std, self.final_noise = config.free_std, config.final_noise
+        self.muon = config.muon
         self.recompute_advantages = config.recompute_advantages
         self.novelty_until_reward = config.novelty_until_reward
         self.teacher_coef = config.teacher_coef
@@ -116,7 +119,7 @@ class PPO:
         self._checks = checks.GradientChecks()
         self._value = values.ValueFit()
         self._signals_found, self._reward_search = 0, RewardSearch()
-        self._was_punished = False
+        self._noise = Noise()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = schedules.scheduled(self, 0.0, self._lr_factor)
         self.engine = engine
@@ -201,7 +204,7 @@ class PPO:
             metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
         self._signals_found = self._reward_search.found
-        self._keep_noise_up(rollout, progress)
+        self._noise.steer(self, rollout, progress)
         value.add_offset()
         statistics.note_training(policy, rollout, targets.rows)
         # Statistics move only now, so that the epochs saw the policy that collected the data.
@@ -237,14 +240,6 @@ class PPO:
             if not all(self.ranks.gather(is_finite and engine.is_healthy(indices[:PROBE_ROWS]))):
                 raise objective.diverged(totals)
         return {name: total / steps for name, total in totals.items()}
-
-    def _keep_noise_up(self, rollout: Rollout, progress: float) -> None:
-        least = parse_argument("min_std", self.min_std)
-        free = parse_argument("free_std", self.free_std)
-        if free and not self._was_punished:
-            self._was_punished = noise.punishes(rollout, self.ranks)
-        if floor := noise.noise_floor(least, 0.0 if self._was_punished else free, progress):
-            raise_noise(self.policy, floor)
 
     def _targets(self, rollout: Rollout, valid: np.ndarray) -> statistics.Targets:
         with eval_mode(self.policy if overridden(self, ["advantages"]) else None):
@@ -291,7 +286,7 @@ class PPO:
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
         state["steps_learned"], state["signals_found"] = self._clock.steps, self._signals_found
         state["teacher_memories"] = self.teaching.memories if self.teaching else []
-        return state | {"was_punished": self._was_punished, "compiler": self.compiler.state_dict()}
+        return state | asdict(self._noise) | {"compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._current_engine().load_state_dict(state["adam"])
@@ -299,7 +294,7 @@ class PPO:
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
         self._signals_found = state.get("signals_found", 0)
-        self._was_punished = state.get("was_punished", False)
+        self._noise = Noise(state.get("was_punished", False), state.get("noise_share", 1.0))
         if self.teaching:
             self.teaching.memories = state.get("teacher_memories", [])
 

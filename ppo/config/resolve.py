@@ -13,16 +13,16 @@ from ppo.utils.importing import split_name
 FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 # The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
 INITIAL_STD, MIN_STD = 0.9, 0.25
-FREE_STD = 0.8
+FREE_STD, FINAL_NOISE = 0.8, 0.3
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
 LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
-LONG_RUN_LR = 2e-3  # for one action: a step's KL adds up over them, as the cost of noise does
+LONG_RUN_GAMMA = 0.993
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
 SHAPED_BY_TASK = "hidden", "activation", "layer_norm", "separate_critic", "critic_hidden"
-NOISE_FLOORS = "min_std", "free_std"
+STEER_NOISE = "min_std", "free_std", "final_noise"
 WITH_MUON = "muon", "lr", "target_kl"
 
 
@@ -114,14 +114,19 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
 
 def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Settings:
     """Those for continuous actions, with steps enough for larger sizes and a longer horizon."""
-    length = length or (LONG_ROLLOUT if copies <= DEFAULTS.num_envs else DEFAULTS.rollout_length)
+    # Several actions are held back by the KL of an update, and one by the noise in its gradient.
+    few_copies = DEFAULTS.num_envs if dimensions == 1 else DEFAULTS.num_envs // 2
+    length = length or (LONG_ROLLOUT if copies <= few_copies else DEFAULTS.rollout_length)
+    minibatch = min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH)
     return {
         "hidden": WIDE,
         "critic_hidden": WIDE,
         "rollout_length": length,
-        "minibatch_size": min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH),
-        "lr": round(LONG_RUN_LR / math.sqrt(dimensions), 5),
-        "gamma": DEFAULTS.gamma,
+        "minibatch_size": minibatch,
+        # More rows steady a step, and its KL adds up over the actions.
+        "lr": round(CONTINUOUS_LR * math.sqrt(minibatch / LEAST_MINIBATCH / dimensions), 5),
+        "gamma": LONG_RUN_GAMMA,
+        "final_noise": FINAL_NOISE,
     }
 
 
@@ -162,9 +167,10 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
         (chosen.get("separate_critic") is False, ["critic_hidden"]),
         (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
         (not config.hidden, ["activation", "layer_norm"]),
-        (first_std < defaults.get("min_std", 0), NOISE_FLOORS),
-        (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
+        (first_std < defaults.get("min_std", 0), STEER_NOISE),
+        (config.init_from or config.pretrain, STEER_NOISE),  # that policy has its noise
         (chosen.keys() & {"initial_std", "min_std"} or config.teacher is not None, ["free_std"]),
+        ("min_std" in chosen, ["final_noise"]),
         (seen.has_image or config.teacher is not None, WITH_MUON),  # whose rates were set for Adam
         ("epochs" in chosen or config.lr_schedule == "adaptive", ["target_kl"]),
     ]

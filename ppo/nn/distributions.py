@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ppo.config.constants import LOG_ROOT_TWO_PI
 from ppo.config.settings import DEFAULTS, parse_argument
-from ppo.errors import notice_once
 from ppo.interfaces import Action
 from ppo.nn.batches import ArrayLike, actions_tensor, flat_actions, on_device
 from ppo.spaces.actions import ActionLayout
@@ -235,15 +234,6 @@ def own_std(policy: nn.Module, actions: ActionLayout) -> float:
         return 0.0
     is_ours = any(isinstance(module, ActionDistribution) for module in policy.modules())
     return found[0].min().exp().item() if is_ours or actions.scale.min() >= 1 else 0.0
-
-
-def raise_noise(policy: nn.Module, least: float) -> None:
-    """Keep a policy's standard deviations at `least` or above. Frozen ones stay as they are."""
-    if not (found := log_stds(policy)):
-        notice_once("warning: min_std has no effect, nor has free_std: the policy has no log_std.")
-    for log_std in found:
-        if log_std.requires_grad:
-            log_std.data.clamp_(min=math.log(least))
 
 
 def row_at(table: Tensor, index: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def test_the_default_limit_on_the_kl_cuts_no_chosen_epochs_and_steers_no_rate(se
 @pytest.mark.parametrize(
     ("settings", "sizes"),
     [
-        ({}, (512, 1024, (128, 128), (128, 128))),
+        ({}, (256, 512, (128, 128), (128, 128))),
         ({"steps": "100k"}, (256, 256, (64, 64), (128, 128))),
         ({"num_envs": 16}, (256, 1024, (128, 128), (128, 128))),
         ({"num_envs": 4}, (512, 512, (128, 128), (128, 128))),
@@ -151,8 +151,11 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     ("settings", "actions", "lr", "gamma"),
     [
         ({"steps": 399_999}, 1, 1e-3, 0.99),
-        ({"steps": 400_000}, 1, 2e-3, 0.995),
-        ({"steps": 400_000}, 16, 5e-4, 0.995),
+        ({"steps": 400_000}, 1, 2e-3, 0.993),
+        ({"steps": 400_000}, 2, 1e-3, 0.993),
+        ({"steps": 400_000}, 8, 5e-4, 0.993),
+        ({"steps": 400_000, "num_envs": 16}, 16, 5e-4, 0.993),
+        ({"steps": 400_000, "num_envs": 1}, 4, 5e-4, 0.993),
         ({"steps": 400_000, "lr": 3e-4, "gamma": 0.99}, 16, 3e-4, 0.99),
     ],
 )
@@ -162,6 +165,23 @@ def test_a_long_run_looks_further_ahead_and_its_rate_follows_the_actions(
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (actions,))))
     config = resolve(settings, task)
     assert (config.lr, config.gamma) == (lr, gamma)
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [
+        ({}, 0.3),
+        ({"steps": "100k"}, 1),
+        ({"min_std": 0.1}, 1),
+        ({"min_std": 0.1, "final_noise": 0.5}, 0.5),
+        ({"initial_std": 0.01}, 1),
+        ({"policy": Noisy}, 0.3),
+        ({"policy": Plain}, 1),
+    ],
+)
+def test_a_long_run_fades_its_noise_but_not_under_a_chosen_floor(settings, share):
+    run = train(**{"steps": "1M", "pause_at": 0} | settings)
+    assert run.config.final_noise == run.learner.final_noise == share
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "toys:Slide"])
@@ -247,7 +267,7 @@ def test_every_setting_for_learning_reaches_the_learner():
         "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
         "gae_lambda": 0.6, "muon": True, "free_std": 0.9, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
-        "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
+        "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0, "final_noise": 0.3,
     }  # fmt: skip
     for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
     for_the_run |= {"stagger"}
