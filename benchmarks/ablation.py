@@ -68,12 +68,7 @@ SUITES = {
             "CheetahRun-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8},
             "FingerTurnEasy-v1": DM_CONTROL | {"steps": "400k"},
         },
-        {
-            "default": {},
-            "no fade": {"final_noise": 1},
-            "rollouts of 512": {"rollout_length": 512},
-            "a short run's gamma and rate": {"gamma": 0.99, "lr": 1e-3},
-        },
+        {"default": {}, "no fade": {"final_noise": 1}},
         range(16, 18),
     ),
     "images": Suite(

@@ -17,7 +17,7 @@ FREE_STD, FINAL_NOISE = 0.8, 0.3
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
 LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
-LONG_RUN_GAMMA = 0.993
+LONG_RUN_GAMMA, FEW_ACTIONS = 0.993, 4
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
@@ -114,8 +114,8 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
 
 def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Settings:
     """Those for continuous actions, with steps enough for larger sizes and a longer horizon."""
-    # Several actions are held back by the KL of an update, and one by the noise in its gradient.
-    few_copies = DEFAULTS.num_envs if dimensions == 1 else DEFAULTS.num_envs // 2
+    # Many actions are held back by the KL of an update, and few by the noise in its gradient.
+    few_copies = DEFAULTS.num_envs if dimensions <= FEW_ACTIONS else DEFAULTS.num_envs // 2
     length = length or (LONG_ROLLOUT if copies <= few_copies else DEFAULTS.rollout_length)
     minibatch = min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH)
     return {

@@ -152,7 +152,7 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
     [
         ({"steps": 399_999}, 1, 1e-3, 0.99),
         ({"steps": 400_000}, 1, 2e-3, 0.993),
-        ({"steps": 400_000}, 2, 1e-3, 0.993),
+        ({"steps": 400_000}, 4, 1e-3, 0.993),
         ({"steps": 400_000}, 8, 5e-4, 0.993),
         ({"steps": 400_000, "num_envs": 16}, 16, 5e-4, 0.993),
         ({"steps": 400_000, "num_envs": 1}, 4, 5e-4, 0.993),
