@@ -147,18 +147,28 @@ def test_gradients_and_adam_steps_equal_autograds(observations, actions, masked,
     assert (ours.policy.actor.weight - policy.actor.weight).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("size", [400, 520])
-def test_a_minibatch_in_parts_equals_autograds_on_any_number_of_threads(size):
-    make_envs, policy = setting("vector", "mixed", True)
-    rollout = collect_trajectories(make_envs(), policy, 141)
+@pytest.mark.parametrize(
+    ("size", "network", "sides", "pieces"),
+    [
+        (400, {}, 1, 2),
+        (520, {}, 1, 4),
+        (2050, {}, 1, 8),
+        (64, {"separate_critic": True}, 2, 1),
+        (520, {"separate_critic": True, "layer_norm": True}, 2, 2),
+        (400, {"separate_critic": True, "critic_hidden": (16,)}, 1, 2),
+    ],
+)
+def test_a_step_in_parts_equals_autograds_on_any_number_of_threads(size, network, sides, pieces):
+    make_envs, policy = setting("vector", "mixed", True, **network)
+    rollout = collect_trajectories(make_envs(), policy, size // 4 + 11)
     options = {"minibatch_size": size, "epochs": 3, "entropy_coef": 0.03, "seed": 0}
     reference = PPO(copy.deepcopy(policy), engine="torch", **options)
     expected, learners = reference.update(rollout), []
     for threads in (1, 2, 4):
         learners.append(learner := PPO(copy.deepcopy(policy), **options))
-        learner.engine_choice.engine.team.threads = threads
+        (team := learner.engine_choice.engine.team).threads = threads
         assert learner.update(rollout) == pytest.approx(expected, rel=1e-2, abs=1e-3)
-        assert learner.engine_choice.engine.team._parts(size) > 1
+        assert (len(team._sides), team._pieces(size)) == (sides, pieces)
         assert same_weights(learner.policy, learners[0].policy)
     for a, b in zip(learner.policy.parameters(), reference.policy.parameters(), strict=True):
         assert torch.allclose(a, b, atol=1e-4)

@@ -11,7 +11,6 @@ from torch import Tensor
 from ppo.accel.numba.actor import CompiledActor, aligned
 from ppo.accel.numba.flat import FlatNetwork
 from ppo.accel.numba.kernels.jit import announcing_compilation
-from ppo.accel.numba.kernels.learning import adam
 from ppo.accel.numba.team import Team
 from ppo.config.constants import FEATURE_CLIP, UPDATE_METRICS
 from ppo.engines.base import Batch, Objective, Pool
@@ -34,9 +33,6 @@ class CompiledEngine:
     def __init__(self, policy: ActorCritic, uses_muon: bool) -> None:
         self.policy, self.network = policy, FlatNetwork(policy)
         self._matrices = self.network.matrices() if uses_muon else []
-        self._adam_moves = np.ones(self.network.size, np.float32)
-        for start, rows, columns in self._matrices:
-            self._adam_moves[start : start + rows * columns] = 0
         self.team = Team(self.network, self._matrices)
         self.moments = np.zeros((2, self.network.size), np.float32)
         self.steps = 0
@@ -61,15 +57,8 @@ class CompiledEngine:
         self.network.write(self.params)
 
     def step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
-        grads, metrics = self.team.gradient(rows.numpy())
-        if pool:
-            pool(torch.from_numpy(grads))
         self.steps += 1
-        moments, moves = self.moments, self._adam_moves
-        adam(self.params, grads, moments, moves, self.steps, lr, self._settings, metrics)
-        if self._matrices:
-            self.team.muon(lr)
-        self._totals += metrics
+        self.team.step(rows.numpy(), self.steps, lr, pool)
 
     def values(self) -> Tensor:
         network, layout = self.network, self.policy.observation_layout
@@ -82,11 +71,11 @@ class CompiledEngine:
         self._targets[:, 2] = (to_numpy(returns) - value_offset - shift) / scale
 
     def totals(self) -> Numbers:
-        return dict(zip(UPDATE_METRICS, self._totals.tolist(), strict=True))
+        return dict(zip(UPDATE_METRICS, self.team.totals().tolist(), strict=True))
 
     def is_healthy(self, rows: Tensor) -> bool:
-        _, probe = self.team.gradient(rows.numpy())
-        return all(np.isfinite(a).all() for a in (probe, self.params, self.moments))
+        self.team.probe(rows.numpy())
+        return all(np.isfinite(a).all() for a in (self.team.totals(), self.params, self.moments))
 
     def state_dict(self) -> State:
         names: dict[Tensor, str] = {
@@ -110,10 +99,9 @@ class CompiledEngine:
     def _working_on(
         self, rows: tuple[np.ndarray, ...], settings: Sequence[float]
     ) -> contextlib.AbstractContextManager[None]:
-        self.params, self._totals = aligned(self.network.read()), np.zeros(len(UPDATE_METRICS))
-        self._settings = np.array(settings, np.float64)
-        network = self.params, self.network.layers, self.network.columns
-        return self.team.working_on((*network, *rows, self._settings), self.moments[0])
+        self.params = aligned(self.network.read())
+        data = self.params, self.network.columns, *rows, np.array(settings, np.float64)
+        return self.team.working_on(data, self.moments)
 
     def _prepare(self, batch: Batch, offset: float) -> tuple[np.ndarray, ...]:
         """The features, actions, masks and targets that `gradient` takes."""

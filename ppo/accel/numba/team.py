@@ -1,7 +1,14 @@
-"""The threads that share a gradient, and Muon's step."""
+"""The threads that share a gradient step.
 
+An actor and a critic that are apart, and about as large, are two *sides*, whose weights can each
+stay on one core. A side's rows may be cut into *pieces* as well. Adam takes the weights in two
+*halves*, which are the sides if there are two.
+"""
+
+import bisect
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,16 +18,31 @@ import torch
 
 from ppo.accel.numba.actor import aligned_zeros
 from ppo.accel.numba.flat import FlatNetwork
-from ppo.accel.numba.kernels.learning import GRAD_NORM
+from ppo.accel.numba.kernels import work_queue
 from ppo.accel.numba.kernels.muon import SPARE_ROWS
 from ppo.accel.numba.kernels.network import CHUNK
-from ppo.accel.numba.kernels.table import ACTION_HEAD, INPUTS, OUTPUTS, VALUE_HEAD, WRITES
-from ppo.accel.numba.kernels.work_queue import CLOSED, GRADIENT, MUON, STATE, share
+from ppo.accel.numba.kernels.table import (
+    ACTION_HEAD,
+    INPUTS,
+    KIND,
+    OUTPUTS,
+    PICK,
+    VALUE_HEAD,
+    WEIGHTS,
+    WRITES,
+    feeding,
+    is_apart,
+)
+from ppo.accel.numba.kernels.work_queue import ADAM, ADD_UP, CLOSED, DONE, GRADIENT, MEASURE, MUON
+from ppo.config.constants import UPDATE_METRICS
+from ppo.engines.base import Pool
 from ppo.utils.machine import available_cores
 
-# Rows times weights. Below this, moving weights between cores costs what a second core saves.
-LEAST_WORK = 1_500_000
-MOST_PARTS, ROWS_FOR_MOST = 4, 512
+# Rows times weights. Below these, a second core saves no more than it costs.
+WORK_FOR_PIECES, WORK_FOR_SIDES = 1_500_000, 300_000
+ROWS_FOR_DOUBLING = 512, 2048, 8192  # a gradient has 2 parts, and twice as many from each of these
+MOST_PARTS = 2 << len(ROWS_FOR_DOUBLING)
+LEAST_SIDE = 0.4  # of the weights
 # A leader that got less of a core than this is on a busy machine, where helpers hold it up.
 LEAST_SHARE = 0.8
 LINE = 16  # 8-byte entries that keep one thread's row out of another's cache lines
@@ -31,7 +53,10 @@ class Team:
 
     def __init__(self, network: FlatNetwork, matrices: list[tuple[int, ...]]) -> None:
         self._layers, self._size = network.layers, network.size
-        self._matrices, self._lr = np.array(matrices, int).reshape(-1, 3), np.zeros(1)
+        self._sides, self._halves = _sides_and_halves(network)
+        self._matrices, self._adam_moves = np.array(matrices, int), np.ones(self._size, np.float32)
+        for start, rows, columns in matrices:
+            self._adam_moves[start : start + rows * columns] = 0
         self.threads = min(torch.get_num_threads(), available_cores())
         self._is_crowded = False
         self._queue: np.ndarray | None = None
@@ -39,9 +64,9 @@ class Team:
         self._allocate(1)
 
     @contextlib.contextmanager
-    def working_on(self, data: tuple[np.ndarray, ...], momentum: np.ndarray) -> Iterator[None]:
+    def working_on(self, data: tuple[np.ndarray, ...], moments: np.ndarray) -> Iterator[None]:
         """`data` is as the kernel `gradient` takes it."""
-        self._data, self._momentum = data, momentum
+        self._data, self._moments, self._totals = data, moments, np.zeros((MOST_PARTS, LINE))
         began, used = time.perf_counter(), time.thread_time()
         try:
             yield
@@ -49,8 +74,23 @@ class Team:
             self._close_queue()
         self._is_crowded = time.thread_time() - used < LEAST_SHARE * (time.perf_counter() - began)
 
-    def gradient(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient and the metrics, in buffers that the next call reuses."""
+    def step(self, indices: np.ndarray, step: int, lr: float, pool: Pool | None) -> None:
+        self._set_up(indices)
+        self._numbers[work_queue.STEP], self._numbers[work_queue.LR] = step, lr
+        if pool:
+            self._work(GRADIENT, ADD_UP)
+            pool(torch.from_numpy(self._buffers[-1][0, : self._size]))
+        self._work(MEASURE if pool else GRADIENT, MUON if len(self._matrices) else ADAM)
+
+    def probe(self, indices: np.ndarray) -> None:
+        """Add the metrics of these rows to the totals, and move nothing."""
+        self._set_up(indices)
+        self._work(GRADIENT, GRADIENT)
+
+    def totals(self) -> np.ndarray:
+        return self._totals[:, : len(UPDATE_METRICS)].sum(0)
+
+    def _set_up(self, indices: np.ndarray) -> None:
         rows = len(indices)
         if rows > len(self._order):
             self._close_queue()
@@ -60,51 +100,65 @@ class Team:
         elif self._helpers and self._helpers[0].done():  # they left in a pause between epochs
             self._call_helpers(len(self._helpers))
         self._order[:rows] = indices
-        self._work(GRADIENT, rows, self._parts(rows))
-        return self._result
+        if rows != self._rows:
+            self._rows, pieces = rows, self._pieces(rows)
+            self._numbers[work_queue.ROWS], self._numbers[work_queue.PIECES] = rows, pieces
+            self._parts[GRADIENT], self._parts[ADD_UP] = len(self._sides) * pieces, 2 * (pieces > 1)
 
-    def muon(self, lr: float) -> None:
-        """Move the matrices by the last gradient, which `adam` has clipped."""
-        self._lr[0] = lr
-        self._work(MUON, len(self._matrices), len(self._spare))
-
-    def _parts(self, rows: int) -> int:
-        if rows < 2 or rows * self._size < LEAST_WORK:
+    def _pieces(self, rows: int) -> int:
+        if rows < 2 or rows * self._size < WORK_FOR_PIECES:
             return 1
-        return MOST_PARTS if rows >= ROWS_FOR_MOST else 2
+        return (2 << bisect.bisect(ROWS_FOR_DOUBLING, rows)) // len(self._sides)
 
     def _open_queue(self) -> None:
-        parts = self._parts(len(self._order))
-        self._queue = np.zeros((parts, LINE), np.int64)
-        for_muon = self._momentum, self._matrices, self._lr, self._spare
-        arrays = self._queue, self._order, self._data, self._buffers
-        # Views are taken anew for each queue: they would come apart in a copy of the learner.
-        grads, totals = self._buffers[-2:]
-        self._result = grads[0, : self._size], totals[0, : GRAD_NORM + 1]
-        self._work = functools.partial(share, *arrays, for_muon if len(self._matrices) else None)
-        self._call_helpers(0 if self._is_crowded else min(self.threads, parts) - 1)
+        rows, parts = len(self._order), len(self._spare)
+        self._queue = np.full((max(parts, 2), LINE), DONE)
+        self._rows, self._numbers, self._parts = -1, np.zeros(LINE), np.array([0, 0, 2, 2, parts])
+        plan = self._numbers, self._order, self._sides, self._halves, self._moments
+        arrays = (*plan, self._adam_moves), self._data, (*self._buffers, self._totals)
+        for_muon = (self._matrices, self._spare) if len(self._matrices) else None
+        self._work = functools.partial(
+            work_queue.share, self._queue, self._parts, *arrays, for_muon
+        )
+        is_alone = self._is_crowded or rows * self._size < WORK_FOR_SIDES
+        self._call_helpers(0 if is_alone else min(self.threads, parts) - 1)
 
     def _call_helpers(self, count: int) -> None:
         self._helpers = []
         with contextlib.suppress(RuntimeError):  # no thread can be started
-            self._helpers = [_pool().submit(self._work, 0, 0, 0) for _ in range(count)]
+            self._helpers = [_pool().submit(self._work, CLOSED, CLOSED) for _ in range(count)]
 
     def _close_queue(self) -> None:
         if self._queue is not None:
-            self._queue[:, STATE] = CLOSED
+            self._queue[:, 0] = CLOSED
             self._queue, self._helpers = None, []
 
     def _allocate(self, rows: int) -> None:
-        layers, parts = self._layers, self._parts(rows)
-        used = CHUNK * (layers[VALUE_HEAD, WRITES] + 1)
-        sizes = used, used + 3 * layers[ACTION_HEAD, OUTPUTS]
-        grads = aligned_zeros(parts, self._size)
+        layers, pieces = self._layers, self._pieces(rows)
+        parts, used = len(self._sides) * pieces, CHUNK * (layers[VALUE_HEAD, WRITES] + 1)
+        grads = aligned_zeros(pieces, self._size)
         transposed = aligned_zeros(parts, grads.shape[1] + layers[:, INPUTS].max())
         self._order = np.zeros(rows, np.int64)
-        arrays = [aligned_zeros(parts, size) for size in sizes]
-        self._buffers = *arrays, transposed, grads, np.zeros((parts, LINE))
-        largest = self._matrices[:, 1:].prod(axis=1).max(initial=0)
+        own = aligned_zeros(parts, used), aligned_zeros(parts, used), transposed
+        self._buffers = *own, np.zeros((parts, 2 * CHUNK + LINE)), grads
+        largest = max((rows * columns for _, rows, columns in self._matrices), default=0)
         self._spare = aligned_zeros(parts * SPARE_ROWS, largest).reshape(parts, SPARE_ROWS, -1)
+
+
+def _sides_and_halves(network: FlatNetwork) -> tuple[np.ndarray, np.ndarray]:
+    """A table of layers for each side, and each half as three (start, end) in the weights."""
+    layers, size = network.layers, network.size
+    critic = feeding(layers, VALUE_HEAD)
+    trunk = critic[(critic[:, OUTPUTS] > 0) & (critic[:, KIND] != PICK)][0, WEIGHTS]
+    head, value = layers[ACTION_HEAD:, WEIGHTS]
+    log_stds = value + layers[VALUE_HEAD, INPUTS] + 1
+    if is_apart(layers) and LEAST_SIDE < trunk / size < 1 - LEAST_SIDE:
+        sides = [feeding(layers, ACTION_HEAD), critic]
+        cuts = 0, min(trunk, head), head, value, log_stds, size, size
+    else:
+        sides, cuts = [layers], (0, size // 32 * 16, *[size] * 5)
+    spans = list(itertools.pairwise(cuts))
+    return np.array(sides), np.array([spans[::2], spans[1::2]])
 
 
 @functools.cache

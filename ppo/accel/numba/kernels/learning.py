@@ -10,12 +10,13 @@ from ppo.accel.numba.kernels.network import (
     CHUNK,
     backward,
     block,
+    clear,
     forward,
     log_stds_in,
     outputs_of,
     transpose,
 )
-from ppo.accel.numba.kernels.table import ACTION_HEAD, VALUE_HEAD, WRITES
+from ppo.accel.numba.kernels.table import ACTION_HEAD, OUTPUTS, VALUE_HEAD, WRITES
 from ppo.config.constants import (
     ADAM_BETA1,
     ADAM_BETA2,
@@ -27,96 +28,116 @@ from ppo.config.constants import (
 # The entries of `settings` and of `totals`.
 CLIP, VALUE_COEF, ENTROPY_COEF, MAX_GRAD_NORM = range(4)
 POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(len(UPDATE_METRICS))
+SQUARES = len(UPDATE_METRICS)  # of a half of the latest gradient
+
+
+@kernel()
+def score_choices(
+    logits: Array, deltas: Array, chosen: Array, masks: Array, indices: Array, log_probs: Array
+) -> float:
+    """One categorical column. Adds to `log_probs`, and returns the sum of the rows' entropies.
+
+    `deltas` get the gradient of the log-prob, and `logits` become that of the entropy.
+    """
+    count, entropies = logits.shape[1], 0.0
+    for r in range(len(indices)):
+        log_total = softmax(logits[r], masks[indices[r]], count, deltas[r])
+        for k in range(count):
+            logits[r, k] -= log_total
+    for r in range(len(indices)):
+        entropy, action = F(0), int(chosen[r])
+        log_probs[r] += logits[r, action]
+        for k in range(count):
+            entropy -= deltas[r, k] * logits[r, k]
+        for k in range(count):
+            logits[r, k] = -deltas[r, k] * (logits[r, k] + entropy)
+            deltas[r, k] = F(k == action) - deltas[r, k]
+        entropies += entropy
+    return entropies
+
+
+@kernel()
+def weigh(
+    log_probs: Array, targets: Array, indices: Array, clip: float, share: float, totals: Array
+) -> None:
+    """`log_probs` become the gradient of the clipped loss by them."""
+    loss, kl, outside = 0.0, 0.0, 0
+    for r in range(len(indices)):
+        log_ratio, advantage = log_probs[r] - targets[indices[r], 0], targets[indices[r], 1]
+        ratio = math.exp(log_ratio)
+        clipped = 1 + clip if ratio > 1 + clip else ratio
+        clipped = 1 - clip if clipped < 1 - clip else clipped
+        stopped = clipped * advantage < ratio * advantage
+        log_probs[r] = 0.0 if stopped else -ratio * advantage * share
+        loss -= (clipped if stopped else ratio) * advantage
+        kl, outside = kl + (ratio - 1 - log_ratio), outside + (clipped != ratio)
+    totals[POLICY_LOSS] += loss * share
+    totals[KL] += kl * share
+    totals[CLIP_FRACTION] += outside * share
 
 
 @kernel()
 def loss_gradient(
-    outputs: Array,
-    deltas: Array,
-    log_stds: Array,
-    std_grads: Array,
-    columns: Array,
-    indices: Array,
-    rows: int,
-    actions: Array,
-    masks: Array,
-    targets: Array,
-    settings: Array,
-    totals: Array,
-    spare: Array,
-) -> None:
-    """The gradient of the policy's loss and entropy bonus at the action head's outputs.
+    outputs: Array, deltas: Array, log_stds: Array, std_grads: Array, data: Array, indices: Array,
+    share: float, totals: Array, spare: Array,
+) -> None:  # fmt: skip
+    """The gradient of the policy's loss and entropy bonus at the action head's `outputs`.
 
-    `indices` are some of a minibatch's `rows`, and their share of its means is added to `totals`
-    and `std_grads`. `targets` holds each row's old log-prob and advantage.
+    Each row counts by `share`. The work goes column by column, so that the processor can overlap
+    the rows. It uses up `outputs`, and `spare` has room for two numbers a row.
     """
-    share = 1 / rows
-    clip, bonus = settings[CLIP], settings[ENTROPY_COEF] * share
-    log_width, gaussian = 0.0, 0
+    _, columns, _, actions, masks, targets, settings = data
+    rows, bonus = len(indices), settings[ENTROPY_COEF] * share
+    log_probs, chosen = spare[:rows], spare[rows:]
+    for r in range(rows):
+        log_probs[r] = 0
+    entropies, output, gaussian = 0.0, 0, 0
     for c in range(columns.shape[1]):
-        if columns[CHOICES, c] == 0:
-            log_width += log_stds[gaussian] + math.log(columns[SCALE, c]) + LOG_ROOT_TWO_PI
-            std_grads[gaussian] -= bonus * len(indices)
-            spare[gaussian] = math.exp(-log_stds[gaussian])
-            gaussian += 1
-    # Scratch: 1 / std, then each output's probability or deviation, then its entropy term.
-    kept, entropy_terms = spare[gaussian:], spare[gaussian + outputs.shape[1] :]
-    fixed_entropy = log_width + 0.5 * gaussian
-    for r in range(len(indices)):
-        i = indices[r]
-        log_prob, entropy, output, gaussian = -log_width, fixed_entropy, 0, 0
-        for c in range(columns.shape[1]):
-            count, action = int(columns[CHOICES, c]), actions[i, c] - columns[OFFSET, c]
-            if count:
-                logits, p = outputs[r, output:], kept[output:]
-                log_total = softmax(logits, masks[i, output - gaussian :], count, p)
-                own = 0.0
-                for k in range(count):
-                    own -= p[k] * (logits[k] - log_total)
-                for k in range(count):
-                    entropy_terms[output + k] = -p[k] * (logits[k] - log_total + own)
-                    deltas[r, output + k] = (k == int(action)) - p[k]
-                log_prob += logits[int(action)] - log_total
-                entropy += own
-                output += count
-            else:
-                deviation = (action / columns[SCALE, c] - outputs[r, output]) * spare[gaussian]
-                kept[output], entropy_terms[output] = deviation, 0
-                deltas[r, output] = deviation * spare[gaussian]
-                log_prob -= 0.5 * deviation * deviation
-                output, gaussian = output + 1, gaussian + 1
-        # So far `deltas` holds the gradient of the log-prob. The objective weighs it.
-        log_ratio, advantage = log_prob - targets[i, 0], targets[i, 1]
-        ratio = math.exp(log_ratio)
-        clipped = 1 + clip if ratio > 1 + clip else 1 - clip if ratio < 1 - clip else ratio
-        stopped = clipped * advantage < ratio * advantage
-        weight = 0.0 if stopped else -ratio * advantage * share
-        for k in range(output):
-            deltas[r, k] = weight * deltas[r, k] - bonus * entropy_terms[k]
-        output, gaussian = 0, 0
-        for c in range(columns.shape[1]):
-            if columns[CHOICES, c] == 0:
-                std_grads[gaussian] += weight * (kept[output] * kept[output] - 1)
-                output, gaussian = output + 1, gaussian + 1
-            output += int(columns[CHOICES, c])
-        totals[POLICY_LOSS] -= (clipped if stopped else ratio) * advantage * share
-        totals[ENTROPY] += entropy * share
-        totals[KL] += (ratio - 1 - log_ratio) * share
-        totals[CLIP_FRACTION] += (clipped != ratio) * share
+        count, scale = int(columns[CHOICES, c]), columns[SCALE, c]
+        for r in range(rows):
+            chosen[r] = actions[indices[r], c] - columns[OFFSET, c]
+        if count:
+            own = outputs[:, output : output + count], deltas[:, output : output + count]
+            entropies += score_choices(
+                *own, chosen, masks[:, output - gaussian :], indices, log_probs
+            )
+        else:
+            inverse = math.exp(-log_stds[gaussian])
+            log_width = log_stds[gaussian] + math.log(scale) + LOG_ROOT_TWO_PI
+            for r in range(rows):
+                deviation = (F(chosen[r]) / scale - outputs[r, output]) * inverse
+                outputs[r, output], deltas[r, output] = deviation, deviation * inverse
+                log_probs[r] -= 0.5 * deviation * deviation + log_width
+            entropies += (log_width + 0.5) * rows
+        output, gaussian = output + max(count, 1), gaussian + (count == 0)
+    totals[ENTROPY] += entropies * share
+    weigh(weights := log_probs, targets, indices, settings[CLIP], share, totals)
+    output, gaussian = 0, 0
+    for c in range(columns.shape[1]):
+        count = int(columns[CHOICES, c])
+        for k in range(output, output + count):
+            for r in range(rows):
+                deltas[r, k] = weights[r] * deltas[r, k] - bonus * outputs[r, k]
+        if not count:
+            total = -bonus * rows
+            for r in range(rows):
+                deltas[r, output] *= weights[r]
+                total += weights[r] * (outputs[r, output] * outputs[r, output] - 1)
+            std_grads[gaussian] += total
+        output, gaussian = output + max(count, 1), gaussian + (count == 0)
 
 
 @kernel()
-def gradient(data: Array, indices: Array, all_rows: int, buffers: Array) -> None:
+def gradient(data: Array, layers: Array, indices: Array, all_rows: int, buffers: Array) -> None:
     """The part of PPO's gradient on `all_rows` rows that comes from those in `indices`.
 
-    `targets` is (old log-prob, advantage, scaled return).
+    It is written for the `layers` that have outputs, and their metrics are added to `totals`.
+    `data` is the weights, the action's columns, each row's features, action, mask and targets (old
+    log-prob, advantage, scaled return), and the settings.
     """
-    params, layers, columns, features, actions, masks, targets, settings = data
-    activations, deltas, transposed, grads, totals = buffers
-    for i in range(len(grads)):
-        grads[i] = 0
-    for i in range(len(totals)):
-        totals[i] = 0
+    params, _, features, _, _, targets, settings = data
+    activations, deltas, transposed, spare, grads, totals = buffers
+    clear(grads, layers)
     transpose(params, layers, transposed)
     for first in range(0, len(indices), CHUNK):
         chunk = indices[first : first + CHUNK]
@@ -127,44 +148,53 @@ def gradient(data: Array, indices: Array, all_rows: int, buffers: Array) -> None
                 gathered[r, j] = features[chunk[r], j]
         forward(params, layers, activations, rows)
         critic = layers[VALUE_HEAD, WRITES] * rows
-        loss_gradient(
-            outputs_of(layers, ACTION_HEAD, activations, rows),
-            outputs_of(layers, ACTION_HEAD, deltas, rows),
-            log_stds_in(params, layers), log_stds_in(grads, layers), columns, chunk, all_rows,
-            actions, masks, targets, settings, totals, deltas[critic + rows :],
-        )  # fmt: skip
-        for r in range(rows):
+        if layers[ACTION_HEAD, OUTPUTS]:
+            loss_gradient(
+                outputs_of(layers, ACTION_HEAD, activations, rows),
+                outputs_of(layers, ACTION_HEAD, deltas, rows),
+                log_stds_in(params, layers), log_stds_in(grads, layers), data, chunk,
+                1 / all_rows, totals, spare,
+            )  # fmt: skip
+        for r in range(rows * layers[VALUE_HEAD, OUTPUTS]):
             error = activations[critic + r] - targets[chunk[r], 2]
             deltas[critic + r] = 2 * settings[VALUE_COEF] * error / all_rows
             totals[VALUE_LOSS] += float(error) * float(error) / all_rows
         backward(params, transposed, layers, activations, deltas, grads, rows)
 
 
+@kernel()
+def add_up(grads: Array, spans: Array) -> None:
+    """Into the first row, within each (start, end)."""
+    for s in range(len(spans)):
+        total = grads[0, spans[s, 0] : spans[s, 1]]
+        for k in range(1, len(grads)):
+            piece = grads[k, spans[s, 0] :]
+            for i in range(len(total)):
+                total[i] += piece[i]
+
+
+@kernel("reassoc")
+def sum_of_squares(grads: Array, spans: Array) -> float:
+    squares = 0.0
+    for s in range(len(spans)):
+        span = grads[spans[s, 0] : spans[s, 1]]
+        for i in range(len(span)):
+            squares += np.float64(span[i]) * span[i]
+    return squares
+
+
 @kernel("reassoc")
 def adam(
-    params: Array,
-    grads: Array,
-    moments: Array,
-    moves: Array,
-    step: int,
-    lr: float,
-    settings: Array,
-    totals: Array,
-) -> None:
-    """Clip the gradient's norm and take one step, as `torch.optim.Adam` does.
+    params: Array, grads: Array, first: Array, second: Array, moves: Array,
+    step: float, lr: float, room: float,
+) -> None:  # fmt: skip
+    """Shrink the gradient by `room` if that is under 1, and step as `torch.optim.Adam` does.
 
     `moves` is 1 for each weight that it moves, and 0 for those that it leaves to Muon.
     """
-    squares = 0.0
-    for i in range(len(grads)):
-        squares += np.float64(grads[i]) * grads[i]
-    norm = math.sqrt(squares)
-    totals[GRAD_NORM] += norm
-    shrink = F(settings[MAX_GRAD_NORM] / (norm + 1e-6))
-    shrink = F(1) if shrink > 1 else shrink
-    rate = F(lr / (1 - math.pow(ADAM_BETA1, float(step))))
-    correction = F(1 / math.sqrt(1 - math.pow(ADAM_BETA2, float(step))))
-    first, second = moments[0], moments[1]
+    shrink = F(1) if room > 1 else F(room)
+    rate = F(lr / (1 - math.pow(ADAM_BETA1, step)))
+    correction = F(1 / math.sqrt(1 - math.pow(ADAM_BETA2, step)))
     for i in range(len(params)):
         g = grads[i] = grads[i] * shrink
         m = F(ADAM_BETA1) * first[i] + F(1 - ADAM_BETA1) * g

@@ -79,6 +79,20 @@ def forward(params: Array, layers: Array, activations: Array, rows: int) -> None
 
 
 @kernel()
+def clear(grads: Array, layers: Array) -> None:
+    """Zeros for the weights of the layers that have outputs. The log stds go with their head."""
+    for layer in range(len(layers)):
+        if layers[layer, KIND] != PICK:
+            rows = layers[layer, INPUTS] + 1 + 2 * layers[layer, NORMED]
+            own = grads[layers[layer, WEIGHTS] :]
+            for i in range(rows * layers[layer, OUTPUTS]):
+                own[i] = 0
+    log_stds = log_stds_in(grads, layers)
+    for i in range(len(log_stds) if layers[ACTION_HEAD, OUTPUTS] else 0):
+        log_stds[i] = 0
+
+
+@kernel()
 def transpose(params: Array, layers: Array, transposed: Array) -> None:
     """The weights that `backward` needs, as (outputs, inputs)."""
     for layer in range(len(layers)):
@@ -107,7 +121,7 @@ def backward(
     zeros = transposed[len(grads) :]
     is_shared = layers[ACTION_HEAD, READS] == layers[VALUE_HEAD, READS]
     for layer in range(len(layers) - 1, -1, -1):
-        if layers[layer, KIND] == PICK:
+        if layers[layer, KIND] == PICK or not layers[layer, OUTPUTS]:
             continue
         start, reads = layers[layer, WEIGHTS], layers[layer, READS] * rows
         inputs, outputs = layers[layer, INPUTS], layers[layer, OUTPUTS]
