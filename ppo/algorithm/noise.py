@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from ppo.algorithm.rollout import Rollout
-from ppo.config.resolve import STEER_NOISE
 from ppo.config.settings import parse_argument
 from ppo.errors import notice_once
 from ppo.interfaces import UserCode
@@ -21,7 +20,9 @@ class Noise:
 
     def steer(self, learner: UserCode, rollout: Rollout, progress: float) -> None:
         """After an update. A frozen `log_std` stays as it is."""
-        least, free, final = (parse_argument(name, getattr(learner, name)) for name in STEER_NOISE)
+        least = parse_argument("min_std", learner.min_std)
+        free = parse_argument("free_std", learner.free_std)
+        final = parse_argument("final_noise", learner.final_noise)
         if free and not self.was_punished:
             self.was_punished = punishes(rollout, learner.ranks)
         floor = noise_floor(least, 0.0 if self.was_punished else free, progress)

@@ -167,7 +167,7 @@ def collect_trajectories(
     lockstep = envs.tracker.lockstep if stagger else None
     cuts = lockstep.cuts(episodes.step_count, length, stepper.num_envs) if lockstep else None
     noise = stepper.draw_noise(envs.tracker.noise, length, correlation)
-    with eval_mode(policy):
+    with eval_mode(policy if engine == "torch" else None):  # the kernels have no modes
         actor = make_actor(policy, engine, stepper.env_info, episodes.memory, compiler)
         with acting_threads(policy, stepper.num_envs):
             export = compiler.export(actor, stepper, episodes) if compiler else None

@@ -77,7 +77,7 @@ def check_spaces(policy: Sequence[Space], env: Sequence[Space]) -> None:
     """Compare (observation, action) spaces. An observation's bounds and dtype may differ."""
     for name, ours, theirs in zip(("observation", "action"), policy, env, strict=True):
         bounds = name == "action"
-        if outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
+        if ours is not theirs and outline(ours, bounds=bounds) != outline(theirs, bounds=bounds):
             raise InputError(
                 f"the policy's {name} space is {ours}, but the environment's is {theirs}.\n"
                 "Use the environment that it was made for, with the same arguments and wrappers."

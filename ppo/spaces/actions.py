@@ -1,6 +1,7 @@
 """Any action space as a row of columns, each a categorical choice or a Gaussian number."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,16 @@ class ActionLayout:
 
     def bound(self, flat: np.ndarray) -> np.ndarray:
         """The nearest actions that are in the space."""
+        return self._bound(self._floor, self._ceiling, flat) if self.num_gaussian else flat
+
+    def bounding(self, rows: int) -> Callable[[np.ndarray], np.ndarray]:
+        """`bound` for a loop. Broadcasting would take twice as long as the rest."""
         if not self.num_gaussian:
-            return flat
-        flat = np.minimum(np.maximum(flat, self._floor), self._ceiling)
+            return self.bound
+        return partial(self._bound, *np.repeat([[self._floor], [self._ceiling]], rows, axis=1))
+
+    def _bound(self, floor: np.ndarray, ceiling: np.ndarray, flat: np.ndarray) -> np.ndarray:
+        flat = np.minimum(np.maximum(flat, floor), ceiling)
         return np.where(self.whole, np.rint(flat), flat) if self._rounds else flat
 
     def draw_noise(

@@ -150,7 +150,7 @@ class Stepper(ABC):
     ) -> int:
         """The loop. Returns the number of steps taken."""
         act = bind(actor, buffer, noise)
-        bound, playing = self.env_info.actions.bound, buffer.playing
+        bound, playing = self.env_info.actions.bounding(buffer.num_envs), buffer.playing
         for t in range(buffer.length):
             if playing is not None and not np.count_nonzero(playing):
                 return t

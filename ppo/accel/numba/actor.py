@@ -18,7 +18,7 @@ from ppo.accel.numba.kernels.table import (
     is_apart,
 )
 from ppo.spaces.observations import ObservationLayout
-from ppo.vector.buffer import StepBuffer
+from ppo.vector.buffer import StepBuffer, rows_of
 
 
 @dataclass
@@ -27,16 +27,21 @@ class CompiledActor:
     layers: np.ndarray
     columns: np.ndarray
     norms: np.ndarray
-    observations: ObservationLayout
+    # None for a single Box, whose numbers are the features. A layout is slow to send to workers.
+    observations: ObservationLayout | None
     portable = True
+
+    def __post_init__(self) -> None:
+        leaves = self.observations.leaves if self.observations else ()
+        if len(leaves) == 1 and not leaves[0].is_categorical:
+            self.observations = None
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self.params = aligned(self.params)  # here, since it may have come in a pickle
-        leaves, width = self.observations.leaves, self.observations.num_features
-        is_plain = len(leaves) == 1 and not leaves[0].is_categorical
-        plain = buffer.obs[0].reshape(buffer.length + 1, buffer.num_envs, -1)
-        is_ready = is_plain and plain.dtype == np.float32 and plain.flags.c_contiguous
-        features = plain if is_ready else np.empty((1, buffer.num_envs, width), np.float32)
+        features = buffer.obs[0].reshape(buffer.length + 1, buffer.num_envs, -1)
+        is_float = not self.observations and features.dtype == np.float32
+        if not (is_ready := is_float and features.flags.c_contiguous):
+            features = np.empty((1, buffer.num_envs, self.norms.shape[1] - 1), np.float32)
         arrays = features, buffer.masks, noise, buffer.actions, buffer.log_probs, buffer.values
         network = self.params, feeding(self.layers, ACTION_HEAD), self.columns, self.norms
         step = functools.partial(acting.act, *network, *arrays, self._scratch())
@@ -46,26 +51,29 @@ class CompiledActor:
 
         def act(t: int) -> bool:
             if not is_ready:
-                features[0] = (
-                    plain[t] if is_plain else self.observations.features([a[t] for a in buffer.obs])
-                )
-            is_usable = step(t)
+                features[0] = self._features([leaf[t] for leaf in buffer.obs])
+            is_usable: bool = step(t)
             if t == critic_at:
-                rows = [array[:-1].reshape(-1, *array.shape[2:]) for array in buffer.obs]
-                buffer.values[:] = self.values(rows).reshape(buffer.values.shape)
+                values = self.values([rows_of(leaf[:-1]) for leaf in buffer.obs])
+                buffer.values[:] = values.reshape(buffer.values.shape)
             return is_usable
 
         return act
 
     def values(self, leaves: list[np.ndarray], *_: object) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
-        return self._values(self.observations.features(leaves))
+        return self._values(np.array(self._features(leaves), np.float32, order="C"))
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""
         if not acting.act.signatures:
             with announcing_compilation():
-                self._values(np.zeros((1, self.observations.num_features), np.float32))
+                self._values(np.zeros((1, self.norms.shape[1] - 1), np.float32))
+
+    def _features(self, leaves: list[np.ndarray]) -> np.ndarray:
+        if self.observations:
+            return self.observations.features(leaves)
+        return leaves[0].reshape(-1, self.norms.shape[1] - 1)
 
     def _values(self, features: np.ndarray) -> np.ndarray:
         nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled

@@ -74,10 +74,11 @@ def _changed_module(policy: ActorCritic) -> str | None:
             return f"{path} is a {type(module).__name__} of your own"
         if name := overridden(module, _methods(kind or ActorCritic)):
             return f"{path}.{name} is overridden"
-        if any(vars(module)[name] for name in HOOKS):
+        if any(map(vars(module).get, HOOKS)):
             return f"{path} has hooks"
-        if changed := [k for k, value in attributes.items() if vars(module).get(k) != value]:
-            return f"{path}.{changed[0]} was changed after it was made"
+        if not attributes.items() <= vars(module).items():
+            name = next(k for k, value in attributes.items() if vars(module).get(k) != value)
+            return f"{path}.{name} was changed after it was made"
     return next((f"{path} is gone" for path in as_made if path not in modules), None)
 
 

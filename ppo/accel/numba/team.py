@@ -61,6 +61,8 @@ class Team:
         self._is_crowded = False
         self._queue: np.ndarray | None = None
         self._helpers: list[Future[None]] = []
+        self._rows, self._numbers = -1, np.zeros(LINE)  # of the latest minibatch
+        self._parts = np.full(MUON + 1, 2)  # of each job: those of the halves, or as set below
         self._allocate(1)
 
     @contextlib.contextmanager
@@ -113,7 +115,6 @@ class Team:
     def _open_queue(self) -> None:
         rows, parts = len(self._order), len(self._spare)
         self._queue = np.full((max(parts, 2), LINE), DONE)
-        self._rows, self._numbers, self._parts = -1, np.zeros(LINE), np.array([0, 0, 2, 2, parts])
         plan = self._numbers, self._order, self._sides, self._halves, self._moments
         arrays = (*plan, self._adam_moves), self._data, (*self._buffers, self._totals)
         for_muon = (self._matrices, self._spare) if len(self._matrices) else None
@@ -141,6 +142,7 @@ class Team:
         self._order = np.zeros(rows, np.int64)
         own = aligned_zeros(parts, used), aligned_zeros(parts, used), transposed
         self._buffers = *own, np.zeros((parts, 2 * CHUNK + LINE)), grads
+        self._rows, self._parts[MUON] = -1, parts
         largest = max((rows * columns for _, rows, columns in self._matrices), default=0)
         self._spare = aligned_zeros(parts * SPARE_ROWS, largest).reshape(parts, SPARE_ROWS, -1)
 
@@ -154,9 +156,9 @@ def _sides_and_halves(network: FlatNetwork) -> tuple[np.ndarray, np.ndarray]:
     log_stds = value + layers[VALUE_HEAD, INPUTS] + 1
     if is_apart(layers) and LEAST_SIDE < trunk / size < 1 - LEAST_SIDE:
         sides = [feeding(layers, ACTION_HEAD), critic]
-        cuts = 0, min(trunk, head), head, value, log_stds, size, size
+        cuts = [0, min(trunk, head), head, value, log_stds, size, size]
     else:
-        sides, cuts = [layers], (0, size // 32 * 16, *[size] * 5)
+        sides, cuts = [layers], [0, size // 32 * 16, *[size] * 5]
     spans = list(itertools.pairwise(cuts))
     return np.array(sides), np.array([spans[::2], spans[1::2]])
 

@@ -45,12 +45,12 @@ def score_choices(
         for k in range(count):
             logits[r, k] -= log_total
     for r in range(len(indices)):
-        entropy, action = F(0), int(chosen[r])
+        entropy, action = 0.0, int(chosen[r])
         log_probs[r] += logits[r, action]
         for k in range(count):
             entropy -= deltas[r, k] * logits[r, k]
         for k in range(count):
-            logits[r, k] = -deltas[r, k] * (logits[r, k] + entropy)
+            logits[r, k] = -deltas[r, k] * (logits[r, k] + F(entropy))
             deltas[r, k] = F(k == action) - deltas[r, k]
         entropies += entropy
     return entropies
