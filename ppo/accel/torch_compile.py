@@ -11,6 +11,7 @@ from torch import nn
 
 from ppo.accel.effects import Effects, modules_of
 from ppo.accel.guarded import Direct, Guarded, Step
+from ppo.accel.linear import Pointwise, is_quicker_as_convolution
 from ppo.errors import notice
 from ppo.nn.trunk import Trunk
 from ppo.utils.nested import Nested
@@ -19,10 +20,11 @@ from ppo.utils.nested import Nested
 GUARDED_CALLS = 1, 64, 512
 CHECKED_EVERY = 1024  # gradient steps, and also whenever there is new code
 REMINDER_SECONDS = 15
-# The methods of the recurrent modules, in classes that torch doesn't know.
+# The class that stands in for each. The recurrent ones have the same methods, but torch doesn't
+# know them.
 TWINS: dict[type, type] = {
     kind: type(kind.__name__, (nn.RNNBase,), dict(vars(kind))) for kind in (nn.RNN, nn.GRU, nn.LSTM)
-}
+} | {nn.Linear: Pointwise}
 
 
 class UncheckedError(Exception):
@@ -103,13 +105,16 @@ class TorchCompile:
 
 
 class StandIns:
-    """Torch refuses to trace its recurrent modules, so inside `with` it sees others."""
+    """Inside `with`, torch sees other modules for those that it won't trace, or runs slowly."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         trunks = [m for m in modules if isinstance(m, Trunk) and m.lstm is not None]
         stock = [trunk.lstm for trunk in trunks]
         self.users_layers = [m for m in modules if isinstance(m, nn.RNNBase) and m not in stock]
-        self._kinds = [(m, type(m)) for m in self.users_layers if type(m) in TWINS]
+        swapped = [m for m in self.users_layers if type(m) in TWINS]
+        self._kinds = [
+            (m, type(m)) for m in (*swapped, *filter(is_quicker_as_convolution, modules))
+        ]
         self._trunks: list[tuple[dict[str, object], object]] = []
         if trunks:
             from ppo.accel.lstm import stand_in  # which loads numba

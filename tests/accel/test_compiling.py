@@ -18,6 +18,7 @@ from owncode import Cautious, Plain
 from torch import nn
 
 import ppo
+from ppo.accel import linear
 from ppo.accel.checked import CheckedStep
 from ppo.config.settings import Config
 from ppo.engines.compiler import Compiler, repays_compiling
@@ -465,3 +466,27 @@ def test_a_run_names_the_flag_for_idle_cores(cores, is_told, monkeypatch, capsys
     monkeypatch.setattr("ppo.utils.process_group.available_cores", lambda: cores)
     ppo.train("CartPole-v1", steps=16, **SMALL | {"num_envs": 1, "workers": None, "quiet": False})
     assert (f"--num-envs {cores} uses all" in "".join(capsys.readouterr())) == is_told
+
+
+@pytest.mark.parametrize("shape", [(7,), (5, 7), (2, 3, 7), (0, 7)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_as_a_convolution_has_the_same_results_and_gradients(shape, bias):
+    torch.manual_seed(0)
+    layer, x, results = nn.Linear(7, 4, bias), torch.randn(shape, requires_grad=True), []
+    for forward in (nn.Linear.forward, linear.Pointwise.forward):
+        y = forward(layer, x)
+        results.append([y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_large_layers_learn_as_convolutions_where_that_is_quicker(
+    traced_only, monkeypatch, recurrent
+):
+    monkeypatch.setattr(linear, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(linear, "LEAST_WEIGHTS", 64 * 64)
+    make = partial(ppo.ActorCritic, hidden=(64, 64, 64), recurrent=recurrent)
+    rollout, eager, compiled = rollout_and_twins("CartPole-v1", make)
+    assert_same_update(rollout, eager, compiled)
+    assert "conv2d" in traced_only[-1].code
+    assert linear.Pointwise not in map(type, compiled.policy.modules())
