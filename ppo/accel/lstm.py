@@ -7,6 +7,7 @@ and a numba kernel runs the recurrence. Importing this module tells torch of the
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -33,7 +34,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state after each row, that before it, and its activated gates."""
     after, before, gates = memory.new_empty(memory.shape), _copy(memory), _copy(gates)
-    kernels.forward(*_arrays(gates, weights.T, starts, before, after))
+    kernels.forward(*_arrays(gates, weights.T, starts, before, after), _room(gates))
     return after, before, gates
 
 
@@ -41,8 +42,15 @@ def _backward(
     gates: Tensor, weights: Tensor, starts: Tensor, before: Tensor, after: Tensor, d_after: Tensor
 ) -> tuple[Tensor, Tensor]:
     results = gates.new_empty(gates.shape), before.new_zeros(before.shape)
-    kernels.backward(*_arrays(gates, weights, starts, before, after, _copy(d_after), *results))
+    arrays = _arrays(gates, weights, starts, before, after, _copy(d_after), *results)
+    kernels.backward(*arrays, _room(gates))
     return results
+
+
+def _room(gates: Tensor) -> tuple[object, ...]:
+    rows, width = gates.shape
+    factors = gates.new_empty(rows, width // 4), gates.new_empty(rows, width)
+    return np.empty(rows, np.int64), *_arrays(*factors)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -7,14 +7,17 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import nn
 
 from ppo.config.settings import Config, parse_argument
 from ppo.errors import InputError, notice
 from ppo.interfaces import Numbers, State
+from ppo.nn.acting import parts_in
 
 ACTING_STEP = "acting step"
 # Seconds that compiling saves on a small network's gradient step, and that it takes at first.
-SAVED_IN_GRADIENT, COMPILING_SECONDS = 1.5e-3, 30
+SAVED_WITH_ADAM, SAVED_WITH_MUON, COMPILING_SECONDS = 1.5e-3, 2.1e-3, 30
+WIDE_LSTM = 256  # from which torch's own, on all its threads, is as quick as ours or quicker
 # Exporting takes some seconds. It saves those on any environment from 60k steps, and long before
 # on one that is slow and uneven. It also adds the time of some 20 eager steps to each rollout.
 STEPS_FOR_EXPORT, LENGTH_FOR_EXPORT = 20_000, 32
@@ -22,13 +25,16 @@ STEPS_FOR_EXPORT, LENGTH_FOR_EXPORT = 20_000, 32
 EAGER_STEPS = 2_000
 
 
-def repays_compiling(config: Config) -> bool:
-    """From the settings alone, so that a seed's result doesn't depend on the machine's speed."""
+def repays_compiling(config: Config, policy: object) -> bool:
+    """From sizes alone, so that a seed's result doesn't depend on the machine's speed."""
     if config.device.startswith("cuda"):
         return True  # a graph is captured in the time of one step
+    if any(lstm.hidden_size >= WIDE_LSTM for lstm in parts_in(policy, nn.LSTM)):
+        return False
     rows = config.rollout_length * config.num_envs
     gradient_steps = config.steps / rows * math.ceil(rows / config.minibatch_size) * config.epochs
-    return config.device == "cpu" and gradient_steps * SAVED_IN_GRADIENT >= COMPILING_SECONDS
+    saved = SAVED_WITH_MUON if config.muon else SAVED_WITH_ADAM
+    return config.device == "cpu" and gradient_steps * saved >= COMPILING_SECONDS
 
 
 def repays_exporting(config: Config) -> bool:

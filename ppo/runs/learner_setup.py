@@ -63,7 +63,7 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
     learner.ranks = ranks
     # On a CPU only the plain step skips padding. A checkpoint's choice replaces this one.
     skips_padding = envs.stepper.env_info.observations.sets and config.device == "cpu"
-    learner.compiler.is_worth_it = repays_compiling(config) and not skips_padding
+    learner.compiler.is_worth_it = repays_compiling(config, policy) and not skips_padding
     learner.compiler.is_worth_exporting = repays_exporting(config)
     if config.compile == "on" and learner.engine != "torch":
         notice("warning: compile has no effect, since it is for --engine torch.")

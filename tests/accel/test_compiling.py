@@ -339,7 +339,7 @@ class Branching(Plain):
 
 
 def test_what_cannot_be_traced_goes_on_eagerly_and_says_where(traced_only, monkeypatch, capsys):
-    monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda *_: True)
     monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 0)
     tried = ppo.train("CartPole-v1", policy=Branching, steps=128, **SMALL | {"quiet": False})
     notes = [line for line in capsys.readouterr().err.splitlines() if "runs eagerly" in line]
@@ -368,7 +368,7 @@ def test_without_a_cpp_compiler_the_reason_is_one_line(tmp_path):
 
 
 def test_auto_learns_for_a_while_before_it_compiles(traced_only, monkeypatch):
-    monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
+    monkeypatch.setattr("ppo.runs.learner_setup.repays_compiling", lambda *_: True)
     monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 8)  # those of two updates
     graphs = []
     keywords = SMALL | {"policy": Plain, "callback": lambda _: graphs.append(len(traced_only))}
@@ -392,10 +392,15 @@ def test_code_that_has_passed_is_checked_again_now_and_then(traced_only, monkeyp
     assert checked == [0, 24, 40]
 
 
-def test_auto_goes_by_the_settings():
-    assert not repays_compiling(Config())
-    assert repays_compiling(Config(steps=10**6))
-    assert not repays_compiling(Config(steps=10**6, num_envs=512, minibatch_size=2**15))
+def test_auto_goes_by_the_sizes():
+    narrow, wide = nn.LSTM(4, 128), nn.LSTM(4, 256)
+    assert not repays_compiling(Config(), narrow)
+    assert repays_compiling(Config(steps=10**6), narrow)
+    assert not repays_compiling(Config(steps=10**6), wide)
+    assert not repays_compiling(Config(steps=10**6, num_envs=512, minibatch_size=2**15), narrow)
+    sizes = {"steps": 450_000, "minibatch_size": 256, "epochs": 10}
+    assert repays_compiling(Config(**sizes, muon=True), narrow)
+    assert not repays_compiling(Config(**sizes), narrow)
 
 
 @pytest.mark.slow
@@ -403,7 +408,7 @@ def test_a_resumed_run_keeps_its_choice_and_ends_the_same(both_ways, monkeypatch
     keywords = SMALL | {"policy": Plain, "steps": 384}
     monkeypatch.setattr("ppo.engines.compiler.EAGER_STEPS", 4)  # those of one update
     with monkeypatch.context() as patch:
-        patch.setattr("ppo.runs.learner_setup.repays_compiling", lambda _: True)
+        patch.setattr("ppo.runs.learner_setup.repays_compiling", lambda *_: True)
         whole = ppo.train("Pendulum-v1", **keywords)
         paused = ppo.train("Pendulum-v1", pause_at=192, **keywords)
     resumed = ppo.train(resume=paused.dir, policy=Plain, quiet=True)
