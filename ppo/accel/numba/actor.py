@@ -8,12 +8,10 @@ import numpy as np
 
 from ppo.accel.numba.kernels import acting
 from ppo.accel.numba.kernels.jit import announcing_compilation
-from ppo.accel.numba.kernels.network import CHUNK, tanh
+from ppo.accel.numba.kernels.network import activations_size, tanh
 from ppo.accel.numba.kernels.table import (
     ACTION_HEAD,
-    OUTPUTS,
     VALUE_HEAD,
-    WRITES,
     feeding,
     is_apart,
 )
@@ -89,8 +87,7 @@ class CompiledActor:
         return values[0]
 
     def _scratch(self) -> np.ndarray:
-        activations = CHUNK * (self.layers[VALUE_HEAD, WRITES] + 1)
-        return aligned_zeros(1, activations + self.layers[ACTION_HEAD, OUTPUTS])[0]
+        return aligned_zeros(1, activations_size(self.layers))[0]
 
 
 def aligned_zeros(rows: int, width: int) -> np.ndarray:

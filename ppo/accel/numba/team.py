@@ -20,7 +20,7 @@ from ppo.accel.numba.actor import aligned_zeros
 from ppo.accel.numba.flat import FlatNetwork
 from ppo.accel.numba.kernels import work_queue
 from ppo.accel.numba.kernels.muon import SPARE_ROWS
-from ppo.accel.numba.kernels.network import CHUNK
+from ppo.accel.numba.kernels.network import CHUNK, activations_size
 from ppo.accel.numba.kernels.table import (
     ACTION_HEAD,
     INPUTS,
@@ -29,7 +29,6 @@ from ppo.accel.numba.kernels.table import (
     PICK,
     VALUE_HEAD,
     WEIGHTS,
-    WRITES,
     feeding,
     is_apart,
 )
@@ -136,7 +135,7 @@ class Team:
 
     def _allocate(self, rows: int) -> None:
         layers, pieces = self._layers, self._pieces(rows)
-        parts, used = len(self._sides) * pieces, CHUNK * (layers[VALUE_HEAD, WRITES] + 1)
+        parts, used = len(self._sides) * pieces, activations_size(layers)
         grads = aligned_zeros(pieces, self._size)
         transposed = aligned_zeros(parts, grads.shape[1] + layers[:, INPUTS].max())
         self._order = np.zeros(rows, np.int64)

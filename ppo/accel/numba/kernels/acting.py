@@ -91,8 +91,7 @@ def act(
 
     `features` is (steps, envs, features), or has this step alone.
     `norms` is (shift, scale, limit) for each feature and then for the value. `noise` is from the
-    layout's `draw_noise` or `no_noise`. `activations` has room for a chunk, and a row of outputs
-    after it.
+    layout's `draw_noise` or `no_noise`. `activations` is of `activations_size`.
     """
     present = features[min(t, len(features) - 1)]
     width, poison = present.shape[1], 0.0

@@ -25,10 +25,19 @@ from ppo.accel.numba.kernels.table import (
 
 # Rows that pass through the network together. Their activations stay in the processor's cache.
 CHUNK = 64
+# A layer of so few outputs, such as a head, would leave a product's vectors mostly empty. So they
+# run along its inputs, with the weights transposed at the end of the buffer of activations.
+FEW_OUTPUTS = 4
 # A minimax fit of tanh(x) / x by a ratio of polynomials in x squared, up to TANH_LIMIT.
 TANH_LIMIT = 7.9
 P1, P2, P3, P4 = 1.34498574e-01, 3.57808079e-03, 2.20080047e-05, 1.54060934e-08
 Q1, Q2, Q3, Q4 = 4.67831858e-01, 2.61887835e-02, 3.42215104e-04, 8.59000726e-07
+
+
+def activations_size(layers: Array) -> int:
+    """For a chunk, a row of the action head's outputs after it, and a transposed layer."""
+    transposed = FEW_OUTPUTS * layers[:, INPUTS].max()
+    return int(CHUNK * (layers[VALUE_HEAD, WRITES] + 1) + layers[ACTION_HEAD, OUTPUTS] + transposed)
 
 
 @view
@@ -71,11 +80,27 @@ def forward(params: Array, layers: Array, activations: Array, rows: int) -> None
                     y[r, j] = x[r, layers[layer, PICKS + j]]
         elif outputs:
             weights = block(params, layers[layer, WEIGHTS], inputs + 1, outputs)
-            multiply(y, weights[-1:], x, weights[:-1])
+            if outputs <= FEW_OUTPUTS:
+                dot_each(y, x, weights, activations[len(activations) - inputs :])
+            else:
+                multiply(y, weights[-1:], x, weights[:-1])
             if layers[layer, NORMED]:
                 kept = kept_by_norm(layers, layer, activations, rows)
                 layer_norm(y, affine_in(params, layers, layer), kept)
             activate(layers[layer, KIND], activations[layers[layer, WRITES] * rows :], y.size)
+
+
+@kernel("reassoc")
+def dot_each(y: Array, x: Array, weights: Array, column: Array) -> None:
+    """The last row of `weights` is the bias."""
+    for j in range(y.shape[1]):
+        for i in range(len(column)):
+            column[i] = weights[i, j]
+        for r in range(len(y)):
+            total = F(0)
+            for i in range(len(column)):
+                total += x[r, i] * column[i]
+            y[r, j] = total + weights[-1, j]
 
 
 @kernel()
@@ -125,7 +150,7 @@ def backward(
             continue
         start, reads = layers[layer, WEIGHTS], layers[layer, READS] * rows
         inputs, outputs = layers[layer, INPUTS], layers[layer, OUTPUTS]
-        x, delta = activations[reads:], outputs_of(layers, layer, deltas, rows)
+        x, delta = block(activations, reads, rows, inputs), outputs_of(layers, layer, deltas, rows)
         writes = layers[layer, WRITES] * rows
         activate_backward(layers[layer, KIND], activations[writes:], deltas[writes:], delta.size)
         if layers[layer, NORMED]:
@@ -136,7 +161,14 @@ def backward(
             layer_norm_backward(delta, affine, kept, affine_in(grads, layers, layer))
         weight_grads = block(grads, start, inputs, outputs)
         bias_grads = grads[start + inputs * outputs :]
-        multiply(weight_grads, weight_grads, block(x, 0, rows, inputs).T, delta)
+        if outputs <= FEW_OUTPUTS:
+            turned = block(activations, len(activations) - outputs * inputs, outputs, inputs)
+            multiply(turned, block(zeros, 0, 1, inputs), delta.T, x)
+            for j in range(outputs):
+                for i in range(inputs):
+                    weight_grads[i, j] += turned[j, i]
+        else:
+            multiply(weight_grads, weight_grads, x.T, delta)
         for r in range(rows):
             for j in range(outputs):
                 bias_grads[j] += delta[r, j]
