@@ -10,8 +10,10 @@ from conftest import ACTION_SPACES, OBSERVATION_SPACES, PLAIN_SHAPE, box, same_w
 from gymnasium import spaces
 
 from ppo import PPO, ActorCritic, InputError, RunError, collect_trajectories, parallelEnv, train
+from ppo.accel.numba.flat import FlatNetwork
 from ppo.accel.numba.kernels import table
 from ppo.accel.numba.kernels.network import activate, activate_backward, tanh
+from ppo.accel.numba.team import Team
 from ppo.nn.batches import flat_actions
 
 ENGINES = ["compiled", "torch"]
@@ -96,6 +98,7 @@ SETTINGS = [
     {"hidden": (6,), "critic_hidden": (33, 9, 4)},
     {"hidden": (6,), "critic_hidden": ()},
     {"hidden": (), "critic_only": ["z"]},
+    {"hidden": (24, 3, 24), "critic_only": ["a"], "critic_hidden": (24, 3, 24)},
     {"hidden": (9, 5), "critic_only": ["a"], "raw_observations": True},
     {"critic_only": ["a"], "critic_hidden": (7,), "layer_norm": True, "activation": "silu"},
 ]
@@ -172,6 +175,25 @@ def test_a_step_in_parts_equals_autograds_on_any_number_of_threads(size, network
         assert same_weights(learner.policy, learners[0].policy)
     for a, b in zip(learner.policy.parameters(), reference.policy.parameters(), strict=True):
         assert torch.allclose(a, b, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_weight_is_in_one_half_and_a_side_has_its_own(seed):
+    rng = np.random.default_rng(seed)
+    hidden = tuple(rng.integers(1, 40, rng.integers(3)).tolist())
+    network = {"hidden": hidden, "critic_hidden": hidden, "layer_norm": bool(hidden and seed % 2)}
+    network |= {"critic_only": ["a"]} if seed % 3 == 0 else {}
+    actions = ACTION_SPACES[rng.choice(["discrete", "box", "mixed"])]
+    policy = ActorCritic(OBSERVATION_SPACES["nested"], actions, separate_critic=True, **network)
+    team = Team(flat := FlatNetwork(policy), [])
+    in_half = np.zeros((2, flat.size))
+    for flags, spans in zip(in_half, team._halves, strict=True):
+        for start, end in spans:
+            flags[start:end] += 1
+    assert (in_half.sum(0) == 1).all()
+    critic = {*policy.trunks[-1].parameters(), *policy.critic.parameters()}
+    for parameter, flags in flat.views(in_half[1]) if len(team._sides) == 2 else ():
+        assert (flags == (parameter in critic)).all()
 
 
 def test_the_loss_is_the_one_written_out_by_hand():

@@ -35,6 +35,7 @@ from ppo.accel.numba.kernels.table import (
 from ppo.accel.numba.kernels.work_queue import ADAM, ADD_UP, CLOSED, DONE, GRADIENT, MEASURE, MUON
 from ppo.config.constants import UPDATE_METRICS
 from ppo.engines.base import Pool
+from ppo.utils.backoff import Backoff
 from ppo.utils.machine import available_cores
 
 # Rows times weights. Below these, a second core saves no more than it costs.
@@ -43,7 +44,7 @@ ROWS_FOR_DOUBLING = 512, 2048, 8192  # a gradient has 2 parts, and twice as many
 MOST_PARTS = 2 << len(ROWS_FOR_DOUBLING)
 LEAST_SIDE = 0.4  # of the weights
 # A leader that got less of a core than this is on a busy machine, where helpers hold it up.
-LEAST_SHARE = 0.8
+LEAST_SHARE, MOST_UPDATES_ALONE = 0.8, 32
 LINE = 16  # 8-byte entries that keep one thread's row out of another's cache lines
 
 
@@ -57,7 +58,7 @@ class Team:
         for start, rows, columns in matrices:
             self._adam_moves[start : start + rows * columns] = 0
         self.threads = min(torch.get_num_threads(), available_cores())
-        self._is_crowded = False
+        self._backoff = Backoff(MOST_UPDATES_ALONE)
         self._queue: np.ndarray | None = None
         self._helpers: list[Future[None]] = []
         self._rows, self._numbers = -1, np.zeros(LINE)  # of the latest minibatch
@@ -68,12 +69,15 @@ class Team:
     def working_on(self, data: tuple[np.ndarray, ...], moments: np.ndarray) -> Iterator[None]:
         """`data` is as the kernel `gradient` takes it."""
         self._data, self._moments, self._totals = data, moments, np.zeros((MOST_PARTS, LINE))
+        self._is_crowded = self._backoff.skips_turn()
         began, used = time.perf_counter(), time.thread_time()
         try:
             yield
         finally:
             self._close_queue()
-        self._is_crowded = time.thread_time() - used < LEAST_SHARE * (time.perf_counter() - began)
+        if not self._is_crowded:
+            seconds = time.perf_counter() - began
+            self._backoff.note(time.thread_time() - used >= LEAST_SHARE * seconds)
 
     def step(self, indices: np.ndarray, step: int, lr: float, pool: Pool | None) -> None:
         self._set_up(indices)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppo.errors import notice
+from ppo.utils.backoff import Backoff
 from ppo.vector.group import CrashError
 from ppo.vector.status import BUILD, CALL, CLOSING, IDLE, RESET, STEP
 from ppo.vector.workers.process import WorkerProcess, end_workers
@@ -95,22 +96,17 @@ def await_replies(watches: Iterable[Watch]) -> Iterator[tuple[WorkerProcess, Any
 class SpinWait:
     """Waking a sleeping core can take longer than stepping a cheap environment.
 
-    Staying awake does harm where the wait is long or the machine is busy. So each time that it
-    doesn't pay, twice as many waits are slept through.
+    Staying awake does harm where the wait is long or the machine is busy.
     """
 
     def __init__(self) -> None:
-        self._penalty = self._skips = 0
+        self._backoff = Backoff(MAX_SKIPPED)
 
     def watch(self, poller: "select.poll") -> None:
         """Return once the poller has something ready, or after SPIN_SECONDS."""
-        if self._skips:
-            self._skips -= 1
+        if self._backoff.skips_turn():
             return
         deadline = time.perf_counter() + SPIN_SECONDS
-        while time.perf_counter() < deadline:
-            if poller.poll(0):
-                self._penalty //= 2
-                return
+        while not (is_ready := bool(poller.poll(0))) and time.perf_counter() < deadline:
             os.sched_yield()  # the sender may need this very core
-        self._skips, self._penalty = self._penalty, min(2 * self._penalty + 1, MAX_SKIPPED)
+        self._backoff.note(is_ready)

@@ -28,7 +28,7 @@ GRADIENT, ADD_UP, MEASURE, ADAM, MUON = range(5)
 DONE, TAKEN, CLOSED = range(-3, 0)
 # The entries of `numbers`: the minibatch's rows and pieces, and Adam's step and rate.
 ROWS, PIECES, STEP, LR = range(4)
-IDLE_LOOKS = 4_000_000  # some milliseconds, after which a helper leaves
+IDLE_LOOKS = 8_000_000  # some milliseconds, after which a helper leaves
 
 
 def _swap_if(_: object, row: Type, old: Type, new: Type) -> object:
@@ -100,7 +100,7 @@ def share(
     """
     looks = 0
     while first == CLOSED and looks < IDLE_LOOKS:
-        looks += 1
+        looks += len(queue)
         for k in range(len(queue) - 1, 0, -1):
             job = peek(queue[k])
             if job == CLOSED:
