@@ -11,7 +11,7 @@ from torch import nn
 
 from ppo.accel.effects import Effects, modules_of
 from ppo.accel.guarded import Direct, Guarded, Step
-from ppo.accel.linear import Pointwise, is_quicker_as_convolution
+from ppo.accel.layers import quicker_class
 from ppo.errors import notice
 from ppo.nn.trunk import Trunk
 from ppo.utils.nested import Nested
@@ -20,11 +20,10 @@ from ppo.utils.nested import Nested
 GUARDED_CALLS = 1, 64, 512
 CHECKED_EVERY = 1024  # gradient steps, and also whenever there is new code
 REMINDER_SECONDS = 15
-# The class that stands in for each. The recurrent ones have the same methods, but torch doesn't
-# know them.
+# The methods of the recurrent modules, in classes that torch doesn't know.
 TWINS: dict[type, type] = {
     kind: type(kind.__name__, (nn.RNNBase,), dict(vars(kind))) for kind in (nn.RNN, nn.GRU, nn.LSTM)
-} | {nn.Linear: Pointwise}
+}
 
 
 class UncheckedError(Exception):
@@ -111,10 +110,9 @@ class StandIns:
         trunks = [m for m in modules if isinstance(m, Trunk) and m.lstm is not None]
         stock = [trunk.lstm for trunk in trunks]
         self.users_layers = [m for m in modules if isinstance(m, nn.RNNBase) and m not in stock]
-        swapped = [m for m in self.users_layers if type(m) in TWINS]
-        self._kinds = [
-            (m, type(m)) for m in (*swapped, *filter(is_quicker_as_convolution, modules))
-        ]
+        twins = {m: TWINS.get(type(m)) for m in self.users_layers}
+        others = ((m, twins.get(m) or quicker_class(m)) for m in modules)
+        self._kinds = [(m, type(m), other) for m, other in others if other]
         self._trunks: list[tuple[dict[str, object], object]] = []
         if trunks:
             from ppo.accel.lstm import stand_in  # which loads numba
@@ -124,13 +122,13 @@ class StandIns:
     def __enter__(self) -> None:
         for attributes, lstm in self._trunks:
             attributes["lstm"] = lstm  # hides the module of that name
-        for module, kind in self._kinds:
-            module.__class__ = TWINS[kind]
+        for module, _, other in self._kinds:
+            module.__class__ = other
 
     def __exit__(self, *error: object) -> None:
         for attributes, _ in self._trunks:
             del attributes["lstm"]
-        for module, kind in self._kinds:
+        for module, kind, _ in self._kinds:
             module.__class__ = kind
 
 

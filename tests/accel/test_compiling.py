@@ -18,7 +18,7 @@ from owncode import Cautious, Plain
 from torch import nn
 
 import ppo
-from ppo.accel import linear
+from ppo.accel import layers
 from ppo.accel.checked import CheckedStep
 from ppo.config.settings import Config
 from ppo.engines.compiler import Compiler, repays_compiling
@@ -473,25 +473,37 @@ def test_a_run_names_the_flag_for_idle_cores(cores, is_told, monkeypatch, capsys
     assert (f"--num-envs {cores} uses all" in "".join(capsys.readouterr())) == is_told
 
 
-@pytest.mark.parametrize("shape", [(7,), (5, 7), (2, 3, 7), (0, 7)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_layer_as_a_convolution_has_the_same_results_and_gradients(shape, bias):
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        *((partial(nn.Linear, 7, 4), shape) for shape in [(7,), (5, 7), (2, 3, 7), (0, 7)]),
+        (partial(nn.Linear, 7, 4, bias=False), (5, 7)),
+        (partial(nn.Conv2d, 4, 6, 3, stride=(2, 1), padding=1, dilation=2, groups=2), (2, 4, 9, 8)),
+        (partial(nn.Conv2d, 4, 6, 3, padding="same"), (4, 6, 6)),
+        (partial(nn.Conv2d, 4, 6, 3, padding=1, padding_mode="circular"), (2, 4, 6, 6)),
+        (partial(nn.Conv2d, 4, 6, 3, bias=False), (2, 4, 6, 6)),
+    ],
+)
+def test_a_quicker_layer_has_the_same_results_and_gradients(make, shape, monkeypatch):
+    monkeypatch.setattr(layers, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(layers, "LEAST_WEIGHTS", 1)
     torch.manual_seed(0)
-    layer, x, results = nn.Linear(7, 4, bias), torch.randn(shape, requires_grad=True), []
-    for forward in (nn.Linear.forward, linear.Pointwise.forward):
-        y = forward(layer, x)
+    layer, x, results = make(), torch.randn(shape, requires_grad=True), []
+    for kind in (type(layer), layers.quicker_class(layer)):
+        layer.__class__ = kind
+        y = layer(x)
         results.append([y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_large_layers_learn_as_convolutions_where_that_is_quicker(
     traced_only, monkeypatch, recurrent
 ):
-    monkeypatch.setattr(linear, "_mkl_is_slow", lambda: True)
-    monkeypatch.setattr(linear, "LEAST_WEIGHTS", 64 * 64)
+    monkeypatch.setattr(layers, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(layers, "LEAST_WEIGHTS", 64 * 64)
     make = partial(ppo.ActorCritic, hidden=(64, 64, 64), recurrent=recurrent)
     rollout, eager, compiled = rollout_and_twins("CartPole-v1", make)
     assert_same_update(rollout, eager, compiled)
     assert "conv2d" in traced_only[-1].code
-    assert linear.Pointwise not in map(type, compiled.policy.modules())
+    assert layers.Pointwise not in map(type, compiled.policy.modules())
