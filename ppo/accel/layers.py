@@ -1,5 +1,7 @@
 """Layers that a compiled step runs in place of torch's. They compute the same, more quickly."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +31,7 @@ class BiasApart(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if not _is_single(input) or self.bias is None or self.padding_mode != "zeros":
             return super().forward(input)
-        shape = self.stride, self.padding, self.dilation, self.groups
+        shape: tuple[Any, ...] = self.stride, self.padding, self.dilation, self.groups
         return nn.functional.conv2d(input, self.weight, None, *shape) + self.bias[:, None, None]
 
 

@@ -110,8 +110,7 @@ class StandIns:
         trunks = [m for m in modules if isinstance(m, Trunk) and m.lstm is not None]
         stock = [trunk.lstm for trunk in trunks]
         self.users_layers = [m for m in modules if isinstance(m, nn.RNNBase) and m not in stock]
-        twins = {m: TWINS.get(type(m)) for m in self.users_layers}
-        others = ((m, twins.get(m) or quicker_class(m)) for m in modules)
+        others = ((m, TWINS.get(type(m)) or quicker_class(m)) for m in modules if m not in stock)
         self._kinds = [(m, type(m), other) for m, other in others if other]
         self._trunks: list[tuple[dict[str, object], object]] = []
         if trunks:

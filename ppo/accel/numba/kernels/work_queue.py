@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core.base import BaseContext
 from numba.core.types import Type
@@ -60,31 +61,32 @@ peek: Any = intrinsic(_peek)
 
 
 @kernel()
-def work(job: int, k: int, plan: Array, data: Array, buffers: Array, for_muon: Array) -> None:
-    """Part k of a job. `team.py` describes the `sides` and `halves`."""
-    numbers, order, sides, halves, moments, moves = plan
-    activations, deltas, transposed, spare, grads, totals = buffers
-    rows, pieces = int(numbers[ROWS]), int(numbers[PIECES])
-    if job == GRADIENT:
-        side, piece = divmod(k, pieces)
-        own = activations[k], deltas[k], transposed[k], spare[k], grads[piece], totals[k]
-        indices = order[rows * piece // pieces : rows * (piece + 1) // pieces]
-        gradient(data, sides[side], indices, rows, own)
-    elif job == ADD_UP:
-        add_up(grads[:pieces], halves[k])
-    elif job == MEASURE:
-        totals[k, SQUARES] = sum_of_squares(grads[0], halves[k])
-    elif job == ADAM:
-        norm = math.sqrt(totals[0, SQUARES] + totals[1, SQUARES])
-        totals[k, GRAD_NORM] += norm if k == 0 else 0
-        for s in range(halves.shape[1]):
-            span = slice(halves[k, s, 0], halves[k, s, 1])
-            arrays = data[0][span], grads[0][span], moments[0][span], moments[1][span], moves[span]
-            adam(*arrays, numbers[STEP], numbers[LR], data[-1][MAX_GRAD_NORM] / (norm + 1e-6))
-    elif for_muon is not None:  # or numba leaves Muon uncompiled
-        matrices, room = for_muon
-        first, last = len(matrices) * k // len(room), len(matrices) * (k + 1) // len(room)
-        muon(data[0], grads[0], moments[0], matrices[first:last], numbers[LR], room[k])
+def lead(queue: Array, parts: Array, job: int, k: int, last: int) -> tuple[int, int]:
+    """The leader's next job and part, after part k. With -1, the job is yet to be posted."""
+    while job <= last:
+        for other in range(parts[job] - 1 if k < 0 else 0, 0, -1):
+            swap_if(queue[other], DONE, job)
+        for other in range(k + 1, parts[job]):
+            if other == 0 or swap_if(queue[other], job, DONE):
+                return job, other
+        for other in range(1, parts[job]):
+            while peek(queue[other]) != DONE:
+                pass
+        job, k = job + 1, -1
+    return CLOSED, -1
+
+
+@kernel()
+def follow(queue: Array, k: int) -> tuple[int, int]:
+    """The same for a helper. It takes from the other end, so that a part tends to keep its core."""
+    if k > 0:
+        swap_if(queue[k], TAKEN, DONE)
+    for _ in range(IDLE_LOOKS // len(queue)):
+        for other in range(len(queue) - 1, 0, -1):
+            job = peek(queue[other])
+            if job == CLOSED or (job >= GRADIENT and swap_if(queue[other], job, TAKEN)):
+                return job, other
+    return CLOSED, -1
 
 
 @kernel()
@@ -95,27 +97,35 @@ def share(
     """The leader does the jobs from `first` to `last`, each in its `parts`, which any may take.
 
     A helper gives CLOSED for both, and serves until the queue is closed or idle. Threads watch the
-    queue and never sleep, since waking one takes as long as a small part. They take from opposite
-    ends, so that a part's weights and buffers tend to stay in one core's cache.
+    queue and never sleep, since waking one takes as long as a small part. The work is written out
+    here, since numba would hold all the kernels once more for a function of its own.
     """
-    looks = 0
-    while first == CLOSED and looks < IDLE_LOOKS:
-        looks += len(queue)
-        for k in range(len(queue) - 1, 0, -1):
-            job = peek(queue[k])
-            if job == CLOSED:
-                return
-            if job >= GRADIENT and swap_if(queue[k], job, TAKEN):
-                work(job, k, plan, data, buffers, for_muon)
-                swap_if(queue[k], TAKEN, DONE)
-                looks = 0
-                break
-    for job in range(max(first, GRADIENT), last + 1):
-        for k in range(parts[job] - 1, 0, -1):
-            swap_if(queue[k], DONE, job)
-        for k in range(parts[job]):
-            if k == 0 or swap_if(queue[k], job, DONE):
-                work(job, k, plan, data, buffers, for_muon)
-        for k in range(1, parts[job]):
-            while peek(queue[k]) != DONE:
-                pass
+    numbers, order, sides, halves, moments, moves = plan  # as `team.py` describes them
+    activations, deltas, transposed, spare, grads, totals = buffers
+    job, k = first, np.int64(-1)  # no literal, for which each callee would be compiled again
+    while True:
+        job, k = follow(queue, k) if first == CLOSED else lead(queue, parts, job, k, last)
+        if job == CLOSED:
+            return
+        rows, pieces = int(numbers[ROWS]), int(numbers[PIECES])
+        if job == GRADIENT:
+            side, piece = divmod(k, pieces)
+            own = activations[k], deltas[k], transposed[k], spare[k], grads[piece], totals[k]
+            indices = order[rows * piece // pieces : rows * (piece + 1) // pieces]
+            gradient(data, sides[side], indices, rows, own)
+        elif job == ADD_UP:
+            add_up(grads[:pieces], halves[k])
+        elif job == MEASURE:
+            totals[k, SQUARES] = sum_of_squares(grads[0], halves[k])
+        elif job == ADAM:
+            norm = math.sqrt(totals[0, SQUARES] + totals[1, SQUARES])
+            totals[k, GRAD_NORM] += norm if k == 0 else 0
+            allowed = data[-1][MAX_GRAD_NORM] / (norm + 1e-6)
+            for s in range(halves.shape[1]):
+                span = slice(halves[k, s, 0], halves[k, s, 1])
+                arrays = data[0][span], grads[0][span], moments[0][span], moments[1][span]
+                adam(*arrays, moves[span], numbers[STEP], numbers[LR], allowed)
+        elif for_muon is not None:  # or numba leaves Muon uncompiled
+            matrices, room = for_muon
+            start, end = len(matrices) * k // len(room), len(matrices) * (k + 1) // len(room)
+            muon(data[0], grads[0], moments[0], matrices[start:end], numbers[LR], room[k])
