@@ -53,6 +53,12 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
 
 
+def release_freed_memory() -> None:
+    """Glibc keeps what lies between blocks in use, as much of a compiler's garbage does."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _cgroups(controller: str) -> set[Path]:
     """The folders of this process's groups and all their ancestors, each of which may limit it."""
     folders = {CGROUP, CGROUP / controller}

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ppo.accel.numba.kernels.jit import Array, F, kernel
+from ppo.accel.numba.kernels.jit import Array, F, inlined, kernel
 from ppo.accel.numba.kernels.network import CHUNK, block, forward, log_stds_in, outputs_of
 from ppo.accel.numba.kernels.table import ACTION_HEAD, VALUE_HEAD, WRITES
 from ppo.config.constants import LOG_ROOT_TWO_PI
@@ -13,7 +13,7 @@ from ppo.config.constants import LOG_ROOT_TWO_PI
 CHOICES, OFFSET, SCALE = range(3)
 
 
-@kernel()
+@inlined
 def softmax(logits: Array, mask: Array, count: int, probabilities: Array) -> float:
     """Fill in `count` probabilities, zero where masked, and return the log of their normalizer."""
     top = -np.inf
@@ -29,7 +29,7 @@ def softmax(logits: Array, mask: Array, count: int, probabilities: Array) -> flo
     return top + math.log(total)
 
 
-@kernel()
+@inlined
 def sample(
     outputs: Array, log_stds: Array, columns: Array, mask: Array, noise: Array, action: Array,
     spare: Array,
@@ -59,7 +59,7 @@ def sample(
     return log_prob
 
 
-@kernel()
+@inlined
 def normalize(raw: Array, norms: Array, features: Array) -> float:
     """Returns zero, unless it meets NaN or infinity."""
     poison = F(0)
@@ -107,7 +107,9 @@ def act(
             env = first + r
             values[t, env] = critic[r] * norms[1, width] + norms[0, width]
             if columns.size:
-                step = masks[t, env], noise[t, env], actions[t, env]
-                log_probs[t, env] = sample(outputs[r], log_stds, columns, *step, critic[rows:])
+                log_probs[t, env] = sample(
+                    outputs[r], log_stds, columns, masks[t, env], noise[t, env], actions[t, env],
+                    critic[rows:],
+                )  # fmt: skip
                 poison += log_probs[t, env] * 0.0
     return poison == 0.0

@@ -1,9 +1,10 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import gc
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from numba.core.compiler import CompileResult
 
 from ppo.config import constants
 from ppo.errors import notice
+from ppo.utils.machine import release_freed_memory
 
 F = np.float32
 Array = Any  # numba's view of an array, a tuple of them or a scalar, which it types itself
@@ -23,8 +25,11 @@ FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(constants.__file__)]
 SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, FILES)))
 
 
-def kernel(*fastmath: str) -> Callable[[Callable[..., object]], Any]:
-    """Compile with the given liberties. Full fastmath would make the checks for NaN vanish."""
+def kernel(*fastmath: str, is_inner: bool = False) -> Callable[[Callable[..., object]], Any]:
+    """Compile with the given liberties. Full fastmath would make the checks for NaN vanish.
+
+    An inner kernel takes less time and memory to compile, but only other kernels may call it.
+    """
 
     def decorate(function: Callable[..., object]) -> object:
         # The name keys numba's cache, which would miss a change to a callee in another file.
@@ -32,7 +37,7 @@ def kernel(*fastmath: str) -> Callable[[Callable[..., object]], Any]:
         options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
         # With no runtime, a view costs no count of references.
         options |= {"nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
-        compiled = numba.njit(**options)(function)
+        compiled = numba.njit(**options, no_cpython_wrapper=is_inner)(function)
         with contextlib.suppress(RuntimeError):  # no folder is writable
             compiled._cache = _ForgivingCache(function)  # noqa: SLF001 (as cache=True does)
         return compiled
@@ -60,13 +65,19 @@ class _ForgivingCache(caching.FunctionCache):
                     os.fsync(file.fileno())
 
 
-# With no runtime, only a function that is inlined may return a view.
-view: Any = numba.njit(inline="always")
+# With no runtime, only a function that is inlined may return a view. It also spares the megabytes
+# that numba keeps of each function that it compiles.
+inlined: Any = numba.njit(inline="always")
 
 
-def announcing_compilation() -> contextlib.AbstractContextManager[object]:
-    """A context that tells the user why it is slow, if numba starts to compile."""
-    return event.install_listener("numba:compile", _ANNOUNCER)
+@contextlib.contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """Tell the user why it is slow, if numba starts to compile. Then give back what that took."""
+    with event.install_listener("numba:compile", _ANNOUNCER):
+        yield
+    if _ANNOUNCER.told:
+        gc.collect()
+        release_freed_memory()
 
 
 class _Announcer(event.Listener):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ppo.accel.numba.kernels.acting import CHOICES, OFFSET, SCALE, softmax
-from ppo.accel.numba.kernels.jit import Array, F, kernel
+from ppo.accel.numba.kernels.jit import Array, F, inlined, kernel
 from ppo.accel.numba.kernels.network import (
     CHUNK,
     backward,
@@ -31,7 +31,7 @@ POLICY_LOSS, VALUE_LOSS, ENTROPY, KL, CLIP_FRACTION, GRAD_NORM = range(len(UPDAT
 SQUARES = len(UPDATE_METRICS)  # of a half of the latest gradient
 
 
-@kernel()
+@inlined
 def score_choices(
     logits: Array, deltas: Array, chosen: Array, masks: Array, indices: Array, log_probs: Array
 ) -> float:
@@ -56,7 +56,7 @@ def score_choices(
     return entropies
 
 
-@kernel()
+@inlined
 def weigh(
     log_probs: Array, targets: Array, indices: Array, clip: float, share: float, totals: Array
 ) -> None:
@@ -76,7 +76,7 @@ def weigh(
     totals[CLIP_FRACTION] += outside * share
 
 
-@kernel()
+@kernel(is_inner=True)
 def loss_gradient(
     outputs: Array, deltas: Array, log_stds: Array, std_grads: Array, data: Array, indices: Array,
     share: float, totals: Array, spare: Array,
@@ -97,9 +97,9 @@ def loss_gradient(
         for r in range(rows):
             chosen[r] = actions[indices[r], c] - columns[OFFSET, c]
         if count:
-            own = outputs[:, output : output + count], deltas[:, output : output + count]
+            own, allowed = slice(output, output + count), masks[:, output - gaussian :]
             entropies += score_choices(
-                *own, chosen, masks[:, output - gaussian :], indices, log_probs
+                outputs[:, own], deltas[:, own], chosen, allowed, indices, log_probs
             )
         else:
             inverse = math.exp(-log_stds[gaussian])
@@ -127,7 +127,7 @@ def loss_gradient(
         output, gaussian = output + max(count, 1), gaussian + (count == 0)
 
 
-@kernel()
+@inlined
 def gradient(data: Array, layers: Array, indices: Array, all_rows: int, buffers: Array) -> None:
     """The part of PPO's gradient on `all_rows` rows that comes from those in `indices`.
 
@@ -162,7 +162,7 @@ def gradient(data: Array, layers: Array, indices: Array, all_rows: int, buffers:
         backward(params, transposed, layers, activations, deltas, grads, rows)
 
 
-@kernel()
+@inlined
 def add_up(grads: Array, spans: Array) -> None:
     """Into the first row, within each (start, end)."""
     for s in range(len(spans)):
@@ -173,7 +173,7 @@ def add_up(grads: Array, spans: Array) -> None:
                 total[i] += piece[i]
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def sum_of_squares(grads: Array, spans: Array) -> float:
     squares = 0.0
     for s in range(len(spans)):
@@ -183,7 +183,7 @@ def sum_of_squares(grads: Array, spans: Array) -> float:
     return squares
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def adam(
     params: Array, grads: Array, first: Array, second: Array, moves: Array,
     step: float, lr: float, room: float,

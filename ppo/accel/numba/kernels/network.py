@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppo.accel.numba.kernels.jit import Array, F, kernel, view
+from ppo.accel.numba.kernels.jit import Array, F, inlined, kernel
 from ppo.accel.numba.kernels.products import multiply
 from ppo.accel.numba.kernels.table import (
     ACTION_HEAD,
@@ -40,34 +40,34 @@ def activations_size(layers: Array) -> int:
     return int(CHUNK * (layers[VALUE_HEAD, WRITES] + 1) + layers[ACTION_HEAD, OUTPUTS] + transposed)
 
 
-@view
+@inlined
 def block(buffer: Array, start: int, rows: int, width: int) -> Array:
     return buffer[start : start + rows * width].reshape(rows, width)
 
 
-@view
+@inlined
 def outputs_of(layers: Array, layer: int, activations: Array, rows: int) -> Array:
     return block(activations, layers[layer, WRITES] * rows, rows, layers[layer, OUTPUTS])
 
 
-@view
+@inlined
 def log_stds_in(params: Array, layers: Array) -> Array:
     return params[layers[VALUE_HEAD, WEIGHTS] + layers[VALUE_HEAD, INPUTS] + 1 :]
 
 
-@view
+@inlined
 def affine_in(params: Array, layers: Array, layer: int) -> Array:
     outputs = layers[layer, OUTPUTS]
     return block(params, layers[layer, WEIGHTS] + (layers[layer, INPUTS] + 1) * outputs, 2, outputs)
 
 
-@view
+@inlined
 def kept_by_norm(layers: Array, layer: int, activations: Array, rows: int) -> Array:
     outputs = layers[layer, OUTPUTS]
     return block(activations, (layers[layer, WRITES] + 2 * outputs) * rows, rows, outputs + 1)
 
 
-@kernel()
+@kernel(is_inner=True)
 def forward(params: Array, layers: Array, activations: Array, rows: int) -> None:
     """A batch whose features are in place."""
     for layer in range(len(layers)):
@@ -90,7 +90,7 @@ def forward(params: Array, layers: Array, activations: Array, rows: int) -> None
             activate(layers[layer, KIND], activations[layers[layer, WRITES] * rows :], y.size)
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def dot_each(y: Array, x: Array, weights: Array, column: Array) -> None:
     """The last row of `weights` is the bias."""
     for j in range(y.shape[1]):
@@ -103,7 +103,7 @@ def dot_each(y: Array, x: Array, weights: Array, column: Array) -> None:
             y[r, j] = total + weights[-1, j]
 
 
-@kernel()
+@inlined
 def clear(grads: Array, layers: Array) -> None:
     """Zeros for the weights of the layers that have outputs. The log stds go with their head."""
     for layer in range(len(layers)):
@@ -117,7 +117,7 @@ def clear(grads: Array, layers: Array) -> None:
         log_stds[i] = 0
 
 
-@kernel()
+@inlined
 def transpose(params: Array, layers: Array, transposed: Array) -> None:
     """The weights that `backward` needs, as (outputs, inputs)."""
     for layer in range(len(layers)):
@@ -134,7 +134,7 @@ def transpose(params: Array, layers: Array, transposed: Array) -> None:
                         line[i] = strip[i, j]
 
 
-@kernel()
+@kernel(is_inner=True)
 def backward(
     params: Array, transposed: Array, layers: Array, activations: Array, deltas: Array,
     grads: Array, rows: int,
@@ -230,7 +230,7 @@ def activate_backward(kind: int, y: Array, deltas: Array, count: int) -> None:
             deltas[i] *= slopes[i]
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def layer_norm(y: Array, affine: Array, kept: Array) -> None:
     """In place. `affine` is (gains, biases). `kept` gets each standardized row and its 1 / std."""
     rows, width = y.shape
@@ -248,7 +248,7 @@ def layer_norm(y: Array, affine: Array, kept: Array) -> None:
             y[r, j] = kept[r, j] * affine[0, j] + affine[1, j]
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def layer_norm_backward(deltas: Array, affine: Array, kept: Array, affine_grads: Array) -> None:
     rows, width = deltas.shape
     for r in range(rows):

@@ -11,7 +11,7 @@ from numba.core.types import Type
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from ppo.accel.numba.kernels.jit import Array, kernel
+from ppo.accel.numba.kernels.jit import Array, inlined, kernel
 from ppo.accel.numba.kernels.learning import (
     GRAD_NORM,
     MAX_GRAD_NORM,
@@ -60,7 +60,7 @@ swap_if: Any = intrinsic(_swap_if)
 peek: Any = intrinsic(_peek)
 
 
-@kernel()
+@inlined
 def lead(queue: Array, parts: Array, job: int, k: int, last: int) -> tuple[int, int]:
     """The leader's next job and part, after part k. With -1, the job is yet to be posted."""
     while job <= last:
@@ -76,7 +76,7 @@ def lead(queue: Array, parts: Array, job: int, k: int, last: int) -> tuple[int, 
     return CLOSED, -1
 
 
-@kernel()
+@inlined
 def follow(queue: Array, k: int) -> tuple[int, int]:
     """The same for a helper. It takes from the other end, so that a part tends to keep its core."""
     if k > 0:
@@ -109,7 +109,7 @@ def share(
             return
         rows, pieces = int(numbers[ROWS]), int(numbers[PIECES])
         if job == GRADIENT:
-            side, piece = divmod(k, pieces)
+            side, piece = k // pieces, k % pieces
             own = activations[k], deltas[k], transposed[k], spare[k], grads[piece], totals[k]
             indices = order[rows * piece // pieces : rows * (piece + 1) // pieces]
             gradient(data, sides[side], indices, rows, own)
