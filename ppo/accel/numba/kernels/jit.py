@@ -35,9 +35,9 @@ def kernel(*fastmath: str, is_inner: bool = False) -> Callable[[Callable[..., ob
         # The name keys numba's cache, which would miss a change to a callee in another file.
         function.__qualname__ += f"_{SOURCES:08x}"
         options: dict[str, Any] = {"fastmath": {"contract", *fastmath}, "error_model": "numpy"}
-        # With no runtime, a view costs no count of references.
-        options |= {"nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
-        compiled = numba.njit(**options, no_cpython_wrapper=is_inner)(function)
+        options |= {"nogil": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": is_inner}
+        options["_nrt"] = False  # with no runtime, a view costs no count of references
+        compiled = numba.njit(**options)(function)
         with contextlib.suppress(RuntimeError):  # no folder is writable
             compiled._cache = _ForgivingCache(function)  # noqa: SLF001 (as cache=True does)
         return compiled
