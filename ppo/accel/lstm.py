@@ -34,7 +34,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state after each row, that before it, and its activated gates."""
     after, before, gates = memory.new_empty(memory.shape), _copy(memory), _copy(gates)
-    kernels.forward(*_arrays(gates, weights.T, starts, before, after), _room(gates))
+    kernels.forward(*_arrays(gates, weights.T, starts, before, after), _scratch(gates))
     return after, before, gates
 
 
@@ -43,11 +43,11 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     results = gates.new_empty(gates.shape), before.new_zeros(before.shape)
     arrays = _arrays(gates, weights, starts, before, after, _copy(d_after), *results)
-    kernels.backward(*arrays, _room(gates))
+    kernels.backward(*arrays, _scratch(gates))
     return results
 
 
-def _room(gates: Tensor) -> tuple[object, ...]:
+def _scratch(gates: Tensor) -> tuple[object, ...]:
     rows, width = gates.shape
     factors = gates.new_empty(rows, width // 4), gates.new_empty(rows, width)
     return np.empty(rows, np.int64), *_arrays(*factors)

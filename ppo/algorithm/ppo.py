@@ -200,8 +200,7 @@ class PPO:
             checks.check_steady(policy, batch, valid)
             check_unread(policy, batch, valid[:: 1 + len(valid) // PROBE_ROWS])
 
-        with eval_mode(policy if self.engine == "torch" else None):  # the kernels have no modes
-            metrics = self._run_epochs(engine, rollout, valid, batch, rows)
+        metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
         self._signals_found = self._reward_search.found
         self._noise.steer(self, rollout, progress)

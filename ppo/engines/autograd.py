@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ppo.engines.base import Batch, Metrics, Objective, Pool
 from ppo.engines.compiler import Compiler
 from ppo.interfaces import Numbers, State
-from ppo.nn.acting import call_act
+from ppo.nn.acting import call_act, eval_mode
 from ppo.nn.batches import device_of, to_numpy
 from ppo.nn.state import freeze, thaw
 from ppo.utils.nested import Nested, map_leaves
@@ -53,7 +53,7 @@ class AutogradEngine:
         self._step = self._compiler.gradient_step(self) or self.plain_step
         self._steps = 0
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), eval_mode(self.policy):
                 yield
             self._compiler.steps_taken += self._steps
         except BaseException:

@@ -25,11 +25,12 @@ STEPS_FOR_EXPORT, LENGTH_FOR_EXPORT = 20_000, 32
 EAGER_STEPS = 2_000
 
 
-def repays_compiling(config: Config, policy: object) -> bool:
+def repays_compiling(config: Config, policy: object, has_sets: bool = False) -> bool:
     """From sizes alone, so that a seed's result doesn't depend on the machine's speed."""
     if config.device.startswith("cuda"):
         return True  # a graph is captured in the time of one step
-    if any(lstm.hidden_size >= WIDE_LSTM for lstm in parts_in(policy, nn.LSTM)):
+    has_wide_lstm = any(lstm.hidden_size >= WIDE_LSTM for lstm in parts_in(policy, nn.LSTM))
+    if has_wide_lstm or has_sets:  # whose padding only the plain step skips
         return False
     rows = config.rollout_length * config.num_envs
     gradient_steps = config.steps / rows * math.ceil(rows / config.minibatch_size) * config.epochs

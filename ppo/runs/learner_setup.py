@@ -61,9 +61,9 @@ def make_learner(spec: RunSpec, envs: parallelEnv, ranks: ProcessGroup) -> PPO:
         envs.tracker.load_wrapper_state(wrappers)
         envs.tracker.freeze_wrappers(False)
     learner.ranks = ranks
-    # On a CPU only the plain step skips padding. A checkpoint's choice replaces this one.
-    skips_padding = envs.stepper.env_info.observations.sets and config.device == "cpu"
-    learner.compiler.is_worth_it = repays_compiling(config, policy) and not skips_padding
+    has_sets = bool(envs.stepper.env_info.observations.sets)
+    # A checkpoint's choices replace these.
+    learner.compiler.is_worth_it = repays_compiling(config, policy, has_sets)
     learner.compiler.is_worth_exporting = repays_exporting(config)
     if config.compile == "on" and learner.engine != "torch":
         notice("warning: compile has no effect, since it is for --engine torch.")

@@ -397,6 +397,7 @@ def test_auto_goes_by_the_sizes():
     assert not repays_compiling(Config(), narrow)
     assert repays_compiling(Config(steps=10**6), narrow)
     assert not repays_compiling(Config(steps=10**6), wide)
+    assert not repays_compiling(Config(steps=10**6), narrow, has_sets=True)
     assert not repays_compiling(Config(steps=10**6, num_envs=512, minibatch_size=2**15), narrow)
     sizes = {"steps": 450_000, "minibatch_size": 256, "epochs": 10}
     assert repays_compiling(Config(**sizes, muon=True), narrow)

@@ -177,8 +177,11 @@ def test_a_step_in_parts_equals_autograds_on_any_number_of_threads(size, network
         assert torch.allclose(a, b, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_each_weight_is_in_one_half_and_a_side_has_its_own(seed):
+def test_each_weight_is_in_one_half_and_a_side_has_its_own():
+    assert {checked_sides(seed) for seed in range(40)} == {1, 2}
+
+
+def checked_sides(seed):
     rng = np.random.default_rng(seed)
     hidden = tuple(rng.integers(1, 40, rng.integers(3)).tolist())
     network = {"hidden": hidden, "critic_hidden": hidden, "layer_norm": bool(hidden and seed % 2)}
@@ -194,6 +197,7 @@ def test_each_weight_is_in_one_half_and_a_side_has_its_own(seed):
     critic = {*policy.trunks[-1].parameters(), *policy.critic.parameters()}
     for parameter, flags in flat.views(in_half[1]) if len(team._sides) == 2 else ():
         assert (flags == (parameter in critic)).all()
+    return len(team._sides)
 
 
 def test_the_loss_is_the_one_written_out_by_hand():

@@ -15,7 +15,6 @@ from ppo.accel.numba.kernels.table import (
     feeding,
     is_apart,
 )
-from ppo.spaces.observations import ObservationLayout
 from ppo.vector.buffer import StepBuffer, rows_of
 
 
@@ -25,21 +24,17 @@ class CompiledActor:
     layers: np.ndarray
     columns: np.ndarray
     norms: np.ndarray
-    # None for a single Box, whose numbers are the features. A layout is slow to send to workers.
-    observations: ObservationLayout | None
+    # From leaves to features. None for a single Box, since a layout is slow to send to workers.
+    encode: Callable[[list[np.ndarray]], np.ndarray] | None
+    num_features: int
     portable = True
-
-    def __post_init__(self) -> None:
-        leaves = self.observations.leaves if self.observations else ()
-        if len(leaves) == 1 and not leaves[0].is_categorical:
-            self.observations = None
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self.params = aligned(self.params)  # here, since it may have come in a pickle
         features = buffer.obs[0].reshape(buffer.length + 1, buffer.num_envs, -1)
-        is_float = not self.observations and features.dtype == np.float32
+        is_float = not self.encode and features.dtype == np.float32
         if not (is_ready := is_float and features.flags.c_contiguous):
-            features = np.empty((1, buffer.num_envs, self.norms.shape[1] - 1), np.float32)
+            features = np.empty((1, buffer.num_envs, self.num_features), np.float32)
         arrays = features, buffer.masks, noise, buffer.actions, buffer.log_probs, buffer.values
         network = self.params, feeding(self.layers, ACTION_HEAD), self.columns, self.norms
         step = functools.partial(acting.act, *network, *arrays, self._scratch())
@@ -60,18 +55,18 @@ class CompiledActor:
 
     def values(self, leaves: list[np.ndarray], *_: object) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
-        return self._values(np.array(self._features(leaves), np.float32, order="C"))
+        return self._values(self._features(leaves))
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""
         if not acting.act.signatures:
             with announcing_compilation():
-                self._values(np.zeros((1, self.norms.shape[1] - 1), np.float32))
+                self._values(np.zeros((1, self.num_features), np.float32))
 
     def _features(self, leaves: list[np.ndarray]) -> np.ndarray:
-        if self.observations:
-            return self.observations.features(leaves)
-        return leaves[0].reshape(-1, self.norms.shape[1] - 1)
+        if self.encode:
+            return self.encode(leaves)
+        return np.array(leaves[0].reshape(-1, self.num_features), np.float32, order="C")
 
     def _values(self, features: np.ndarray) -> np.ndarray:
         nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled
@@ -93,9 +88,9 @@ class CompiledActor:
 def aligned_zeros(rows: int, width: int) -> np.ndarray:
     """Float32 rows of at least `width`, each at the start of a cache line, which is quicker."""
     width += -width % 16
-    room = np.zeros(rows * width + 15, np.float32)
-    start = -room.ctypes.data % 64 // 4
-    return room[start : start + rows * width].reshape(rows, width)
+    flat = np.zeros(rows * width + 15, np.float32)
+    start = -flat.ctypes.data % 64 // 4
+    return flat[start : start + rows * width].reshape(rows, width)
 
 
 def aligned(values: np.ndarray) -> np.ndarray:

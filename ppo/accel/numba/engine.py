@@ -23,10 +23,20 @@ _LOADED: set[bool] = set()  # the kernels that this process has: those with Muon
 
 def make_actor(policy: ActorCritic) -> CompiledActor:
     network = FlatNetwork(policy)
-    arrays = network.read(), network.layers, network.columns, network.norms()
-    actor = CompiledActor(*arrays, policy.observation_layout)
+    actor = _actor(policy, network, network.read(), network.norms())
     actor.load()
     return actor
+
+
+def _actor(
+    policy: ActorCritic, network: FlatNetwork, params: np.ndarray, norms: np.ndarray
+) -> CompiledActor:
+    layout = policy.observation_layout
+    is_one_box = len(layout.leaves) == 1 and not layout.leaves[0].is_categorical
+    encode = None if is_one_box else layout.features
+    return CompiledActor(
+        params, network.layers, network.columns, norms, encode, layout.num_features
+    )
 
 
 class CompiledEngine:
@@ -61,8 +71,7 @@ class CompiledEngine:
         self.team.step(rows.numpy(), self.steps, lr, pool)
 
     def values(self) -> Tensor:
-        network, layout = self.network, self.policy.observation_layout
-        actor = CompiledActor(self.params, network.layers, network.columns, self._norms, layout)
+        actor = _actor(self.policy, self.network, self.params, self._norms)
         return torch.from_numpy(actor.values(self._leaves))
 
     def retarget(self, advantages: Tensor, returns: Tensor, value_offset: float) -> None:

@@ -74,7 +74,7 @@ def _changed_module(policy: ActorCritic) -> str | None:
             return f"{path} is a {type(module).__name__} of your own"
         if name := overridden(module, _methods(kind or ActorCritic)):
             return f"{path}.{name} is overridden"
-        if any(map(vars(module).get, HOOKS)):
+        if any(map(vars(module).__getitem__, HOOKS)):
             return f"{path} has hooks"
         if not attributes.items() <= vars(module).items():
             name = next(k for k, value in attributes.items() if vars(module).get(k) != value)

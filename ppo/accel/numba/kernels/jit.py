@@ -73,19 +73,20 @@ inlined: Any = numba.njit(inline="always")
 @contextlib.contextmanager
 def announcing_compilation() -> Iterator[None]:
     """Tell the user why it is slow, if numba starts to compile. Then give back what that took."""
+    before = _ANNOUNCER.compilations
     with event.install_listener("numba:compile", _ANNOUNCER):
         yield
-    if _ANNOUNCER.told:
+    if _ANNOUNCER.compilations > before:
         gc.collect()
         release_freed_memory()
 
 
 class _Announcer(event.Listener):
-    told = False
+    compilations = 0
 
     def on_start(self, event: event.Event) -> None:
-        if not self.told:
-            self.told = True
+        self.compilations += 1
+        if self.compilations == 1:
             notice("Compiling the engine for this machine. It takes some seconds, and is cached.")
 
     def on_end(self, event: event.Event) -> None:

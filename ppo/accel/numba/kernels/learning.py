@@ -186,13 +186,13 @@ def sum_of_squares(grads: Array, spans: Array) -> float:
 @kernel("reassoc", is_inner=True)
 def adam(
     params: Array, grads: Array, first: Array, second: Array, moves: Array,
-    step: float, lr: float, room: float,
+    step: float, lr: float, allowed: float,
 ) -> None:  # fmt: skip
-    """Shrink the gradient by `room` if that is under 1, and step as `torch.optim.Adam` does.
+    """Shrink the gradient by `allowed` if that is under 1, and step as `torch.optim.Adam` does.
 
     `moves` is 1 for each weight that it moves, and 0 for those that it leaves to Muon.
     """
-    shrink = F(1) if room > 1 else F(room)
+    shrink = F(1) if allowed > 1 else F(allowed)
     rate = F(lr / (1 - math.pow(ADAM_BETA1, step)))
     correction = F(1 / math.sqrt(1 - math.pow(ADAM_BETA2, step)))
     for i in range(len(params)):

@@ -2,7 +2,7 @@
 
 A row's state is its hidden units and then its cells. Its gates are in torch's order: input,
 forget, candidate, output. All sequences take each step together, so that the weights are read once
-for them all. `room` holds the rows that they are at, and a product's factors and results for each.
+for them all. `scratch` holds the row that each is at, and its factors and results of a product.
 """
 
 from ppo.accel.numba.kernels.jit import Array, F, kernel
@@ -12,13 +12,13 @@ from ppo.accel.numba.kernels.products import multiply
 
 @kernel()
 def forward(
-    gates: Array, weights: Array, starts: Array, before: Array, after: Array, room: Array
+    gates: Array, weights: Array, starts: Array, before: Array, after: Array, scratch: Array
 ) -> None:
     """Fills in the states `after` each row, and `before` those that start no sequence.
 
     `gates` comes with the inputs' part, and leaves activated. `weights` is (size, 4 * size).
     """
-    rows, hidden, sums = room
+    rows, hidden, sums = scratch
     count = 0
     for r in range(len(gates)):
         if r == 0 or starts[r]:
@@ -42,13 +42,13 @@ def forward(
 @kernel()
 def backward(
     gates: Array, weights: Array, starts: Array, before: Array, after: Array,
-    d_after: Array, d_gates: Array, d_before: Array, room: Array,
+    d_after: Array, d_gates: Array, d_before: Array, scratch: Array,
 ) -> None:  # fmt: skip
     """From the gradient at the states `after`, which is used up, to the other two.
 
     `weights` is (4 * size, size). `d_before` comes as zeros, and changes where sequences start.
     """
-    rows, d_hidden, d_sums = room
+    rows, d_hidden, d_sums = scratch
     count = 0
     for r in range(len(gates)):
         if r + 1 == len(gates) or starts[r + 1]:
@@ -71,13 +71,13 @@ def backward(
         count = going_on
 
 
-@kernel()
+@kernel(is_inner=True)
 def copy(target: Array, source: Array) -> None:
     for j in range(len(target)):
         target[j] = source[j]
 
 
-@kernel()
+@kernel(is_inner=True)
 def cell(row: Array, old: Array, new: Array) -> None:
     """Activates a row's gates, and takes the `old` state to the `new`."""
     size = len(old) // 2
@@ -95,7 +95,7 @@ def cell(row: Array, old: Array, new: Array) -> None:
         new[j] = show[j] * tanh(cells[j])
 
 
-@kernel()
+@kernel(is_inner=True)
 def cell_backward(
     row: Array, old: Array, new: Array, d_new: Array, d_row: Array, d_old: Array
 ) -> None:

@@ -19,7 +19,7 @@ SPARE_ROWS = 5  # each as long as the largest matrix. The last stays zero.
 A, B, C = NEWTON_SCHULZ
 
 
-@kernel()
+@kernel(is_inner=True)
 def muon(
     params: Array, grads: Array, momentum: Array, matrices: Array, lr: float, spare: Array
 ) -> None:
@@ -36,7 +36,7 @@ def muon(
                 step(weights.T[:, strip], g.T[:, strip], m.T[:, strip], lr, spare)
 
 
-@kernel()
+@kernel(is_inner=True)
 def step(weights: Array, g: Array, m: Array, lr: float, spare: Array) -> None:
     height, width = weights.shape
     direction = block(spare[0], 0, height, width)
@@ -50,7 +50,7 @@ def step(weights: Array, g: Array, m: Array, lr: float, spare: Array) -> None:
             weights[i, j] = kept * weights[i, j] - size * direction[i, j]
 
 
-@kernel("reassoc")
+@kernel("reassoc", is_inner=True)
 def orthogonalize(x: Array, spare: Array) -> None:
     """In place. `x` has no more columns than rows, and lies in the first row of `spare`."""
     height, width = x.shape

@@ -126,6 +126,6 @@ def share(
                 arrays = data[0][span], grads[0][span], moments[0][span], moments[1][span]
                 adam(*arrays, moves[span], numbers[STEP], numbers[LR], allowed)
         elif for_muon is not None:  # or numba leaves Muon uncompiled
-            matrices, room = for_muon
-            start, end = len(matrices) * k // len(room), len(matrices) * (k + 1) // len(room)
-            muon(data[0], grads[0], moments[0], matrices[start:end], numbers[LR], room[k])
+            matrices, scratch = for_muon
+            start, end = len(matrices) * k // len(scratch), len(matrices) * (k + 1) // len(scratch)
+            muon(data[0], grads[0], moments[0], matrices[start:end], numbers[LR], scratch[k])
