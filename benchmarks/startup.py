@@ -14,6 +14,7 @@ from benchmarks.common import ROOT, print_header, print_row, python
 
 def seconds(words: list[str], folder: str) -> float:
     env = os.environ | {"NUMBA_CACHE_DIR": folder}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # pip has compiled torch's modules, but not ours
     began = time.perf_counter()
     subprocess.run(words, cwd=folder, env=env, check=True, capture_output=True)
     return time.perf_counter() - began
@@ -29,7 +30,7 @@ def one_round() -> tuple[float, float, float]:
 
 
 if __name__ == "__main__":
-    times = list(map(median, zip(*(one_round() for _ in range(5)), strict=True)))
+    times = list(map(median, zip(*(one_round() for _ in range(9)), strict=True)))
     print_header("What", "Seconds", "Against the import")
     for name, value in zip(["import torch", "the whole run", "compiling"], times, strict=True):
         print_row(name, f"{value:.1f}", f"{value / times[0]:.1f}x")

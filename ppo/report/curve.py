@@ -14,6 +14,7 @@ from ppo.errors import describe, notice, notice_once
 from ppo.report.metrics import Metrics
 from ppo.report.progress import shown_columns
 from ppo.report.series import EVALUATION, TRAINING, Series, combine
+from ppo.utils.importing import loading_libraries
 
 if TYPE_CHECKING:
     from ppo.report.chart import Chart
@@ -62,7 +63,8 @@ class NotebookCurve:
 
 
 def _dashboard(metrics: Metrics, title: str) -> "Chart":
-    from ppo.report import chart  # matplotlib is slow to import
+    with loading_libraries():
+        from ppo.report import chart  # matplotlib is slow to import
 
     def series(name: str) -> list[Series]:
         known = [(steps, np.array(metrics[name]))] if name in metrics.columns else []

@@ -120,6 +120,8 @@ class ActionLayout:
 
     def flatten(self, actions: Action, rows: int) -> np.ndarray:
         """Check a batch of actions from outside, and lay it out flat. It is not bounded yet."""
+        if self._are_plainly_fine(actions, rows):
+            return actions.astype(float).reshape(rows, self.width)
         flat = np.empty((rows, self.width))
         try:
             for path, leaf, columns in zip(self.paths, self.leaves, self.slices, strict=True):
@@ -133,6 +135,18 @@ class ActionLayout:
         except InputError as error:
             raise InputError(f"got {error}.") from None
         return flat
+
+    def _are_plainly_fine(self, actions: Action, rows: int) -> bool:
+        """The usual cases, in a fifth of the time."""
+        space: Any = self.space
+        if self.is_nested or type(actions) is not np.ndarray:
+            return False
+        if actions.shape != (rows, *space.shape) or actions.dtype.kind not in "iuf":
+            return False
+        if type(space) is spaces.Discrete and actions.dtype.kind != "f":
+            each = actions.tolist()
+            return self.low.item() <= min(each) and max(each) <= self.high.item()
+        return type(space) is spaces.Box and not np.count_nonzero(np.isnan(actions))
 
     def _batch_of(self, actions: Action, path: nested.KeyPath) -> Action:
         if self.is_nested and isinstance(actions, list):  # one action an environment

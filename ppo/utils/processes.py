@@ -47,16 +47,20 @@ class Channel:
     sink: IO[bytes]
 
     def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # the other end's death shows when its answer is read
+        try:
             self.sink.write(len(message).to_bytes(HEADER_BYTES) + message)
             self.sink.flush()
+        except OSError:
+            pass  # the other end's death shows when its answer is read
 
     def receive(self) -> bytes:
         """The next message. Raises EOFError once the other end has finished or died."""
-        with contextlib.suppress(OSError):
+        try:
             size = int.from_bytes(self.source.read(HEADER_BYTES))
             if size and len(message := self.source.read(size)) == size:
                 return message
+        except OSError:
+            pass
         raise EOFError
 
     def close(self) -> None:

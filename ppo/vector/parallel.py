@@ -9,10 +9,9 @@ import numpy as np
 
 from ppo.config.settings import DEFAULTS, parse_argument
 from ppo.interfaces import Action, EnvSource, Info, Observation, UserCode
-from ppo.vector.buffer import StepBuffer, on_host
 from ppo.vector.making.factory import close
 from ppo.vector.making.simulators import is_made
-from ppo.vector.process_env import factory_for, final_observations, one_each, require_all_keys
+from ppo.vector.process_env import factory_for, one_each, require_all_keys
 from ppo.vector.sources import Running, open_source
 from ppo.vector.stepper import Stepper
 from ppo.vector.tracker import EpisodeTracker
@@ -94,21 +93,19 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
         self.tracker.pending.refuse_another()
         layout = self.stepper.env_info.actions
         flat = layout.bound(layout.flatten(actions, self.num_envs))
-        self._before = self.tracker.take()
+        self._steps = self.tracker.take_for_steps()
         self.tracker.pending.finish = self.stepper.begin_step(flat, True, None)
 
     def step_wait(self) -> tuple[Observation, np.ndarray, np.ndarray, list[Info]]:
-        finish, state = self.tracker.pending.take(), self._before
-        buffer = self.stepper.next_buffer(state.states, 1)
-        finish(buffer, 0)
-        self.tracker.put_back(state.after_step(buffer))
-        obs = self.stepper.env_info.observations.nest([array[1] for array in buffer.obs])
-        return obs, buffer.rewards[0], buffer.dones[0], self._infos(buffer)
+        finish = self.tracker.pending.take()
+        result = self._steps.step(finish)
+        self.tracker.put_back(self._steps)
+        return result
 
     def action_masks(self) -> np.ndarray | None:
         """The (n, choices) masks for the latest observations, or None if there are none."""
-        self.tracker.put_back(state := self.tracker.take())
-        return on_host(state.states[-1]).copy() if state.masked else None
+        self.tracker.put_back(steps := self.tracker.take_for_steps())
+        return steps.buffer.masks[1].copy() if steps.buffer.events.masked else None
 
     def call(self, name: str, *args: object, **kwargs: object) -> list[Any]:
         """Call a method of each environment."""
@@ -143,13 +140,3 @@ class parallelEnv:  # noqa: N801 (the name that existing notebooks import)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _infos(self, buffer: StepBuffer) -> list[Info]:
-        events = buffer.events
-        infos = [events.infos.get(i, {}) for i in range(self.num_envs)]
-        for i, obs in final_observations(self.stepper, buffer).items():
-            cut = bool(buffer.truncated[0, i] and not buffer.terminated[0, i])
-            infos[i] = {**events.step_info(i), "final_obs": obs, "truncated": cut}
-        for i in buffer.void_columns():
-            infos[i]["valid"] = False
-        return infos

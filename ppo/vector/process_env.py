@@ -19,6 +19,7 @@ from ppo.utils.processes import POSIX
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.group import EnvGroup, EnvShard
 from ppo.vector.making.factory import EnvFactory, collectors, is_list
+from ppo.vector.single_steps import final_observations
 from ppo.vector.status import Status
 from ppo.vector.stepper import FinishStep, Seeds, Stepper
 from ppo.vector.workers.pool import WorkerPool
@@ -180,16 +181,6 @@ def factory_for(
     sizes = parse_argument("max_elements", max_elements), parse_argument("max_edges", max_edges)
     kwargs = dict(env_kwargs or {})
     return EnvFactory(env, kwargs, wrappers, limit, with_state=with_state, limits=Limits(*sizes))
-
-
-def final_observations(stepper: Stepper, buffer: StepBuffer) -> dict[int, Observation]:
-    """The true last observation of each episode that ended in a buffer of one step."""
-    nest = stepper.env_info.observations.nest
-    last = {ending.env: nest(ending.obs) for ending in buffer.events.endings}
-    for i in buffer.void_columns():
-        if buffer.truncated[0, i]:  # a rebuilt environment's episode ends where it was last seen
-            last[i] = nest([array[0, i, ...].copy() for array in buffer.obs])
-    return last
 
 
 def seed_list(seed: Any, count: int) -> list[int | None]:

@@ -12,6 +12,7 @@ from ppo.vector.attributes import STORABLE, restored_values, storable, stored_va
 from ppo.vector.buffer import StepBuffer
 from ppo.vector.process_env import PendingStep, seed_list
 from ppo.vector.replay.episode_state import STORED_COUNT, EpisodeState
+from ppo.vector.single_steps import SingleSteps
 from ppo.vector.stagger import Lockstep
 from ppo.vector.stepper import Stepper
 
@@ -20,7 +21,7 @@ class EpisodeTracker:
     def __init__(self, stepper: Stepper, seed: int | None) -> None:
         self._stepper = stepper
         # None before the first reset, and whenever an error has left the episodes unknown.
-        self._state: EpisodeState | None = None
+        self._state: EpisodeState | SingleSteps | None = None
         self.wrappers: State | None = None  # as they were when `state` was last set
         self._has_warned = self.is_training = False
         self.pending = PendingStep()
@@ -30,6 +31,8 @@ class EpisodeTracker:
 
     @property
     def state(self) -> EpisodeState | None:
+        if isinstance(self._state, SingleSteps):
+            self._state = self._state.episodes()
         return self._state
 
     @state.setter
@@ -39,9 +42,16 @@ class EpisodeTracker:
             self.wrappers = self._stepper.wrapper_state()
         self._state = state
 
-    def put_back(self, state: EpisodeState) -> None:
-        """Set `state` after a single step, where asking the wrappers would double its cost."""
-        self._state = state
+    def take_for_steps(self) -> SingleSteps:
+        """As `take`, for one who will `put_back` what it got."""
+        if isinstance(steps := self._state, SingleSteps):
+            self._state = None
+            return steps
+        return SingleSteps(self._stepper, self.take())
+
+    def put_back(self, steps: SingleSteps) -> None:
+        """The wrappers are not asked, which would double the cost of a step."""
+        self._state = steps
 
     def reseed(self, seed: int | None) -> None:
         """Seed the next reset, and the noise from which actions are sampled."""

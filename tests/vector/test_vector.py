@@ -15,7 +15,14 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
-from ppo import InputError, ProcessVectorEnv, RunError, parallelEnv
+from ppo import (
+    ActorCritic,
+    InputError,
+    ProcessVectorEnv,
+    RunError,
+    collect_trajectories,
+    parallelEnv,
+)
 from ppo.utils.processes import dumps
 from ppo.vector.workers.waiting import SpinWait
 
@@ -87,14 +94,37 @@ def test_results_belong_to_the_caller_though_the_env_reuses_its_array(workers):
     assert steps[2][3][1]["final_obs"].tolist() == [3, 1] and steps[2][3][1]["t"] == 3
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_episodes_are_counted_through_any_mix_of_single_steps_and_rollouts(workers):
+    rng, theirs = np.random.default_rng(0), reference(FACTORIES["CartPole"], 3)
+    lengths = np.zeros(3)
+    with parallelEnv(FACTORIES["CartPole"], 3, 5, workers=workers) as envs:
+        policy = ActorCritic(envs.observation_space, envs.action_space)
+        theirs.reset(seed=5)
+        for _ in range(12):
+            actions = [*rng.integers(2, size=(by_hand := rng.integers(20), 3))]
+            for batch in actions:
+                envs.step(batch)[0].fill(9)  # the caller's own
+            rollout, ended = collect_trajectories(envs, policy, 6, engine="torch"), []
+            for t, batch in enumerate([*actions, *rollout.actions.reshape(6, 3).numpy()]):
+                obs, _, terminated, truncated, _ = theirs.step(batch)
+                lengths += 1
+                ended += lengths[terminated | truncated].tolist() if t >= by_hand else []
+                lengths[terminated | truncated] = 0
+                if t == by_hand - 1:
+                    assert np.array_equal(rollout.states[:3], obs)
+            assert rollout.episode_lengths == rollout.episode_returns == ended
+
+
 def test_box_actions_are_clipped_and_others_checked():
     with parallelEnv(spaced("vector", "box"), 2, workers=0) as envs:
         envs.step([[9, -9], [np.inf, 0]])  # the environment asserts that they are in its space
         for wrong, message in [([1, 2], r"\(2,\).*\(2, 2\)"), ([[np.nan, 0], [0, 0]], "NaN")]:
             with pytest.raises(InputError, match=message):
-                envs.step(wrong)
+                envs.step(np.array(wrong))
     with parallelEnv(toys.Counter, 2, workers=0) as envs:
-        for wrong in (1, [0, 2], [0.5, 0], [0, 1, 0]):
+        lists = 1, [0, 2], [-1, 0], [0.5, 0], [0, 1, 0]
+        for wrong in (*lists, *map(np.array, lists)):
             with pytest.raises(InputError):
                 envs.step(wrong)
         assert envs.step(np.array([[1], [0]]))[0][:, 1].tolist() == [1, 0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo.interfaces import Array, State
-from ppo.vector.buffer import History, StepBuffer, copy_of, on_host
+from ppo.vector.buffer import History, StepBuffer, copy_of
 
 # An episode longer than this is not replayed when a run resumes.
 MAX_REPLAY_STEPS = 30_000
@@ -53,18 +53,6 @@ class EpisodeState:
         states = [copy_of(array[0]) for array in buffer.states]
         totals = np.zeros(n), np.zeros(n, np.int64)
         return cls(states, buffer.events.masked, *totals, histories, step_count)
-
-    def after_step(self, buffer: StepBuffer) -> "EpisodeState":
-        """The episodes after a single `step()`, which is not recorded for replay."""
-        returns, lengths, memory = self.returns + buffer.rewards[0], self.lengths + 1, self.memory
-        if len(ended := (buffer.dones | buffer.invalid).nonzero()[1]):
-            returns[ended] = lengths[ended] = 0
-        if memory is not None:
-            memory = on_host(memory).copy()
-            memory[ended] = 0
-        states, histories = [array[1].copy() for array in buffer.states], [None] * buffer.num_envs
-        masked, step_count = buffer.events.masked, self.step_count + 1
-        return EpisodeState(states, masked, returns, lengths, histories, step_count, memory)
 
     def after_rollout(
         self, buffer: StepBuffer, outcomes: Sequence[np.ndarray] = ()

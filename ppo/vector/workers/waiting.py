@@ -17,7 +17,8 @@ from ppo.vector.workers.process import WorkerProcess, end_workers
 POLL_SECONDS = 0.1
 SILENCE_SECONDS = 20.0
 
-SPIN_SECONDS = 0.001
+# One that shares its parent's core holds the parent up, which only a tight loop makes up for.
+SPIN_SECONDS, SPIN_SECONDS_BESIDE_PARENT = 0.001, 0.00025
 MAX_SKIPPED = 256
 
 
@@ -99,14 +100,15 @@ class SpinWait:
     Staying awake does harm where the wait is long or the machine is busy.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_own_core: bool = True) -> None:
+        self._seconds = SPIN_SECONDS if has_own_core else SPIN_SECONDS_BESIDE_PARENT
         self._backoff = Backoff(MAX_SKIPPED)
 
     def watch(self, poller: "select.poll") -> None:
-        """Return once the poller has something ready, or after SPIN_SECONDS."""
+        """Return once the poller has something ready, or its time is up."""
         if self._backoff.skips_turn():
             return
-        deadline = time.perf_counter() + SPIN_SECONDS
-        while not (is_ready := bool(poller.poll(0))) and time.perf_counter() < deadline:
+        deadline = time.perf_counter() + self._seconds
+        while not poller.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()  # the sender may need this very core
-        self._backoff.note(is_ready)
+        self._backoff.note(time.perf_counter() < deadline)

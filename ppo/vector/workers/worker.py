@@ -150,8 +150,7 @@ def main(parent: int, from_main_thread: bool, index: int, status_file: int, *fil
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     service, channel = Service(status, *files), connect_to_parent("use --workers 0")
     try:
-        # One that stayed awake on its parent's core would hold the parent up.
-        _serve(service, channel, has_own_core=index < available_cores() - 1)
+        _serve(service, channel, SpinWait(has_own_core=index < available_cores() - 1))
     except KeyboardInterrupt:
         if not status.stop:  # the environment's own
             raise
@@ -165,9 +164,9 @@ def main(parent: int, from_main_thread: bool, index: int, status_file: int, *fil
     exit_child()
 
 
-def _serve(service: Service, channel: Channel, has_own_core: bool) -> None:
+def _serve(service: Service, channel: Channel, spin_wait: SpinWait) -> None:
     """Answer requests until the parent hangs up or dies."""
-    spin_wait, poller, status = SpinWait(), select.poll(), service.status
+    poller, status = select.poll(), service.status
     poller.register(channel.source, select.POLLIN)
     with contextlib.suppress(EOFError), transcribing():
         said = transcript()
@@ -175,5 +174,5 @@ def _serve(service: Service, channel: Channel, has_own_core: bool) -> None:
             reply = reply_of(partial(service.answer, channel.receive()), "a worker")
             status.phase = IDLE
             channel.send(dumps(Told(said.take(), reply)) if said.lines else reply)
-            if service.command == "step" and has_own_core:
+            if service.command == "step":
                 spin_wait.watch(poller)
