@@ -71,7 +71,7 @@ TASKS = {
     "Walker2d-v5": mujoco(3479, "textbook"),
     "Ant-v5": mujoco(1327),
     "Swimmer-v5": mujoco(282, "preset", is_staggered=True),
-    "InvertedDoublePendulum-v5": mujoco(None),
+    "InvertedDoublePendulum-v5": mujoco(None, episodes=200),  # in which a rare fall shows
 }
 
 

@@ -25,6 +25,12 @@ def make_backend(
         raise InputError(f"--backend {backend} refused the arguments: {describe(error)}") from error
 
 
+def close_backend(stepper: ForeignStepper) -> None:
+    stepper.close()
+    # ALE's `close` keeps its emulators, which print a page about leaks if they live to the exit.
+    vars(stepper.envs).pop("ale", None)
+
+
 def _native(factory: EnvFactory, num_envs: int, seed: int | None) -> ForeignStepper:
     spec = find_env(factory.source)
     if not isinstance(spec, EnvSpec) or spec.vector_entry_point is None:

@@ -10,7 +10,7 @@ from ppo.errors import InputError, RunError, blame
 from ppo.interfaces import EnvSource
 from ppo.utils.processes import POSIX
 from ppo.utils.seeds import derive_seed
-from ppo.vector.backends import make_backend
+from ppo.vector.backends import close_backend, make_backend
 from ppo.vector.batched import BatchedStepper
 from ppo.vector.foreign import ForeignStepper
 from ppo.vector.making.factory import EnvFactory, close, collectors
@@ -62,7 +62,7 @@ def open_source(
     if backend != "subprocess":
         _refuse(running.of_processes(), f"--backend {backend}")
         stepper = make_backend(backend, factory, n, seed)
-        stack.callback(stepper.close)
+        stack.callback(close_backend, stepper)
         wrapped = _wrapped(stepper, replace(factory, max_episode_steps=None), stack)
         return Opened(stepper.envs, wrapped, n)
     maker = Maker.of(factory.source, factory.kwargs)

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toys
-from conftest import SMALL
+from conftest import SMALL, finish, start
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import ppo
@@ -95,6 +95,14 @@ def test_atari_is_preprocessed_and_keeps_its_scores(backend):
             envs, ActorCritic(envs.observation_space, envs.action_space, seed=0), 110
         )
     assert rollout.rewards.max() >= 10
+
+
+@pytest.mark.slow
+def test_ales_own_vector_class_leaves_no_report_of_leaks(tmp_path):
+    pytest.importorskip("ale_py")
+    flags = "--env ALE/Pong-v5 --backend native --num-envs 2 --steps 64 --eval-episodes 0"
+    status, _, errors = finish(start("-m", "ppo", "train", *flags.split(), "--out", tmp_path))
+    assert status == 0 and "leaked" not in errors
 
 
 @pytest.mark.parametrize(
