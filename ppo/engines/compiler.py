@@ -30,7 +30,7 @@ def repays_compiling(config: Config, policy: object, has_sets: bool = False) -> 
     if config.device.startswith("cuda"):
         return True  # a graph is captured in the time of one step
     has_wide_lstm = any(lstm.hidden_size >= WIDE_LSTM for lstm in parts_in(policy, nn.LSTM))
-    if has_wide_lstm or has_sets:  # whose padding only the plain step skips
+    if has_wide_lstm or has_sets:  # only the plain step skips the padding of sets
         return False
     rows = config.rollout_length * config.num_envs
     gradient_steps = config.steps / rows * math.ceil(rows / config.minibatch_size) * config.epochs

@@ -137,7 +137,7 @@ class ActionLayout:
         return flat
 
     def _are_plainly_fine(self, actions: Action, rows: int) -> bool:
-        """The usual cases, in a fifth of the time."""
+        """The usual cases, which need few of the checks that a cheap step would wait for."""
         space: Any = self.space
         if self.is_nested or type(actions) is not np.ndarray:
             return False

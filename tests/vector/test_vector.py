@@ -175,7 +175,7 @@ def test_staying_awake_is_given_up_where_it_does_not_pay():
         spin_wait.watch(poller)
         return poller.looks > before
 
-    poller, spin_wait = Poller(), SpinWait()
+    poller, spin_wait = Poller(), SpinWait(has_own_core=True)
     assert 0 < sum(watches() for _ in range(100)) <= 7
     poller.ready = [(3, 1)]
     assert sum(watches() for _ in range(100)) > 20

@@ -100,7 +100,7 @@ class SpinWait:
     Staying awake does harm where the wait is long or the machine is busy.
     """
 
-    def __init__(self, has_own_core: bool = True) -> None:
+    def __init__(self, has_own_core: bool) -> None:
         self._seconds = SPIN_SECONDS if has_own_core else SPIN_SECONDS_BESIDE_PARENT
         self._backoff = Backoff(MAX_SKIPPED)
 
