@@ -120,8 +120,9 @@ def test_box_actions_are_clipped_and_others_checked():
     with parallelEnv(spaced("vector", "box"), 2, workers=0) as envs:
         envs.step([[9, -9], [np.inf, 0]])  # the environment asserts that they are in its space
         for wrong, message in [([1, 2], r"\(2,\).*\(2, 2\)"), ([[np.nan, 0], [0, 0]], "NaN")]:
-            with pytest.raises(InputError, match=message):
-                envs.step(np.array(wrong))
+            for given in (wrong, np.array(wrong)):
+                with pytest.raises(InputError, match=message):
+                    envs.step(given)
     with parallelEnv(toys.Counter, 2, workers=0) as envs:
         lists = 1, [0, 2], [-1, 0], [0.5, 0], [0, 1, 0]
         for wrong in (*lists, *map(np.array, lists)):

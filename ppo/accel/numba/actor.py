@@ -26,8 +26,11 @@ class CompiledActor:
     norms: np.ndarray
     # From leaves to features. None for a single Box, since a layout is slow to send to workers.
     encode: Callable[[list[np.ndarray]], np.ndarray] | None
-    num_features: int
     portable = True
+
+    @property
+    def num_features(self) -> int:
+        return int(self.norms.shape[1]) - 1  # the last column is the value's
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self.params = aligned(self.params)  # here, since it may have come in a pickle
@@ -55,7 +58,7 @@ class CompiledActor:
 
     def values(self, leaves: list[np.ndarray], *_: object) -> np.ndarray:
         """The values of a batch of observations, through the same arithmetic as acting."""
-        return self._values(self._features(leaves))
+        return self._values(np.array(self._features(leaves), np.float32, order="C"))
 
     def load(self) -> None:
         """Compile in this process, so that workers find the kernel in the cache."""
@@ -66,7 +69,7 @@ class CompiledActor:
     def _features(self, leaves: list[np.ndarray]) -> np.ndarray:
         if self.encode:
             return self.encode(leaves)
-        return np.array(leaves[0].reshape(-1, self.num_features), np.float32, order="C")
+        return leaves[0].reshape(-1, self.num_features)
 
     def _values(self, features: np.ndarray) -> np.ndarray:
         nothing = np.zeros((0, 0, 0), np.float32)  # with no action columns, nothing is sampled

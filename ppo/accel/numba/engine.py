@@ -34,9 +34,7 @@ def _actor(
     layout = policy.observation_layout
     is_one_box = len(layout.leaves) == 1 and not layout.leaves[0].is_categorical
     encode = None if is_one_box else layout.features
-    return CompiledActor(
-        params, network.layers, network.columns, norms, encode, layout.num_features
-    )
+    return CompiledActor(params, network.layers, network.columns, norms, encode)
 
 
 class CompiledEngine:
