@@ -53,7 +53,7 @@ class Task(NamedTuple):
 
 
 def mujoco(bar: float | None, *others: str, **more: Any) -> Task:
-    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 16)._replace(**more)
+    return Task(10**6, bar, 5, 20, ("default", *others), 250_000, 36)._replace(**more)
 
 
 TASKS = {
@@ -67,7 +67,7 @@ TASKS = {
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
     "HalfCheetah-v5": mujoco(5819, "textbook", is_staggered=True),
-    "Hopper-v5": mujoco(2410, "textbook", first_seed=26, textbook_seed=31),
+    "Hopper-v5": mujoco(2410, "textbook", textbook_seed=31),
     "Walker2d-v5": mujoco(3479, "textbook"),
     "Ant-v5": mujoco(1327),
     "Swimmer-v5": mujoco(282, "preset", is_staggered=True),

@@ -1,4 +1,4 @@
-"""A policy's noise: a floor under it, higher where noise costs nothing, and its fade at the end."""
+"""The floor under a policy's noise, which is higher where noise costs nothing."""
 
 import math
 from dataclasses import dataclass
@@ -10,35 +10,26 @@ from ppo.interfaces import UserCode
 from ppo.nn.distributions import log_stds
 from ppo.utils.process_group import ProcessGroup
 
-FADE = 0.15  # the last part of a run, in which the policy learns to do without its noise
-
 
 @dataclass
-class Noise:
+class NoiseFloor:
     was_punished: bool = False
-    noise_share: float = 1.0  # what the fade has left, so that a run made longer gets the rest back
 
-    def steer(self, learner: UserCode, rollout: Rollout, progress: float) -> None:
+    def keep_up(self, learner: UserCode, rollout: Rollout, progress: float) -> None:
         """After an update. A frozen `log_std` stays as it is."""
         least = parse_argument("min_std", learner.min_std)
         free = parse_argument("free_std", learner.free_std)
-        final = parse_argument("final_noise", learner.final_noise)
         if free and not self.was_punished:
             self.was_punished = punishes(rollout, learner.ranks)
-        floor = noise_floor(least, 0.0 if self.was_punished else free, progress)
-        share = 1 - (1 - final) * max(0.0, 1 - (1 - progress) / FADE)
-        if not floor and final == self.noise_share == 1:
+        if not (floor := noise_floor(least, 0.0 if self.was_punished else free, progress)):
             return
         if not (found := log_stds(learner.policy)):
             notice_once(
-                "warning: min_std has no effect, nor have free_std and final_noise: "
-                "the policy has no log_std."
+                "warning: min_std has no effect, nor has free_std: the policy has no log_std."
             )
         for log_std in found:
             if log_std.requires_grad:
-                log_std.data.add_(math.log(share / self.noise_share))
-                log_std.data.clamp_(min=math.log(floor * share) if floor else -math.inf)
-        self.noise_share = share
+                log_std.data.clamp_(min=math.log(floor))
 
 
 def punishes(rollout: Rollout, ranks: ProcessGroup) -> bool:

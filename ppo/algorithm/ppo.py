@@ -21,7 +21,7 @@ from ppo.algorithm.minibatch import (
     random_sample,
     rank_rng,
 )
-from ppo.algorithm.noise import Noise
+from ppo.algorithm.noise import NoiseFloor
 from ppo.algorithm.novelty import RewardSearch
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.rollout import PerStep, Rollout
@@ -83,7 +83,6 @@ class PPO:
         novelty_until_reward: float = AUTO,
         muon: bool = AUTO,
         free_std: float = AUTO,
-        final_noise: float = AUTO,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -94,7 +93,7 @@ class PPO:
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             recompute_advantages=recompute_advantages, min_std=min_std,
             teacher=teacher, teacher_coef=teacher_coef, novelty_until_reward=novelty_until_reward,
-            muon=muon, free_std=free_std, final_noise=final_noise,
+            muon=muon, free_std=free_std,
         )  # fmt: skip
         config, self._open_defaults = learner_config(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -103,8 +102,7 @@ class PPO:
         self.clip, self.target_kl = config.clip, config.target_kl
         self.entropy_coef, self.value_coef = config.entropy_coef, config.value_coef
         self.max_grad_norm, self.min_std = config.max_grad_norm, config.min_std
-        self.free_std, self.final_noise = config.free_std, config.final_noise
-        self.muon = config.muon
+        self.muon, self.free_std = config.muon, config.free_std
         self.recompute_advantages = config.recompute_advantages
         self.novelty_until_reward = config.novelty_until_reward
         self.teacher_coef = config.teacher_coef
@@ -119,7 +117,7 @@ class PPO:
         self._checks = checks.GradientChecks()
         self._value = values.ValueFit()
         self._signals_found, self._reward_search = 0, RewardSearch()
-        self._noise = Noise()
+        self._noise_floor = NoiseFloor()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = schedules.scheduled(self, 0.0, self._lr_factor)
         self.engine = engine
@@ -203,7 +201,7 @@ class PPO:
         metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
         self._signals_found = self._reward_search.found
-        self._noise.steer(self, rollout, progress)
+        self._noise_floor.keep_up(self, rollout, progress)
         value.add_offset()
         statistics.note_training(policy, rollout, targets.rows)
         # Statistics move only now, so that the epochs saw the policy that collected the data.
@@ -285,7 +283,7 @@ class PPO:
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
         state["steps_learned"], state["signals_found"] = self._clock.steps, self._signals_found
         state["teacher_memories"] = self.teaching.memories if self.teaching else []
-        return state | asdict(self._noise) | {"compiler": self.compiler.state_dict()}
+        return state | asdict(self._noise_floor) | {"compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._current_engine().load_state_dict(state["adam"])
@@ -293,7 +291,7 @@ class PPO:
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
         self._signals_found = state.get("signals_found", 0)
-        self._noise = Noise(state.get("was_punished", False), state.get("noise_share", 1.0))
+        self._noise_floor = NoiseFloor(state.get("was_punished", False))
         if self.teaching:
             self.teaching.memories = state.get("teacher_memories", [])
 

@@ -24,7 +24,7 @@ from ppo.utils.importing import PLACEHOLDER, name_of
 
 SCHEDULES = "lr", "clip", "entropy_coef", "teacher_coef"
 PLANNER_TAKES = "rollout_length", "device"  # of the settings for learning and for the network
-FOR_CONTINUOUS_ACTIONS = "initial_std", "min_std", "free_std", "final_noise", "distribution"
+FOR_CONTINUOUS_ACTIONS = "initial_std", "min_std", "free_std", "distribution"
 
 
 def record(config: Config) -> Settings:

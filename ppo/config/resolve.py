@@ -13,7 +13,7 @@ from ppo.utils.importing import split_name
 FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 # The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
 INITIAL_STD, MIN_STD = 0.9, 0.25
-FREE_STD, FINAL_NOISE = 0.8, 0.3
+FREE_STD = 0.8
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
 LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
@@ -22,7 +22,7 @@ STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages ar
 SHORTEST_ROLLOUT, MINIBATCHES, UPDATES = 32, 16, 50  # for a whole of many copies
 MANY_ROWS, FEW_EPOCHS = 16_384, 4  # fresh steps are cheap there, and worth more than more passes
 SHAPED_BY_TASK = "hidden", "activation", "layer_norm", "separate_critic", "critic_hidden"
-STEER_NOISE = "min_std", "free_std", "final_noise"
+NOISE_FLOORS = "min_std", "free_std"
 WITH_MUON = "muon", "lr", "target_kl"
 
 
@@ -126,7 +126,6 @@ def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Setti
         # More rows steady a step, and its KL adds up over the actions.
         "lr": round(CONTINUOUS_LR * math.sqrt(minibatch / LEAST_MINIBATCH / dimensions), 5),
         "gamma": LONG_RUN_GAMMA,
-        "final_noise": FINAL_NOISE,
     }
 
 
@@ -167,10 +166,9 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
         (chosen.get("separate_critic") is False, ["critic_hidden"]),
         (config.hidden != DEFAULTS.hidden, ["critic_hidden"]),
         (not config.hidden, ["activation", "layer_norm"]),
-        (first_std < defaults.get("min_std", 0), STEER_NOISE),
-        (config.init_from or config.pretrain, STEER_NOISE),  # that policy has its noise
+        (first_std < defaults.get("min_std", 0), NOISE_FLOORS),
+        (config.init_from or config.pretrain, NOISE_FLOORS),  # that policy has its noise
         (chosen.keys() & {"initial_std", "min_std"} or config.teacher is not None, ["free_std"]),
-        ("min_std" in chosen, ["final_noise"]),
         (seen.has_image or config.teacher is not None, WITH_MUON),  # whose rates were set for Adam
         ("epochs" in chosen or config.lr_schedule == "adaptive", ["target_kl"]),
     ]

@@ -131,9 +131,6 @@ class Config(Mapping[str, Any]):
         0.0, real(0, 100), LEARNING,
         "a higher floor that falls to it, until a negative reward or a termination is seen",
     )  # fmt: skip
-    final_noise: float = setting(
-        1.0, real(0.01, 1), LEARNING, "the share of the noise that is left once it has faded"
-    )
     teacher: UserCode = setting(
         None, name_or_object, LEARNING, "a run or file whose policy the student is drawn toward"
     )

@@ -30,7 +30,6 @@ THEIR_DEFAULTS: Settings = {
     **{"entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
     **{"noise_correlation": 0.0, "recompute_advantages": False, "min_std": None},
     **{"novelty_until_reward": 0.0, "muon": False, "free_std": 0.0, "stagger": False},
-    "final_noise": 1.0,
 }
 THEIR_RECURRENT_DEFAULTS: Settings = {"rollout_length": 128, "minibatch_size": 128}
 # Keys that ask for nothing when they have these values.

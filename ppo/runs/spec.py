@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ppo.config.presets import method_defaults, preset_for
-from ppo.config.resolve import STEER_NOISE, Task, learned_for, resolve, sizes_for
+from ppo.config.resolve import NOISE_FLOORS, Task, learned_for, resolve, sizes_for
 from ppo.config.settings import (
     ARCHITECTURE,
     DEFAULTS,
@@ -90,9 +90,9 @@ class RunSpec:
         self.config = replace(config, device=device_for(config, envs, ranks))
 
     def settle_noise(self, own_std: float) -> Config:
-        """The defaults that steer the noise had to wait for a user's policy to be made."""
+        """The default floors under the noise had to wait for a user's policy to be made."""
         config = resolve(self.chosen, self._task._replace(own_std=own_std))
-        self.config = replace(self.config, **{name: config[name] for name in STEER_NOISE})
+        self.config = replace(self.config, **{name: config[name] for name in NOISE_FLOORS})
         return self.config
 
     def _take_count(self, copies: int) -> None:

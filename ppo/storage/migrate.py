@@ -50,7 +50,7 @@ def lifted_settings(settings: Settings) -> Settings:
         settings = AS_IT_RAN | settings
     if settings.keys() >= OF_A_RECORD | {"auto_horizon"}:  # which went as Muon came
         settings = {"muon": False} | settings
-    settings = _without_auto_horizon(settings)
+    settings = _without_final_noise(_without_auto_horizon(settings))
     if settings.keys() >= OF_A_RECORD and settings.get("policy") in (None, "none"):
         settings = _with_its_memory(settings)
     if settings.keys() >= OF_A_RECORD and settings["ignore_unsupported_keys"]:
@@ -81,6 +81,12 @@ def _without_auto_horizon(settings: Settings) -> Settings:
     if not settings.keys() >= OF_A_RECORD:
         notice_once("note: auto_horizon is no longer a setting, and gamma is not measured.")
     return {name: value for name, value in kept.items() if (name, value) not in UNMEASURED.items()}
+
+
+def _without_final_noise(settings: Settings) -> Settings:
+    if settings.get("final_noise", 1) != 1:
+        notice_once("note: final_noise is no longer a setting, and the noise does not fade.")
+    return {name: value for name, value in settings.items() if name != "final_noise"}
 
 
 def _with_its_memory(shape: Settings) -> Settings:

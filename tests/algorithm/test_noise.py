@@ -1,4 +1,4 @@
-"""The floor under the noise, higher while a task punishes nothing, and the fade at the end."""
+"""The floor under the noise, higher while a task punishes nothing."""
 
 from dataclasses import replace
 
@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 import toys
-from conftest import same_weights
 
-from ppo import PPO, ActorCritic, collect_trajectories, parallelEnv, train
+from ppo import PPO, ActorCritic, collect_trajectories, parallelEnv
 
 
 @pytest.fixture
@@ -63,42 +62,7 @@ def test_a_row_that_is_no_step_punishes_nothing(harmless):
     assert floor_after(PPO(policy, lr=0, free_std=0.8), rollout, 0) == pytest.approx(0.8)
 
 
-def stds_after(learner, rollout, *progresses):
-    stds = []
-    for progress in progresses:
-        learner.update(rollout, progress)
-        stds.append(learner.policy.head.log_std.exp().item())
-    return stds
-
-
-@pytest.mark.parametrize(("min_std", "full"), [(None, 0.1), (0.05, 0.1), (0.2, 0.2)])
-def test_the_noise_and_its_floor_fade_at_the_end(harmless, min_std, full):
-    policy, rollout = harmless
-    learner = PPO(policy, lr=0, min_std=min_std, final_noise=0.4)
-    shares = [std / full for std in stds_after(learner, rollout, 0, 0.85, 0.925, 0.925, 1)]
-    assert shares == pytest.approx([1, 1, 0.7, 0.7, 0.4], rel=1e-5)
-
-
-@pytest.mark.parametrize("final_noise", [0.4, 1])
-def test_a_run_that_is_made_longer_gets_its_noise_back(harmless, final_noise):
-    policy, rollout = harmless
-    (learner := PPO(policy, lr=0, min_std=None, final_noise=0.4)).update(rollout, 1)
-    resumed = PPO(policy, lr=0, min_std=None, final_noise=final_noise)
-    resumed.load_state_dict(learner.state_dict())
-    assert stds_after(resumed, rollout, 0.5) == pytest.approx([0.1], rel=1e-5)
-
-
-def test_frozen_noise_does_not_fade(harmless):
+def test_frozen_noise_is_not_raised(harmless):
     policy, rollout = harmless
     policy.head.log_std.requires_grad_(False)
-    assert stds_after(PPO(policy, final_noise=0.4), rollout, 1) == pytest.approx([0.1], rel=1e-5)
-
-
-@pytest.mark.parametrize("engine", ["compiled", "torch"])
-def test_a_run_resumed_during_the_fade_equals_an_unbroken_one(engine, no_curve):
-    settings = {"num_envs": 2, "rollout_length": 8, "epochs": 1, "steps": 320, "engine": engine}
-    settings |= {"final_noise": 0.2, "seed": 1, "workers": 0, "quiet": True}
-    unbroken, paused = (train(toys.Slide, pause_at=at, **settings) for at in (None, 304))
-    assert same_weights(train(resume=paused.dir, quiet=True).policy, unbroken.policy)
-    kept = train(toys.Slide, **settings | {"final_noise": 1}).policy
-    assert (unbroken.policy.head.log_std - kept.head.log_std).item() < np.log(0.6)
+    assert floor_after(PPO(policy, free_std=0.8), rollout, 0) == pytest.approx(np.exp(-5))

@@ -167,23 +167,6 @@ def test_a_long_run_looks_further_ahead_and_its_rate_follows_the_actions(
     assert (config.lr, config.gamma) == (lr, gamma)
 
 
-@pytest.mark.parametrize(
-    ("settings", "share"),
-    [
-        ({}, 0.3),
-        ({"steps": "100k"}, 1),
-        ({"min_std": 0.1}, 1),
-        ({"min_std": 0.1, "final_noise": 0.5}, 0.5),
-        ({"initial_std": 0.01}, 1),
-        ({"policy": Noisy}, 0.3),
-        ({"policy": Plain}, 1),
-    ],
-)
-def test_a_long_run_fades_its_noise_but_not_under_a_chosen_floor(settings, share):
-    run = train(**{"steps": "1M", "pause_at": 0} | settings)
-    assert run.config.final_noise == run.learner.final_noise == share
-
-
 @pytest.mark.parametrize("env", ["Pendulum-v1", "toys:Slide"])
 def test_a_file_written_before_the_spaces_are_known_resolves_as_its_choices_do(env):
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (2,))))
@@ -267,7 +250,7 @@ def test_every_setting_for_learning_reaches_the_learner():
         "minibatch_size": 7, "epochs": 3, "lr": 0.01, "lr_schedule": "cosine", "gamma": 0.5,
         "gae_lambda": 0.6, "muon": True, "free_std": 0.9, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
-        "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0, "final_noise": 0.3,
+        "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
     }  # fmt: skip
     for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
     for_the_run |= {"stagger"}

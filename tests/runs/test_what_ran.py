@@ -60,6 +60,13 @@ def test_a_file_that_asks_for_a_measured_horizon_opens_and_is_told(capsys):
     assert "auto_horizon is no longer a setting" in capsys.readouterr().err
 
 
+def test_a_run_that_was_fading_its_noise_resumes_and_is_told(capsys):
+    shutil.copytree(ROOT / "tests/fixtures/fade-v3", "run")
+    run = ppo.train(resume="run", quiet=True)
+    assert run.steps == 1024 and "final_noise" not in written(run)
+    assert "final_noise is no longer a setting" in capsys.readouterr().err
+
+
 def test_settings_that_did_not_run_are_not_shown():
     run = train(policy=Plain)
     assert not written(run).keys() & {"hidden", "activation", "initial_std", "members", "pool_size"}
