@@ -5,10 +5,12 @@ import os
 import pickle
 import signal
 import threading
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, finish, is_gone, start, wait_until
 from gymnasium.utils.env_checker import data_equivalence
@@ -114,6 +116,19 @@ def test_episodes_are_counted_through_any_mix_of_single_steps_and_rollouts(worke
                 if t == by_hand - 1:
                     assert np.array_equal(rollout.states[:3], obs)
             assert rollout.episode_lengths == rollout.episode_returns == ended
+
+
+@pytest.mark.parametrize(("by_hand", "kept"), [(1, [1, 1]), (2, [0, 1]), (3, [0, 1]), (4, [0, 0])])
+def test_memory_lasts_through_single_steps_until_its_episode_ends(by_hand, kept):
+    copies = [partial(toys.Counter, length) for length in (4, 6)]
+    with parallelEnv(copies, workers=0) as envs:
+        policy = ActorCritic(envs.observation_space, envs.action_space, recurrent=True, seed=0)
+        collect_trajectories(envs, policy, 2)
+        before = torch.tensor(np.asarray(envs.tracker.state.memory))
+        for _ in range(by_hand):
+            envs.step([0, 0])
+        after = collect_trajectories(envs, policy, 1).memory
+    assert before.any(dim=1).all() and torch.equal(after, before * torch.tensor(kept)[:, None])
 
 
 def test_box_actions_are_clipped_and_others_checked():
