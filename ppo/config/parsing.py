@@ -58,9 +58,10 @@ def count(least: int, most: int = 10**15) -> Parser[int]:
 
 def real(least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> Parser[float]:
     def parse(value: object) -> float:
-        if type(value) is float and least < value < most:
-            return value
-        number = float(_decimal(value, "a finite number"))
+        if type(value) is float and abs(value) < 1e300:  # as at every update
+            number = value
+        else:
+            number = float(_decimal(value, "a finite number"))
         if number < least or (above and number == least):
             raise ValueError(f"above {least:g}" if above else f"at least {least:g}")
         if number > most:
