@@ -19,6 +19,8 @@ from ppo.utils.machine import available_cores
 
 Settings = dict[str, Any]
 DM_CONTROL = {"steps": "300k", "backend": "envpool"}
+SHORT_RUN = {"hidden": "64,64", "rollout_length": 256, "minibatch_size": 256}
+SHORT_RUN |= {"lr": 1e-3, "gamma": 0.99, "gae_lambda": 0.9}
 
 
 class Suite(NamedTuple):
@@ -68,7 +70,7 @@ SUITES = {
             "CheetahRun-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8},
             "FingerTurnEasy-v1": DM_CONTROL | {"steps": "400k"},
         },
-        {"default": {}, "no fade": {"final_noise": 1}},
+        {"default": {}, "a short run's": SHORT_RUN},
         range(16, 18),
     ),
     "images": Suite(

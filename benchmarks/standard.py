@@ -67,11 +67,11 @@ TASKS = {
     "LunarLander-v3": Task(10**6, 242, 3),
     "BipedalWalker-v3": Task(5 * 10**6, 288, 1, 20, ("preset",)),
     "HalfCheetah-v5": mujoco(5819, "textbook", is_staggered=True),
-    "Hopper-v5": mujoco(2410, "textbook", textbook_seed=31),
+    "Hopper-v5": mujoco(2410, "textbook", first_seed=46, textbook_seed=31),
     "Walker2d-v5": mujoco(3479, "textbook"),
     "Ant-v5": mujoco(1327),
-    "Swimmer-v5": mujoco(282, "preset", is_staggered=True),
-    "InvertedDoublePendulum-v5": mujoco(None, episodes=200),  # in which a rare fall shows
+    "Swimmer-v5": mujoco(282, "preset", first_seed=46, is_staggered=True),
+    "InvertedDoublePendulum-v5": mujoco(None, first_seed=46, episodes=200),  # for rare falls
 }
 
 

@@ -16,6 +16,7 @@ INITIAL_STD, MIN_STD = 0.9, 0.25
 FREE_STD = 0.8
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
+CONTINUOUS_LAMBDA = 0.9
 LONG_RUN, LONG_ROLLOUT, LEAST_MINIBATCH, MOST_MINIBATCH = 400_000, 512, 256, 1024
 LONG_RUN_GAMMA, FEW_ACTIONS = 0.993, 4
 STUDENT_LR = 3e-3  # a teacher's actions are steadier targets than advantages are
@@ -108,14 +109,15 @@ def continuous_defaults(features: int, dimensions: int) -> Settings:
         "minibatch_size": LEAST_MINIBATCH,
         "recompute_advantages": True,
         "gamma": 0.99,
-        "gae_lambda": 0.9,
+        "gae_lambda": CONTINUOUS_LAMBDA,
     }
 
 
 def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Settings:
     """Those for continuous actions, with steps enough for larger sizes and a longer horizon."""
     # Many actions are held back by the KL of an update, and few by the noise in its gradient.
-    few_copies = DEFAULTS.num_envs if dimensions <= FEW_ACTIONS else DEFAULTS.num_envs // 2
+    are_few = dimensions <= FEW_ACTIONS
+    few_copies = DEFAULTS.num_envs if are_few else DEFAULTS.num_envs // 2
     length = length or (LONG_ROLLOUT if copies <= few_copies else DEFAULTS.rollout_length)
     minibatch = min(max(LEAST_MINIBATCH, copies * length // 4), MOST_MINIBATCH)
     return {
@@ -126,6 +128,7 @@ def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Setti
         # More rows steady a step, and its KL adds up over the actions.
         "lr": round(CONTINUOUS_LR * math.sqrt(minibatch / LEAST_MINIBATCH / dimensions), 5),
         "gamma": LONG_RUN_GAMMA,
+        "gae_lambda": DEFAULTS.gae_lambda if are_few else CONTINUOUS_LAMBDA,
     }
 
 
