@@ -148,23 +148,21 @@ def test_a_long_run_gets_larger_sizes_and_many_actions_less_noise(settings, size
 
 
 @pytest.mark.parametrize(
-    ("settings", "actions", "lr", "gamma"),
+    ("settings", "actions", "due"),
     [
-        ({"steps": 399_999}, 1, 1e-3, 0.99),
-        ({"steps": 400_000}, 1, 2e-3, 0.993),
-        ({"steps": 400_000}, 4, 1e-3, 0.993),
-        ({"steps": 400_000}, 8, 5e-4, 0.993),
-        ({"steps": 400_000, "num_envs": 16}, 16, 5e-4, 0.993),
-        ({"steps": 400_000, "num_envs": 1}, 4, 5e-4, 0.993),
-        ({"steps": 400_000, "lr": 3e-4, "gamma": 0.99}, 16, 3e-4, 0.99),
+        ({"steps": 399_999}, 1, (1e-3, 0.99, 0.9)),
+        ({"steps": 400_000}, 1, (2e-3, 0.993, 0.95)),
+        ({"steps": 400_000}, 4, (1e-3, 0.993, 0.95)),
+        ({"steps": 400_000}, 8, (5e-4, 0.993, 0.9)),
+        ({"steps": 400_000, "num_envs": 16}, 16, (5e-4, 0.993, 0.9)),
+        ({"steps": 400_000, "num_envs": 1, "gae_lambda": 0.9}, 4, (5e-4, 0.993, 0.9)),
+        ({"steps": 400_000, "lr": 3e-4, "gamma": 0.99}, 16, (3e-4, 0.99, 0.9)),
     ],
 )
-def test_a_long_run_looks_further_ahead_and_its_rate_follows_the_actions(
-    settings, actions, lr, gamma
-):
+def test_a_long_run_looks_further_ahead_and_its_rate_follows_the_actions(settings, actions, due):
     task = Task(ObservationLayout(box(-1, 1, (4,))), ActionLayout(box(-1, 1, (actions,))))
     config = resolve(settings, task)
-    assert (config.lr, config.gamma) == (lr, gamma)
+    assert (config.lr, config.gamma, config.gae_lambda) == due
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "toys:Slide"])
