@@ -15,12 +15,15 @@ import ppo
 from benchmarks.common import PLAIN_DEFAULTS, keep, load_kept, print_header, print_row
 from benchmarks.standard import number
 from ppo.config.presets import preset_for
+from ppo.config.resolve import continuous_defaults, long_run_defaults
+from ppo.config.settings import DEFAULTS
 from ppo.utils.machine import available_cores
 
 Settings = dict[str, Any]
 DM_CONTROL = {"steps": "300k", "backend": "envpool"}
-SHORT_RUN = {"hidden": "64,64", "rollout_length": 256, "minibatch_size": 256}
-SHORT_RUN |= {"lr": 1e-3, "gamma": 0.99, "gae_lambda": 0.9}
+SHORT_DEFAULTS = dict(DEFAULTS) | continuous_defaults(1, 1)
+# The critic's width is left out, since in a short run it depends on the task.
+SHORT_RUN = {k: SHORT_DEFAULTS[k] for k in long_run_defaults(1, 1, 1) if k != "critic_hidden"}
 
 
 class Suite(NamedTuple):
