@@ -17,6 +17,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
 from ppo import ActorCritic, ProcessVectorEnv, collect_trajectories, parallelEnv
 from ppo.utils.plain import pack, unpack
+from ppo.vector.replay.randomness import nested_generators
 
 
 class Novelty(gym.Wrapper):
@@ -233,3 +234,14 @@ def test_a_snapshot_holds_only_the_global_generators_that_were_used(make, kept):
     collect(envs, 7)
     ((start, _),) = envs.tracker.snapshot()["carry"]["histories"]
     assert bool(start["global"]) == kept
+
+
+def test_the_search_for_generators_leaves_attributes_as_they_were():
+    env = gym.make("CartPole-v1").unwrapped
+    env.empty, env.part = SimpleNamespace(), SimpleNamespace(a=1, rng=random.Random(0))
+    holders = env, env.empty, env.part
+    before = [(vars(holder), list(vars(holder).items())) for holder in holders]
+    assert list(nested_generators(env)) == ["-1/part/rng"]
+    for holder, (attributes, items) in zip(holders, before, strict=True):
+        assert vars(holder) is attributes
+        assert list(attributes.items()) == items

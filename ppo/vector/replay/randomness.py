@@ -109,8 +109,19 @@ def _parts(holder: Any) -> Iterable[tuple[object, object]]:
             pairs = holder.items() if issubclass(kind, dict) else enumerate(holder)
             return list(itertools.islice(pairs, MAX_ITEMS))
         if not issubclass(kind, NOT_STATE):
-            return list(vars(holder).items())
+            return list(_attributes(holder).items())
     return ()
+
+
+def _attributes(holder: object) -> dict[str, object]:
+    """In Python 3.11, `vars` alone leaves an object slower: CartPole's step by an eighth.
+
+    Its new dict shares its keys with the class. Putting the last item back ends that, and `map`
+    lets no other thread miss the item meanwhile.
+    """
+    if type(found := vars(holder)) is dict and found:
+        found.update(map(dict.popitem, [found]))
+    return found
 
 
 class _NumpyStream:

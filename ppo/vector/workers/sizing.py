@@ -30,7 +30,7 @@ class WaitMeter:
         group.step = self._timed_step
 
     def stop(self) -> None:
-        vars(self._group).pop("step", None)
+        self._group.step = self._step
 
     def _timed_step(self, *args: object) -> None:
         began, used, sleeps = time.perf_counter(), time.process_time(), _usage().ru_nvcsw
