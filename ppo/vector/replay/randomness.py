@@ -114,10 +114,10 @@ def _parts(holder: Any) -> Iterable[tuple[object, object]]:
 
 
 def _attributes(holder: object) -> dict[str, object]:
-    """In Python 3.11, `vars` alone leaves an object slower: CartPole's step by an eighth.
+    """`vars` alone leaves an object slower: CartPole's step by an eighth, in Python 3.11.
 
-    Its new dict shares its keys with the class. Putting the last item back ends that, and `map`
-    lets no other thread miss the item meanwhile.
+    Most of that comes of a dict that shares its keys with the class. Taking an item out and putting
+    it back ends the sharing, and with `map` no other thread runs in between.
     """
     if type(found := vars(holder)) is dict and found:
         found.update(map(dict.popitem, [found]))
