@@ -76,6 +76,14 @@ SUITES = {
         {"default": {}, "a short run's": SHORT_RUN},
         range(16, 18),
     ),
+    "novelty": Suite(
+        {
+            f"{task}-v1": DM_CONTROL | {"steps": "400k", "eval_episodes": 8}
+            for task in ("WalkerRun", "WalkerStand", "CheetahRun", "AcrobotSwingup", "FishUpright")
+        },
+        {"default": {}, "no free novelty": {"free_novelty": 0}},
+        range(16, 18),
+    ),
     "images": Suite(
         {"envs/small_pong.py:SmallPong": preset_for("ALE/Pong-v5") | {"steps": "600k"}},
         {

@@ -90,6 +90,7 @@ def settings_of(env: str, variant: str, seed: int) -> dict[str, Any]:
     """All that decides a run's result. A preset that sets only the steps is the default."""
     config, plain = record(config_of(env, variant)), record(DEFAULTS)
     names = [name for name in SETTINGS if SETTINGS[name]["group"] in (LEARNING, NETWORK)]
+    names.remove("free_novelty")  # which each of these tasks ends in its first rollout
     if not TASKS[env].has_rare_rewards:
         names.remove("novelty_until_reward")
     if not TASKS[env].is_staggered:

@@ -1,7 +1,6 @@
 """The floor under a policy's noise, which is higher where noise costs nothing."""
 
 import math
-from dataclasses import dataclass
 
 from ppo.algorithm.rollout import Rollout
 from ppo.config.settings import parse_argument
@@ -11,25 +10,17 @@ from ppo.nn.distributions import log_stds
 from ppo.utils.process_group import ProcessGroup
 
 
-@dataclass
-class NoiseFloor:
-    was_punished: bool = False
-
-    def keep_up(self, learner: UserCode, rollout: Rollout, progress: float) -> None:
-        """After an update. A frozen `log_std` stays as it is."""
-        least = parse_argument("min_std", learner.min_std)
-        free = parse_argument("free_std", learner.free_std)
-        if free and not self.was_punished:
-            self.was_punished = punishes(rollout, learner.ranks)
-        if not (floor := noise_floor(least, 0.0 if self.was_punished else free, progress)):
-            return
-        if not (found := log_stds(learner.policy)):
-            notice_once(
-                "warning: min_std has no effect, nor has free_std: the policy has no log_std."
-            )
-        for log_std in found:
-            if log_std.requires_grad:
-                log_std.data.clamp_(min=math.log(floor))
+def keep_noise_up(learner: UserCode, was_punished: bool, progress: float) -> None:
+    """After an update. A frozen `log_std` stays as it is."""
+    least = parse_argument("min_std", learner.min_std)
+    free = parse_argument("free_std", learner.free_std)
+    if not (floor := noise_floor(least, 0.0 if was_punished else free, progress)):
+        return
+    if not (found := log_stds(learner.policy)):
+        notice_once("warning: min_std has no effect, nor has free_std: the policy has no log_std.")
+    for log_std in found:
+        if log_std.requires_grad:
+            log_std.data.clamp_(min=math.log(floor))
 
 
 def punishes(rollout: Rollout, ranks: ProcessGroup) -> bool:

@@ -1,7 +1,7 @@
-"""Draw a policy toward rare observations, for as long as rewards are too rare to learn from.
+"""Draw a policy toward rare observations, while rewards are rare, or low and free of risk.
 
 The bonus joins the advantages and not the rewards, so the values stay those of the task. Actions
-are sampled and scored as ever, and once the search has ended the update is plain PPO's.
+are sampled and scored as ever, and once the bonus has faded the update is plain PPO's.
 """
 
 import math
@@ -17,38 +17,52 @@ from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.algorithm.statistics import observed_numbers, valid_part
 from ppo.nn.batches import placed_like, to_numpy
 from ppo.nn.threads import torch_threads
-from ppo.utils.process_group import ProcessGroup
 
 COMMON = 0.02  # of the steps: signals are common above that share, if most episodes have one
 ENOUGH_EPISODES = 50  # with a signal, over which the bonus fades
 BEFORE_ANY_SIGNAL = 4.0  # times the weight: advantages then hold only noise and the cost of acting
+FADED_AT = 0.8  # of the run, for `free_novelty`
 LANDMARKS, NEIGHBORS = 256, 8  # rows that stand for the rollout, and how many of them are near
 DISCOUNT = 0.95
 LEAST_ROWS = 4 * NEIGHBORS
 
 
-class RewardSearch(NamedTuple):
-    """One update's bonus."""
+class Bonus(NamedTuple):
+    """That of one update."""
 
-    found: int = 0  # episodes with a signal so far
     weight: float = 0.0
-    bonus: np.ndarray | None = None
+    advantages: np.ndarray | None = None
 
     @classmethod
-    def of(
-        cls, rollout: Rollout, valid: np.ndarray, found: int, coef: float, ranks: ProcessGroup
-    ) -> Self:
-        if coef and found < ENOUGH_EPISODES:
-            found += sum(ranks.gather(episodes_with_signal(rollout, valid)))
-        weight = coef * (max(0, 1 - found / ENOUGH_EPISODES) if found else BEFORE_ANY_SIGNAL)
-        return cls(found, weight, novelty_advantages(rollout, valid) if weight else None)
+    def of(cls, rollout: Rollout, valid: np.ndarray, weight: float) -> Self:
+        return cls(weight, novelty_advantages(rollout, valid) if weight else None)
 
     def added_to(self, advantages: PerStep) -> PerStep:
         """Those are standardized, and so is the sum."""
-        if self.bonus is None:
+        if self.advantages is None:
             return advantages
-        bonus = placed_like(advantages, self.bonus)
+        bonus = placed_like(advantages, self.advantages)
         return (advantages + self.weight * bonus) / math.hypot(1, self.weight)
+
+
+def search_weight(found: int) -> float:
+    """After so many episodes with a signal."""
+    return max(0, 1 - found / ENOUGH_EPISODES) if found else BEFORE_ANY_SIGNAL
+
+
+def free_weight(rollout: Rollout, valid: np.ndarray, coef: float, progress: float) -> float:
+    """By how far the rewards fall short of the best among them.
+
+    A step without a reward counts as none, since the bonus would draw a policy out of the few
+    states that pay. So a task that pays 0 or 1 gets no bonus.
+    """
+    if (left := coef * (1 - progress / FADED_AT)) <= 0:
+        return 0.0
+    rewards = to_numpy(rollout.rewards).ravel()[valid]
+    if not len(paid := rewards[rewards > 0]):
+        return 0.0
+    shortfall = 1 - paid.mean(dtype=np.float64) / paid.max()
+    return left * float(len(paid) / len(valid) * shortfall)
 
 
 def episodes_with_signal(rollout: Rollout, valid: np.ndarray) -> int:

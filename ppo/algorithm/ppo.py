@@ -3,14 +3,13 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo.algorithm import checks, losses, schedules, statistics, values
+from ppo.algorithm import checks, losses, novelty, schedules, statistics, values
 from ppo.algorithm.defaults import learner_config
 from ppo.algorithm.gae import accelerated_gae
 from ppo.algorithm.minibatch import (
@@ -21,8 +20,7 @@ from ppo.algorithm.minibatch import (
     random_sample,
     rank_rng,
 )
-from ppo.algorithm.noise import NoiseFloor
-from ppo.algorithm.novelty import RewardSearch
+from ppo.algorithm.noise import keep_noise_up, punishes
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.rollout import PerStep, Rollout
 from ppo.algorithm.teacher import Teacher, check_unread
@@ -83,6 +81,7 @@ class PPO:
         novelty_until_reward: float = AUTO,
         muon: bool = AUTO,
         free_std: float = AUTO,
+        free_novelty: float = AUTO,
     ) -> None:
         self.policy: Any = policy
         if not (isinstance(policy, nn.Module) and hasattr(policy, "act")):
@@ -93,7 +92,7 @@ class PPO:
             value_coef=value_coef, max_grad_norm=max_grad_norm, target_kl=target_kl,
             recompute_advantages=recompute_advantages, min_std=min_std,
             teacher=teacher, teacher_coef=teacher_coef, novelty_until_reward=novelty_until_reward,
-            muon=muon, free_std=free_std,
+            muon=muon, free_std=free_std, free_novelty=free_novelty,
         )  # fmt: skip
         config, self._open_defaults = learner_config(chosen, policy)
         self.lr, self.lr_schedule = config.lr, config.lr_schedule
@@ -105,6 +104,7 @@ class PPO:
         self.muon, self.free_std = config.muon, config.free_std
         self.recompute_advantages = config.recompute_advantages
         self.novelty_until_reward = config.novelty_until_reward
+        self.free_novelty = config.free_novelty
         self.teacher_coef = config.teacher_coef
         self.teaching = None if teacher is None else Teacher(teacher, policy)
         if teacher is None and self.teacher_coef != DEFAULTS.teacher_coef:
@@ -116,8 +116,8 @@ class PPO:
         self._clock = schedules.Clock(parse_value("steps", steps, count(1)))
         self._checks = checks.GradientChecks()
         self._value = values.ValueFit()
-        self._signals_found, self._reward_search = 0, RewardSearch()
-        self._noise_floor = NoiseFloor()
+        self._signals_found, self._was_punished = 0, False
+        self._bonus = novelty.Bonus()
         self._rng = np.random.default_rng(derive_seed(parse_argument("seed", seed), "minibatches"))
         self.scheduled = schedules.scheduled(self, 0.0, self._lr_factor)
         self.engine = engine
@@ -174,8 +174,8 @@ class PPO:
         policy, ranks, engine = self.policy, self.ranks, self._current_engine()
         rollout.gamma, rollout.gae_lambda = self.gamma, self.gae_lambda
         valid = statistics.valid_rows(rollout)
-        novelty = parse_argument("novelty_until_reward", self.novelty_until_reward)
-        self._reward_search = RewardSearch.of(rollout, valid, self._signals_found, novelty, ranks)
+        weight, found, punished = self._novelty(rollout, valid, progress)
+        self._bonus = novelty.Bonus.of(rollout, valid, weight)
         targets = self._targets(rollout, valid)
         if not targets.is_finite:
             raise InputError(
@@ -200,8 +200,8 @@ class PPO:
 
         metrics = self._run_epochs(engine, rollout, valid, batch, rows)
 
-        self._signals_found = self._reward_search.found
-        self._noise_floor.keep_up(self, rollout, progress)
+        self._signals_found, self._was_punished = found, punished
+        keep_noise_up(self, punished, progress)
         value.add_offset()
         statistics.note_training(policy, rollout, targets.rows)
         # Statistics move only now, so that the epochs saw the policy that collected the data.
@@ -212,6 +212,20 @@ class PPO:
             goal = self.target_kl or schedules.KL_GOAL
             self._lr_factor = schedules.adapted(self._lr_factor, metrics["kl"], goal)
         return metrics | {"explained_variance": targets.explained_variance, "lr": lr}
+
+    def _novelty(
+        self, rollout: Rollout, valid: np.ndarray, progress: float
+    ) -> tuple[float, int, bool]:
+        """The bonus's weight, the episodes with a signal so far, and whether the task punishes."""
+        search = parse_argument("novelty_until_reward", self.novelty_until_reward)
+        free = parse_argument("free_novelty", self.free_novelty)
+        found, punished = self._signals_found, self._was_punished
+        if search and found < novelty.ENOUGH_EPISODES:
+            found += sum(self.ranks.gather(novelty.episodes_with_signal(rollout, valid)))
+        if (free or self.free_std) and not punished:
+            punished = punishes(rollout, self.ranks)
+        weight = 0.0 if punished else novelty.free_weight(rollout, valid, free, progress)
+        return weight + search * novelty.search_weight(found), found, punished
 
     def _run_epochs(
         self, engine: Engine[Batch], rollout: Rollout, valid: np.ndarray, batch: Batch, rows: Rows
@@ -242,7 +256,7 @@ class PPO:
         with eval_mode(self.policy if overridden(self, ["advantages"]) else None):
             advantages, returns = checks.checked_targets(self, self.advantages(rollout), rollout)
         targets = statistics.Targets(rollout, valid, advantages, returns, self.ranks)
-        targets.advantages = self._reward_search.added_to(targets.advantages)
+        targets.advantages = self._bonus.added_to(targets.advantages)
         return targets
 
     def _recompute(
@@ -283,7 +297,7 @@ class PPO:
         state = {"adam": adam, "order": order, "steering": self._lr_factor}
         state["steps_learned"], state["signals_found"] = self._clock.steps, self._signals_found
         state["teacher_memories"] = self.teaching.memories if self.teaching else []
-        return state | asdict(self._noise_floor) | {"compiler": self.compiler.state_dict()}
+        return state | {"was_punished": self._was_punished, "compiler": self.compiler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._current_engine().load_state_dict(state["adam"])
@@ -291,7 +305,7 @@ class PPO:
         self.compiler.load_state_dict(state.get("compiler", {}))
         self._clock.steps = state.get("steps_learned", 0)
         self._signals_found = state.get("signals_found", 0)
-        self._noise_floor = NoiseFloor(state.get("was_punished", False))
+        self._was_punished = state.get("was_punished", False)
         if self.teaching:
             self.teaching.memories = state.get("teacher_memories", [])
 

@@ -13,7 +13,7 @@ from ppo.utils.importing import split_name
 FEW_FEATURES, NARROW, WIDE = 8, (64, 64), (128, 128)
 # The cost of noise adds up over an action's dimensions, so these are divided by their count's root.
 INITIAL_STD, MIN_STD = 0.9, 0.25
-FREE_STD = 0.8
+FREE_STD, FREE_NOVELTY = 0.8, 0.7
 # How far a step moves the policy differs tenfold between tasks, so the KL limits a high rate.
 CONTINUOUS_LR, MOST_KL = 1e-3, 0.04
 CONTINUOUS_LAMBDA = 0.9
@@ -129,6 +129,7 @@ def long_run_defaults(dimensions: int, copies: int, length: int | None) -> Setti
         "lr": round(CONTINUOUS_LR * math.sqrt(minibatch / LEAST_MINIBATCH / dimensions), 5),
         "gamma": LONG_RUN_GAMMA,
         "gae_lambda": DEFAULTS.gae_lambda if are_few else CONTINUOUS_LAMBDA,
+        "free_novelty": FREE_NOVELTY,
     }
 
 
@@ -144,10 +145,7 @@ def left_to_the_task(chosen: Settings) -> set[str]:
 
 def _recipe(chosen: Settings, config: Config, task: Task) -> Settings:
     """It is the same for any policy, but for the shape of the network."""
-    # A policy that has been taught needs no search, and would unlearn its skill in one.
-    is_taught = config.init_from or config.pretrain or config.teacher is not None
-    recipe: Settings = {"stagger": task.can_cut}
-    recipe |= {} if is_taught else {"novelty_until_reward": 1.0}
+    recipe: Settings = {"stagger": task.can_cut, "novelty_until_reward": 1.0}
     if task.actions.mask_size:
         return recipe
     dimensions = task.actions.num_gaussian
@@ -163,7 +161,10 @@ def _overruled(chosen: Settings, config: Config, task: Task, defaults: Settings)
     seen = task.observations
     has_encoder = config.encoder or seen.has_image or seen.sets  # which two trunks would double
     first_std = task.own_std if config.policy else config.initial_std
+    # A policy that has been taught needs no search, and would unlearn its skill in one.
+    is_taught = config.init_from or config.pretrain or config.teacher is not None
     rules = [
+        (is_taught, ["novelty_until_reward", "free_novelty"]),
         (config.policy or config.init_from, [*SHAPED_BY_TASK, "initial_std"]),
         (has_encoder, SHAPED_BY_TASK),
         (chosen.get("separate_critic") is False, ["critic_hidden"]),

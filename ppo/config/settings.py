@@ -131,6 +131,10 @@ class Config(Mapping[str, Any]):
         0.0, real(0, 100), LEARNING,
         "a higher floor that falls to it, until a negative reward or a termination is seen",
     )  # fmt: skip
+    free_novelty: float = setting(
+        0.0, real(0), LEARNING,
+        "weight of the bonus for rare observations while rewards are low; ends as free_std does",
+    )  # fmt: skip
     teacher: UserCode = setting(
         None, name_or_object, LEARNING, "a run or file whose policy the student is drawn toward"
     )

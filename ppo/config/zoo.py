@@ -29,7 +29,8 @@ THEIR_DEFAULTS: Settings = {
     **{"lr_schedule": "constant", "gamma": 0.99, "gae_lambda": 0.95, "clip": 0.2},
     **{"entropy_coef": 0.0, "value_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
     **{"noise_correlation": 0.0, "recompute_advantages": False, "min_std": None},
-    **{"novelty_until_reward": 0.0, "muon": False, "free_std": 0.0, "stagger": False},
+    **{"novelty_until_reward": 0.0, "free_novelty": 0.0, "free_std": 0.0},
+    **{"muon": False, "stagger": False},
 }
 THEIR_RECURRENT_DEFAULTS: Settings = {"rollout_length": 128, "minibatch_size": 128}
 # Keys that ask for nothing when they have these values.

@@ -249,6 +249,7 @@ def test_every_setting_for_learning_reaches_the_learner():
         "gae_lambda": 0.6, "muon": True, "free_std": 0.9, "recompute_advantages": True, "clip": 0.3,
         "entropy_coef": 0.4, "min_std": 0.5, "value_coef": 0.6, "max_grad_norm": 0.7,
         "target_kl": 0.8, "teacher_coef": 0.9, "novelty_until_reward": 2.0,
+        "free_novelty": 3.0,
     }  # fmt: skip
     for_the_run = {"learner", "learner_kwargs", "rollout_length", "noise_correlation", "teacher"}
     for_the_run |= {"stagger"}

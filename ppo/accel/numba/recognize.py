@@ -37,7 +37,7 @@ KNOWN_SETTINGS = {
     *("policy", "steps", "seed", "engine", "compile", "epochs", "minibatch_size", "target_kl"),
     *("lr", "lr_schedule", "clip", "entropy_coef", "value_coef", "max_grad_norm", "min_std"),
     *("gamma", "gae_lambda", "recompute_advantages", "novelty_until_reward"),
-    *("muon", "free_std"),
+    *("muon", "free_std", "free_novelty"),
 }
 UNKNOWN_SETTINGS = DEFAULTS.keys() & inspect.signature(PPO).parameters.keys() - KNOWN_SETTINGS
 # Of the made-up rows on which the loss is tried.
