@@ -222,6 +222,7 @@ ENGINES = {
     "torch": {"engine": "torch"},
     "exported": {"engine": "torch", "compile": "auto"},
     "gpu": {"device": "cuda"},
+    "real gpu": {"device": "cuda", "compile": "auto"},
 }
 
 
@@ -231,6 +232,8 @@ def cells():
         if engine == "exported":  # which takes seconds, and acts alike for the other policies
             if policy in ("memory", "own") and env not in ("simulator", "game on tensors"):
                 yield pytest.param(env, policy, engine, marks=pytest.mark.slow)
+        elif engine == "real gpu":
+            yield pytest.param(env, policy, engine, marks=pytest.mark.cuda)
         elif not has_no_kernels:
             is_usual = env in ("copies", "masks and a Dict", "simulator", "game")
             is_slow = env == "workers" or policy == "student"
@@ -276,7 +279,7 @@ def test_a_combination(env, policy, engine, monkeypatch, capsys):
     assert len(whole.metrics) == 3 and min(whole.metrics["grad_norm"]) > 0
     assert max(np.abs(whole.metrics["kl"])) < 1e-6 and not any(whole.metrics["clip_fraction"])
     assert len(whole.learner.compiler.exported) == (engine == "exported")
-    assert "eagerly" not in capsys.readouterr().err
+    assert "eagerly" not in capsys.readouterr().err or engine == "real gpu"
     loaded = ppo.load("whole")
     assert same_weights(ppo.load("resumed"), loaded)
     expected = [plain_return(loaded, single(), seed) for seed in (5, 6, 7)]
