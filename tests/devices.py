@@ -83,11 +83,6 @@ class PretendGpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "to" and there and ASK_CPP & set(callers()):
             return args[0]
-        if name == "pin_memory":
-            assert not there, "only tensors on the CPU can be pinned"
-            pinned = args[0].clone()
-            pinned.pinned = True
-            return pinned
         if name == "__deepcopy__":  # whose memo holds tensors of any device
             result = func(*args, **kwargs)
             result.on_gpu = is_there(args[0])
@@ -104,7 +99,7 @@ class PretendGpu(TorchFunctionMode):
             kwargs |= {"device": "cpu"} if "device" in kwargs else {}
         result = func(*args, **kwargs)
         if goes_there and not there and name in SENDS:
-            waits = not (kwargs.get("non_blocking") and hasattr(args[0], "pinned"))
+            waits = not kwargs.get("non_blocking")
             self.uploads.append((result.nbytes, waits))
             if waits:
                 self._wait()

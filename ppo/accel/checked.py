@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ppo.accel.cuda_graph import CudaGraph
 from ppo.accel.effects import Effects
-from ppo.accel.failures import reason_for
+from ppo.accel.failures import UncheckedError, reason_for
 from ppo.accel.guarded import Step
-from ppo.accel.torch_compile import TorchCompile, UncheckedError
+from ppo.accel.torch_compile import TorchCompile
 from ppo.engines.compiler import Compiler
 from ppo.utils.nested import Nested, walk
 
@@ -47,6 +47,7 @@ class CheckedStep:
             compiler.accelerators[key] = made
         self._fast: CudaGraph | TorchCompile = compiler.accelerators[key]
         self._fast.begin(owner)
+        self._checks = self._fast.checks if self._fast.is_due(compiler.steps_taken) else ()
         self._state, self._calls, self._misses = state, -1, 0
         self._watch: Effects | None = None  # the owner's variables, as the first check found them
 
@@ -56,15 +57,14 @@ class CheckedStep:
         """`plain` is the step that `function` must equal, if that is not `function` itself."""
         plain = plain or (lambda: function(*inputs))
         self._calls += 1
-        if self._calls < self._fast.checks[0] or not self._compiler.covers(self._name):
+        if self._calls < min(self._checks, default=0) or not self._compiler.covers(self._name):
             return plain()
         # Something else, such as an environment, may have changed a value that the step reads.
         if self._watch and self._watch.is_outdated() and not self._fast.follow_changes():
             return plain()
-        is_due = self._calls in self._fast.checks and self._fast.is_due(self._compiler.steps_taken)
-        if self._misses or is_due:
+        if self._misses or self._calls in self._checks:
             return self._check(function, inputs, plain)
-        self._watch = self._watch or Effects(self._owner, (), for_gpu=False)
+        self._watch = self._watch or Effects(self._owner, (), isinstance(self._fast, CudaGraph))
         try:
             with self._around():
                 result = self._fast.run(function, inputs)

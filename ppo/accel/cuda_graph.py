@@ -1,6 +1,7 @@
 """Replay a step on a GPU as a CUDA graph, which launches all its kernels in one call."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,14 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ppo.accel.effects import Effects
+from ppo.accel.failures import UncheckedError
 from ppo.nn.tracing import tracing
 from ppo.utils.nested import Nested, map_leaves, walk
+
+CHECKED_FIRST, CHECKED_EVERY = 2, 64  # rollouts or updates
 
 
 class CudaGraph:
     """A graph holds the Python values and the tensors' addresses that it was captured with.
 
-    So each rollout or update captures its own, and what a callback changes takes effect.
+    So each rollout or update captures its own, and what a callback changes takes effect. That
+    costs less than the one eager step which could tell whether the last graph still holds.
     """
 
     title = "its CUDA graph"
@@ -30,9 +35,13 @@ class CudaGraph:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._first: Any = None  # kept for its memory pool, which the later ones use again
+        self._generators: set[torch.Generator] = set()  # those that the step draws from
+        self._owner, self._captures = id(None), 0
         self.begin(None)
 
     def begin(self, owner: object) -> None:
+        if id(owner) != self._owner:
+            self._owner, self._captures = id(owner), 0
         # Dropping a graph frees its stream's cuBLAS workspace, so it must not follow a capture.
         self._graph: Any = None
         self._inputs: Nested = None
@@ -40,7 +49,7 @@ class CudaGraph:
 
     def is_due(self, steps_taken: int) -> bool:
         """Whether this rollout or update has its `checks`."""
-        return True
+        return self._captures < CHECKED_FIRST or not self._captures % CHECKED_EVERY
 
     def follow_changes(self) -> bool:
         """Whether it can go on, now that a value that the step may read has changed."""
@@ -51,28 +60,34 @@ class CudaGraph:
 
     def try_out(self, function: Callable[..., Nested], inputs: Nested, effects: Effects) -> Nested:
         if self._graph is None:
-            self._inputs = map_leaves(torch.clone, inputs)
+            own = effects.generators.keys() - set(torch.cuda.default_generators)
+            self._generators = {generator for generator in own if generator.device.type == "cuda"}
             with self._on_own_stream(), _without_waiting():
-                function(*self._inputs)  # libraries set up each stream at its first use
+                function(*inputs)  # libraries set up each stream at its first use
             effects.undo()
-            self._capture(function, effects)
+            self._capture(function, inputs)
         return self.run(function, inputs)
 
     def run(self, function: Callable[..., Nested], inputs: Nested) -> Nested:
-        if _layout(inputs) != _layout(self._inputs):
+        if self._graph is None:
+            try:
+                self._capture(function, inputs)
+            except Exception as error:  # it may draw from a new generator, which a check finds
+                raise UncheckedError from error
+        if _layout(inputs) != self._layout:
             return function(*inputs)
         map_leaves(lambda fixed, new: fixed.copy_(new), self._inputs, inputs)
         self._graph.replay()
         return self._results
 
-    def _capture(self, function: Callable[..., Nested], effects: Effects) -> None:
+    def _capture(self, function: Callable[..., Nested], inputs: Nested) -> None:
         """No kernel runs here. `torch.cuda.graph` would wait for the GPU, and empty its caches."""
         graph = torch.cuda.CUDAGraph()
+        self._inputs, self._layout = map_leaves(torch.clone, inputs), _layout(inputs)
         if torch.__version__ < "2.14":  # later ones find the generators by themselves
-            for generator in effects.generators.keys() - set(torch.cuda.default_generators):
-                if generator.device.type == "cuda":
-                    graph.register_generator_state(generator)
-        with self._on_own_stream():
+            for generator in self._generators:
+                graph.register_generator_state(generator)
+        with self._on_own_stream(), _without_collecting():
             # Other threads, such as nccl's, go on using the GPU.
             graph.capture_begin(self._first and self._first.pool(), "thread_local")
             try:
@@ -81,6 +96,7 @@ class CudaGraph:
             finally:
                 graph.capture_end()
         self._graph, self._first = graph, self._first or graph
+        self._captures += 1
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -94,19 +110,29 @@ class CudaGraph:
 
 
 @contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """An earlier run's graph may be among the garbage, and can't be destroyed during a capture."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+        gc.disable()
+        yield
+
+
+@contextlib.contextmanager
 def _without_waiting() -> Iterator[None]:
     """A wait for the GPU is an error inside, and so is found before it can break a capture.
 
     Torch's distributions would wait to check their arguments. In the plain steps they still do.
     """
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # it calls itself a prototype
+    # That mode calls itself a prototype, and a capturable Adam objects to a rehearsal.
+    with warnings.catch_warnings(action="ignore"), tracing(), _WithoutWaits():
         torch.cuda.set_sync_debug_mode("error")
-    try:
-        with tracing(), _WithoutWaits():
+        try:
             yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 class _WithoutWaits(TorchFunctionMode):

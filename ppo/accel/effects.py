@@ -7,7 +7,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -50,7 +50,10 @@ class Effects(TorchFunctionMode):
         self._variables = _Snapshot([scope for _, scope, _ in self._scopes], stock)
         self._containers = {k: (v, _mark(v)) for k, v in named.items() if _is_container(v, for_gpu)}
         self._sources = {k: v for k, v in named.items() if isinstance(v, GENERATORS)}
+
+    def __enter__(self) -> Self:
         self._draws = self._draws_in_python()
+        return super().__enter__()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -14,6 +14,10 @@ LIBRARIES = (
 )
 
 
+class UncheckedError(Exception):
+    """Raised before a call that needs code which has never been compared with the plain step."""
+
+
 def reason_for(error: Exception) -> str:
     """The first line of torch's pages of explanation, and the last place in the user's code."""
     cause = getattr(error, "inner_exception", None) or _first_cause(error)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo.accel.checked import CheckedStep
-from ppo.accel.optimizer import PackedOptimizer
+from ppo.accel.optimizer import CapturedOptimizer, PackedOptimizer, capturable
 from ppo.algorithm.objective import Objective
 from ppo.algorithm.schedules import Scheduled
 from ppo.engines.autograd import AutogradEngine
@@ -26,7 +26,7 @@ Outcome = tuple[list[Any] | None, tuple[str, ...], Tensor]
 class GradientStep:
     """Stands for the engine's plain step during one update.
 
-    On a CPU it includes the stock optimizer. Otherwise the engine goes on from its gradient.
+    It includes the optimizer where it can. Otherwise the engine goes on from its gradient.
     """
 
     def __init__(self, engine: AutogradEngine, compiler: Compiler) -> None:
@@ -41,7 +41,7 @@ class GradientStep:
             self._is_set_up = True
             return engine.plain_step(rows, lr, pool)
         self._step = self._step or self._begin(lr, pool)
-        plain = partial(self._plain, rows, pool)
+        plain = partial(self._plain, pool, rows)
         gradients, names, values = self._step(upload(rows, engine.device), plain=plain)
         if gradients is None:
             return engine.record(rows, names, values)
@@ -65,25 +65,33 @@ class GradientStep:
             compiler.give_up(GRADIENT_STEP, "a CUDA graph has one size, and sequences vary")
         engine.groups.follow(lr)
         is_hooked = _has_hooks(optimizer.register_step_pre_hook, optimizer.register_step_post_hook)
-        self._packed = None if pool or is_graph or is_hooked else PackedOptimizer.of(optimizer)
-        max_norm = torch.full((), float(objective.max_grad_norm), device=engine.device)
-        given = objective.loss, engine.batch, engine.parameters, None if pool else max_norm
+        kind = CapturedOptimizer if is_graph else PackedOptimizer
+        self._included = included = None if pool or is_hooked else kind.of(optimizer)
         variables = Variables(objective, compiler.first_seen, engine.device)
-        around = variables.for_a_graph if is_graph else variables.for_compiling
-        state = (engine.parameters, *self._packed.state) if self._packed else ()
+        if is_graph:
+            function, around = partial(self._plain, pool, captured=True), variables.for_a_graph
+        else:
+            max_norm = None if pool else torch.tensor(float(objective.max_grad_norm))
+            given = objective.loss, engine.batch, engine.parameters, max_norm, included
+            function, around = partial(_whole_step, *given), variables.for_compiling
+        state = (engine.parameters, *included.state) if included else ()
         learner, rows_vary = objective.learner, engine.batch.starts is not None
         step = CheckedStep(
             compiler, GRADIENT_STEP, engine.device, learner, around, state, rows_vary
         )
-        return partial(step, partial(_whole_step, *given, self._packed))
+        return partial(step, function)
 
-    def _plain(self, rows: Tensor, pool: Pool | None) -> Outcome:
-        """The engine's own step, as far as `_whole_step` goes."""
-        engine = self._engine
-        metrics = engine.backward(rows) | ({} if pool else engine.clip(None))
+    def _plain(self, pool: Pool | None, rows: Tensor, captured: bool = False) -> Outcome:
+        """The engine's own step, as far as an accelerator goes. A graph holds this very one."""
+        engine, included = self._engine, self._included
+        metrics = engine.backward(rows, checked=not captured) | ({} if pool else engine.clip(None))
         gradients = [parameter.grad for parameter in engine.parameters]
-        if is_whole := _can_step(self._packed, gradients) and metrics["grad_norm"].isfinite():
-            engine.optimizer.step()
+        is_whole = _can_step(included, gradients)
+        if is_whole and engine.device.type == "cpu":
+            is_whole = bool(metrics["grad_norm"].isfinite())
+        if is_whole:
+            with capturable(engine.optimizer) if captured else contextlib.nullcontext():
+                engine.optimizer.step()
         return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
 
 
@@ -150,8 +158,8 @@ def _whole_step(
     return None if is_whole else gradients, tuple(metrics), torch.stack([*metrics.values()])
 
 
-def _can_step(packed: PackedOptimizer | None, gradients: list[Any]) -> bool:
-    return packed is not None and all(gradient is not None for gradient in gradients)
+def _can_step(optimizer: object, gradients: list[Any]) -> bool:
+    return optimizer is not None and all(gradient is not None for gradient in gradients)
 
 
 @torch.compiler.allow_in_graph  # so that the backward pass is in one graph with the forward one

@@ -1,6 +1,8 @@
-"""Adam or Muon, to be compiled with the gradient, where their own Python would be slow."""
+"""Adam or Muon, to be compiled or captured with the gradient, where their own Python would be slow."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +72,35 @@ class PackedOptimizer(NamedTuple):
             lr=lr, eps=eps, beta1=beta1, beta2=beta2, weight_decay=self.adam["weight_decay"],
             foreach=False, amsgrad=False, maximize=False,
         )  # fmt: skip
+
+
+class CapturedOptimizer(NamedTuple):
+    """One whose own `step` can be a part of a CUDA graph."""
+
+    state: list[list[Tensor]]
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> "CapturedOptimizer | None":
+        """None unless all its state is made and on the GPU, where a fused Adam counts its steps."""
+        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, Muon):
+            return None
+        states = [optimizer.state.get(p, {}) for g in optimizer.param_groups for p in g["params"]]
+        if not all(state.keys() == set(STATE) and state["step"].is_cuda for state in states):
+            return None
+        return cls([[state[name] for state in states] for name in STATE])
+
+
+@contextlib.contextmanager
+def capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Torch asks for this option, though a fused Adam does the same with or without it."""
+    groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
+    for group in groups:
+        group["capturable"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["capturable"] = False
 
 
 def _pack(states: list[dict[str, Tensor]], name: str) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ppo.accel.effects import Effects, modules_of
+from ppo.accel.failures import UncheckedError
 from ppo.accel.guarded import Direct, Guarded, Step
 from ppo.accel.layers import quicker_class
 from ppo.errors import notice
@@ -24,10 +25,6 @@ REMINDER_SECONDS = 15
 TWINS: dict[type, type] = {
     kind: type(kind.__name__, (nn.RNNBase,), dict(vars(kind))) for kind in (nn.RNN, nn.GRU, nn.LSTM)
 }
-
-
-class UncheckedError(Exception):
-    """Raised before a call that needs code which has never been compared with the plain step."""
 
 
 class TorchCompile:

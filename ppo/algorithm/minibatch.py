@@ -15,10 +15,12 @@ from ppo.engines.base import Batch, Pool
 from ppo.errors import InputError
 from ppo.nn.batches import to_numpy
 from ppo.utils.process_group import ProcessGroup
+from ppo.utils.tensors import upload
 
 # The rows to learn from, or for a recurrent policy, sequences of them.
 Rows = np.ndarray | list[np.ndarray]
 RandomSource = np.random.Generator | np.random.RandomState | int | None
+ROWS_FOR_A_GPU = 16_384  # from which the host would shuffle for longer than a GPU learns
 
 
 def make_batch(
@@ -56,9 +58,15 @@ def random_sample(
 
     `inds` is a count, an array of indices, or `rollout.sequences()`. Sequences are kept whole and
     laid end to end, so their minibatches have only about `minibatch_size` rows. `rng` is a numpy
-    generator or a seed; without one, `np.random.seed` decides the order.
+    generator or a seed; without one, `np.random.seed` decides the order. Long indices on a GPU
+    are shuffled there, and stay there.
     """
     size = parse_argument("minibatch_size", minibatch_size)
+    if isinstance(inds, Tensor) and inds.is_cuda and inds.ndim == 1 and inds.dtype == torch.long:
+        seed = (np.random.bytes if rng is None else _generator(rng).bytes)(7)
+        generator = torch.Generator(inds.device).manual_seed(int.from_bytes(seed))
+        shuffled = inds[torch.randperm(len(inds), generator=generator, device=inds.device)]
+        return iter(shuffled.split(size) if len(inds) else ())
     shuffle = np.random.permutation if rng is None else _generator(rng).permutation
     if isinstance(inds, list) and inds and np.ndim(inds[0]) == 1:
         batches = _join([np.asarray(inds[k]) for k in shuffle(len(inds))], size)
@@ -66,6 +74,12 @@ def random_sample(
         order = shuffle(_indices(inds))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
     return map(torch.from_numpy, batches)
+
+
+def placed_for_shuffling(rows: Rows, device: torch.device) -> Rows | Tensor:
+    """Few stay on the host, so that a seed gives the same minibatches on every device."""
+    is_many = isinstance(rows, np.ndarray) and len(rows) >= ROWS_FOR_A_GPU
+    return upload(torch.from_numpy(rows), device) if is_many and device.type == "cuda" else rows
 
 
 def rank_rng(ranks: ProcessGroup, rng: np.random.Generator) -> np.random.Generator:

@@ -17,6 +17,7 @@ from ppo.algorithm.minibatch import (
     as_column,
     in_lockstep,
     make_batch,
+    placed_for_shuffling,
     random_sample,
     rank_rng,
 )
@@ -36,7 +37,7 @@ from ppo.engines.select import EngineChoice
 from ppo.errors import InputError, notice_once
 from ppo.interfaces import Engine, Numbers, Policy, Schedule, Settings, State, UserCode
 from ppo.nn.acting import eval_mode, method_name
-from ppo.nn.batches import ArrayLike, library_of, placed_like
+from ppo.nn.batches import ArrayLike, device_of, library_of, placed_like
 from ppo.utils.overrides import overridden
 from ppo.utils.process_group import ProcessGroup
 from ppo.utils.seeds import derive_seed, restored_on_error
@@ -232,13 +233,14 @@ class PPO:
     ) -> Numbers:
         objective = Objective(self, self._value, self._checks, batch)
         rng, steps, kl = rank_rng(self.ranks, self._rng), 0, 0.0
+        placed = placed_for_shuffling(rows, device_of(self.policy))
         with engine.updating(batch, objective):
             first_values = _values(engine, rollout) if self.recompute_advantages else None
             for epoch in range(self.epochs):
                 if epoch and first_values is not None:
                     self._recompute(engine, rollout, valid, first_values)
                 steps_before, kl_before = steps, kl
-                minibatches = random_sample(rows, self.minibatch_size, rng)
+                minibatches = random_sample(placed, self.minibatch_size, rng)
                 for indices, pool in in_lockstep(self.ranks, minibatches):
                     engine.step(indices, self.scheduled.lr, pool)
                     steps += 1

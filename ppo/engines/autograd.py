@@ -46,7 +46,8 @@ class AutogradEngine:
         )
         self.objective, self.device = objective, device
         self._totals: dict[tuple[str, ...], Tensor] = {}  # by the names of a step's metrics
-        weights, groups = copy.deepcopy(self.policy.state_dict()), self.groups.state_dict()
+        weights, groups = self.policy.state_dict(), self.groups.state_dict()
+        weights.update({name: _copied(value) for name, value in weights.items()})
         # These stay on the device, where `state_dict` would fetch each to the host.
         entries = map_leaves(_copied, self.optimizer.state_dict()["state"])
         outside = list(map(_copied, self._outside))
@@ -71,9 +72,9 @@ class AutogradEngine:
     def plain_step(self, rows: Tensor, lr: float, pool: Pool | None) -> None:
         self.descend(rows, lr, self.backward(rows) | self.clip(pool))
 
-    def backward(self, rows: Tensor) -> Metrics:
+    def backward(self, rows: Tensor, checked: bool = True) -> Metrics:
         """Leave the gradient of the loss on these rows in the parameters."""
-        loss, metrics = self.objective.loss(self._rows(rows))
+        loss, metrics = self.objective.loss(self._rows(rows), checked)
         self.optimizer.zero_grad()
         loss.backward()
         return metrics
@@ -122,7 +123,7 @@ class AutogradEngine:
     @torch.no_grad()
     def is_healthy(self, rows: Tensor) -> bool:
         tensors = [*self.parameters, *self.objective.loss(self._rows(rows))[1].values()]
-        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+        return bool(torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all())
 
     def state_dict(self) -> State:
         """Adam's (step, first moment, second moment), or another optimizer's own entries."""

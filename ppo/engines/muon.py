@@ -52,19 +52,20 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _adam(self, parameters: list[Any], lr: float) -> None:
-        states = list(map(self._state_of, parameters))
+        is_fused = can_fuse(parameters)
+        states = [self._state_of(p, p.device if is_fused else "cpu") for p in parameters]
         firsts, seconds, steps = ([s[k] for s in states] for k in (*MOMENTS, "step"))
-        is_fused = all(p.is_cpu for p in parameters) and can_fuse(parameters)
         adam(
             parameters, [p.grad for p in parameters], firsts, seconds, [], steps,
             fused=is_fused, foreach=not is_fused, beta1=ADAM_BETA1, beta2=ADAM_BETA2, lr=lr,
             eps=ADAM_EPSILON, weight_decay=0, amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+    def _state_of(self, parameter: Tensor, counts_on: torch.device | str) -> dict[str, Tensor]:
         if not (state := self.state[parameter]):
             state["step"] = torch.zeros((), device="cpu")
             state |= {name: torch.zeros_like(parameter) for name in MOMENTS}
+        state["step"] = state["step"].to(counts_on)
         return state
 
 

@@ -90,7 +90,7 @@ class EngineChoice:
 
 def useful_threads(policy: object, cores: int) -> int:
     parameters = policy.parameters() if isinstance(policy, nn.Module) else ()
-    return 1 if sum(p.numel() for p in parameters) < THREADED_WEIGHTS else cores
+    return 1 if sum(p.numel() for p in parameters if p.is_cpu) < THREADED_WEIGHTS else cores
 
 
 def acting_threads(policy: object, rows: int) -> contextlib.AbstractContextManager[None]:

@@ -8,9 +8,8 @@ from ppo.utils.nested import Nested, map_leaves, walk
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the host needn't wait for the copy."""
-    can_pin = tensor.is_cpu and device.type == "cuda"
-    return (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
+    """The driver takes a copy at once. Pinning one first would take several times as long."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def fetch(results: dict[str, Nested]) -> dict[str, Nested]:

@@ -408,7 +408,7 @@ def frames_and_learner():
         return ppo.collect_trajectories(envs, policy, 20), ppo.PPO(policy, **SETTINGS)
 
 
-def test_frames_travel_as_pinned_bytes_and_acting_reads_once_a_step():
+def test_frames_travel_as_bytes_and_acting_reads_once_a_step():
     with PretendGpu() as gpu:
         rollout, learner = frames_and_learner()
         assert len(gpu.reads) == 20 + 1  # and the values that follow the rollout
