@@ -22,10 +22,12 @@ from benchmarks.common import ROOT, print_header, print_row, python
 from benchmarks.turns import Contender
 from ppo.utils.machine import available_cores
 
-SECONDS = {"tests": 120, "H": 120, "Pong-64": 100, "Pong": 240}
+SECONDS = {"tests": 110, "H": 100, "Pong-64": 160, "Pong": 230}
 PEERS = {"H": {"rsl_rl": "rsl_rl", "rejax": "rejax"}, "Pong-64": {"sb3": "sb3_contrib"}}
 CONTENDERS = "benchmarks.gpu_contenders"
-ROUNDS, GOAL, GAMES = 3, 18, 100
+ROUNDS, GOAL, GAMES = 10, 18, 100
+# Until then few games have ended, and a reset holds up all the copies.
+WARM_STEPS = 64 * 1200
 
 
 def speeds(name: str, device: str) -> None:
@@ -38,12 +40,20 @@ def speeds(name: str, device: str) -> None:
             return stack.enter_context(Contender(name, who, device, module=CONTENDERS))
 
         started = list(pool.map(start, names))
-        for one in started * (1 + ROUNDS):  # a first turn may still compile
-            one.take_turn()
-    rates = {one.who: median(one.rates[1:]) for one in started}
-    print_header("Case", "Trainer", "Steps/s", "Ours / it")
-    for who, rate in rates.items():
-        print_row(name, who, f"{rate:,.0f}", f"{rates['ours'] / rate:.2f}")
+        list(pool.map(warm_up, started))
+        turns = [[one.take_turn() for one in started] for _ in range(ROUNDS)]
+    print_header("Case", "Trainer", "Steps/s", "Ours / it", "By round")
+    for who, rates in zip(names, zip(*turns, strict=True), strict=True):
+        ratios = [turn[0] / rate for turn, rate in zip(turns, rates, strict=True)]
+        compared = f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print_row(name, who, f"{median(rates):,.0f}", *compared)
+
+
+def warm_up(one: Contender) -> None:
+    steps = 0.0
+    while steps < WARM_STEPS:
+        began = time.perf_counter()
+        steps += one.take_turn() * (time.perf_counter() - began)
 
 
 def is_installed(module: str) -> bool:
@@ -66,7 +76,8 @@ def pong(device: str, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = ppo.train(
             "ALE/Pong-v5",
-            **{"device": device, "backend": "native", "bfloat16": True, "seed": 1},
+            env_kwargs={"repeat_action_probability": 0},  # as for the published time
+            **{"device": device, "backend": "native", "seed": 1},
             **{"eval_episodes": 0, "quiet": True, "out": folder, "callback": Goal()},
         )
     score = f"{mean(scores[-GAMES:]):.1f}" if scores else ""
@@ -76,7 +87,7 @@ def pong(device: str, seconds: float) -> None:
 
 def measure(part: str, device: str, seconds: float) -> None:
     if part == "tests":
-        sys.exit(subprocess.call(python("-m", "pytest", "-q", "-m", "cuda"), cwd=ROOT))
+        sys.exit(subprocess.call(python("-m", "pytest", "-q", "-n", "6", "-m", "cuda"), cwd=ROOT))
     elif part == "Pong":
         pong(device, seconds)
     else:

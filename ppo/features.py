@@ -47,6 +47,7 @@ def make_run(
     run = Run(spec.config, name, envs, learner, ranks)
     share_weights(run)  # machines may round even the first ones differently
     is_wide = envs.stepper.on_tensors and envs.num_envs >= THREADED_COPIES
+    is_wide = is_wide and envs.stepper.device == "cpu"
     threads = ranks.cores() if is_wide else useful_threads(run.policy, ranks.cores())
     stack.enter_context(torch_threads(threads))
     if envs.stepper.env_info.observations.has_image:

@@ -1,7 +1,7 @@
 """Run a step through an accelerator, for as long as that gives what the plain step gives."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class CheckedStep:
             compiler.accelerators[key] = made
         self._fast: CudaGraph | TorchCompile = compiler.accelerators[key]
         self._fast.begin(owner)
+        self._is_graph = device.type == "cuda"
         self._checks = self._fast.checks if self._fast.is_due(compiler.steps_taken) else ()
         self._state, self._calls, self._misses = state, -1, 0
         self._watch: Effects | None = None  # the owner's variables, as the first check found them
@@ -62,19 +63,25 @@ class CheckedStep:
         # Something else, such as an environment, may have changed a value that the step reads.
         if self._watch and self._watch.is_outdated() and not self._fast.follow_changes():
             return plain()
-        if self._misses or self._calls in self._checks:
-            return self._check(function, inputs, plain)
-        self._watch = self._watch or Effects(self._owner, (), isinstance(self._fast, CudaGraph))
+        if not self._misses and self._calls not in self._checks:
+            with suppress(UncheckedError):
+                return self._run(function, inputs, plain)
+        return self._check(function, inputs, plain)
+
+    def _run(self, function: Step, inputs: Nested, plain: Callable[[], Nested]) -> Nested:
+        self._watch = self._watch or Effects(self._owner, (), self._is_graph)
         try:
             with self._around():
                 result = self._fast.run(function, inputs)
         except UncheckedError:
-            return self._check(function, inputs, plain)
+            raise
         except Exception as error:
             self._give_up(error)
         else:
             if self._fast.has_gone_stale:
                 self._compiler.distrust(self._name, "a Python value that it reads keeps changing")
+            if self._is_graph and not self._calls and self._watch.has_drawn_on_the_host():
+                self._checks = self._fast.checks  # a habit that it didn't have at the last ones
             return result
         return plain()
 
@@ -87,8 +94,7 @@ class CheckedStep:
         return self._compiler.give_up(self._name, reason, error)
 
     def _check(self, function: Step, inputs: Nested, plain: Callable[[], Nested]) -> Nested:
-        is_graph = isinstance(self._fast, CudaGraph)
-        with Effects(self._owner, _leaves(self._state), is_graph) as effects:
+        with Effects(self._owner, _leaves(self._state), self._is_graph) as effects:
             result = plain()
         if skipped := self._fast.would_skip(effects):
             self._compiler.distrust(self._name, f"it changes {skipped[0]} in Python")
@@ -102,7 +108,7 @@ class CheckedStep:
                 outcome = self._fast.try_out(function, inputs, effects)
             is_same = _agree(_numbers((outcome, self._state)), expected, tolerance)
             # A resumed run has a check more, which must not show in how its weights are rounded.
-            keeps_plain = is_graph or not is_same
+            keeps_plain = self._is_graph or not is_same
         except Exception as error:
             self._give_up(error)
             return result

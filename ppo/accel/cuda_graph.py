@@ -36,7 +36,7 @@ class CudaGraph:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self._first: Any = None  # kept for its memory pool, which the later ones use again
         self._generators: set[torch.Generator] = set()  # those that the step draws from
-        self._owner, self._captures = id(None), 0
+        self._owner, self._captures, self._needs_stand_in = id(None), 0, False
         self.begin(None)
 
     def begin(self, owner: object) -> None:
@@ -62,8 +62,9 @@ class CudaGraph:
         if self._graph is None:
             own = effects.generators.keys() - set(torch.cuda.default_generators)
             self._generators = {generator for generator in own if generator.device.type == "cuda"}
-            with self._on_own_stream(), _without_waiting():
+            with self._on_own_stream(), _without_waiting(), _WithoutWaits() as stand_in:
                 function(*inputs)  # libraries set up each stream at its first use
+            self._needs_stand_in = stand_in.was_needed
             effects.undo()
             self._capture(function, inputs)
         return self.run(function, inputs)
@@ -72,7 +73,7 @@ class CudaGraph:
         if self._graph is None:
             try:
                 self._capture(function, inputs)
-            except Exception as error:  # it may draw from a new generator, which a check finds
+            except Exception as error:  # the step may have new needs, which a check finds
                 raise UncheckedError from error
         if _layout(inputs) != self._layout:
             return function(*inputs)
@@ -84,14 +85,15 @@ class CudaGraph:
         """No kernel runs here. `torch.cuda.graph` would wait for the GPU, and empty its caches."""
         graph = torch.cuda.CUDAGraph()
         self._inputs, self._layout = map_leaves(torch.clone, inputs), _layout(inputs)
+        stand_in = _WithoutWaits() if self._needs_stand_in else contextlib.nullcontext()
         if torch.__version__ < "2.14":  # later ones find the generators by themselves
             for generator in self._generators:
                 graph.register_generator_state(generator)
         with self._on_own_stream(), _without_collecting():
-            # Other threads, such as nccl's, go on using the GPU.
-            graph.capture_begin(self._first and self._first.pool(), "thread_local")
-            try:
-                with _without_waiting():
+            try:  # from here, since a Ctrl-C that left the capture open would prevent saving
+                # Other threads, such as nccl's, go on using the GPU.
+                graph.capture_begin(self._first and self._first.pool(), "thread_local")
+                with _without_waiting(), stand_in:
                     self._results = function(*self._inputs)
             finally:
                 graph.capture_end()
@@ -127,10 +129,11 @@ def _without_waiting() -> Iterator[None]:
     """
     mode = torch.cuda.get_sync_debug_mode()
     # That mode calls itself a prototype, and a capturable Adam objects to a rehearsal.
-    with warnings.catch_warnings(action="ignore"), tracing(), _WithoutWaits():
-        torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"), tracing():
         try:
-            yield
+            torch.cuda.set_sync_debug_mode("error")
+            with torch.autograd.set_multithreading_enabled(False):  # which is quicker
+                yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
@@ -138,14 +141,18 @@ def _without_waiting() -> Iterator[None]:
 class _WithoutWaits(TorchFunctionMode):
     """Stands in for the two calls by which `Normal(mean, 0.5).sample()` would wait for the GPU."""
 
+    was_needed = False
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         match args:
             case (Tensor() as mean, Tensor() as std) if func is torch.normal and not kwargs:
                 if mean.shape == std.shape:
+                    self.was_needed = True
                     return (mean + std * mean.new_empty(mean.shape).normal_()).detach()
             case (number,) if func is torch.tensor and type(number) in (int, float):
+                self.was_needed = True
                 return torch.full((), number, **kwargs or {})
         return func(*args, **kwargs or {})
 

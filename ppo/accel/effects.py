@@ -7,7 +7,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,10 +50,7 @@ class Effects(TorchFunctionMode):
         self._variables = _Snapshot([scope for _, scope, _ in self._scopes], stock)
         self._containers = {k: (v, _mark(v)) for k, v in named.items() if _is_container(v, for_gpu)}
         self._sources = {k: v for k, v in named.items() if isinstance(v, GENERATORS)}
-
-    def __enter__(self) -> Self:
         self._draws = self._draws_in_python()
-        return super().__enter__()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -106,6 +103,9 @@ class Effects(TorchFunctionMode):
     def is_outdated(self) -> bool:
         """Whether anything has changed one of the owner's variables since the block began."""
         return self._variables.is_outdated() or bool(self._containers and self._edited())
+
+    def has_drawn_on_the_host(self) -> bool:
+        return self._draws_in_python() != self._draws or bool(self.on_the_host())
 
     def undo(self) -> None:
         # The earliest copy is restored last, since views may overlap.

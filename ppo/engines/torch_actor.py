@@ -44,11 +44,11 @@ class TorchActor:
         self._env_info, self._kept, self._compiler = env_info, memory, compiler
         self._takes_noise = takes_noise(policy)
         self._extras: dict[str, list[Tensor]] = {}
+        self._accelerated: Callable[..., Result] = operator.call
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self._buffer, self._noise = buffer, buffer.place(noise)
         device = buffer.rewards.device if buffer.holds_tensors else self._device
-        self._accelerated = operator.call
         if device.type == "cuda":
             self._accelerated = self._compiler.caller(ACTING_STEP, device, self.policy)
         first = self.first_memory(buffer.num_envs)
@@ -67,7 +67,8 @@ class TorchActor:
         mask = buffer.place(np.ones((rows, self._actions.mask_size), bool))
         noise = buffer.place(np.zeros((rows, self._actions.width), np.float32))
         states = as_states(self._observations, leaves)
-        return buffer.place(self._call(operator.call, states, mask, memory, noise)["v"])
+        call = self._accelerated if rows == buffer.num_envs else operator.call
+        return buffer.place(self._call(call, states, mask, memory, noise)["v"].clone())
 
     def _act(self, t: int) -> bool:
         buffer = self._buffer

@@ -7,6 +7,7 @@ import copy
 import itertools
 import random
 import re
+import shutil
 import types
 
 import devices
@@ -115,6 +116,86 @@ def test_a_users_distributions_draw_anew_in_each_replay(gpu, env, monkeypatch):
     assert gpu == [True] * 6 and rollout.extras["features"].unique(dim=0).shape == (40, 16)
     assert len(rollout.actions.view(10, 4)[2:].unique(dim=0)) > 2
     assert abs(results[-1][1]["kl"]) < 1e-5
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_once_checked_an_update_runs_its_python_once_and_gives_the_same_bits(gpu, muon):
+    calls = []
+
+    class Counted(ppo.PPO):
+        def loss(self, batch, out):
+            calls.append(torch.is_grad_enabled())
+            return super().loss(batch, out)
+
+    def make(*spaces):
+        calls.clear()
+        return stock(*spaces)
+
+    def mark(learner):
+        calls.append(None)
+
+    settings = {"between": mark, "minibatch_size": 10, "muon": muon}
+    eager, replayed = assert_learns_as_eagerly(carts, make, Counted, **settings)
+    assert calls[-4:] == [None, True, False, None]  # the capture, and the trial of the new weights
+    assert same_weights(eager.policy, replayed.policy)
+    assert replayed.state_dict()["adam"].keys() == eager.state_dict()["adam"].keys()
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda self: setattr(self, "calls", self.calls + 1) or self.calls,
+        lambda self: self.rng.random(),
+        lambda _: torch.rand(()).item(),
+        lambda self: torch.rand((), generator=self.generator, device="cuda"),
+    ],
+)
+@pytest.mark.slow
+def test_a_habit_that_begins_after_the_checks_is_never_stale(gpu, habit):
+    class Late(ppo.PPO):
+        def __init__(self, policy, **settings):
+            super().__init__(policy, **settings)
+            self.calls, self.updates, self.rng = 0, 0, np.random.default_rng(0)
+            self.generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu")
+
+        def loss(self, batch, out):
+            weight = habit(self) if self.updates == 2 else 1
+            return super().loss(batch, out) | {"odd": weight * out["v"].square().mean()}
+
+    def count(learner):
+        learner.updates += 1
+
+    assert_learns_as_eagerly(carts, stock, Late, choice="auto", between=count)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
+@pytest.mark.slow
+def test_an_optimizer_that_counts_on_the_host_follows_the_graph(gpu, capsys, kind):
+    class Own(ppo.PPO):
+        def make_optimizer(self, parameters):
+            return kind(parameters, self.lr)
+
+    assert_learns_as_eagerly(carts, stock, Own, lr=1e-3)
+    assert gpu == [True] * 10 and "eagerly" not in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+def test_indices_on_a_gpu_are_shuffled_there():
+    rows = 3 * torch.arange(1000, device="cuda")
+    first, again, other = (list(ppo.random_sample(rows, 300, seed)) for seed in (0, 0, 1))
+    assert [len(batch) for batch in first] == [300, 300, 300, 100] and first[0].is_cuda
+    assert torch.cat(first).sort().values.equal(rows)
+    assert first[0].equal(again[0]) and not first[0].equal(other[0])
+
+
+@pytest.mark.cuda
+def test_thousands_of_carts_learn_and_resume_as_they_do_eagerly():
+    settings = {"num_envs": 4096, "rollout_length": 32, "minibatch_size": 16_384, "epochs": 4}
+    settings |= {"steps": "4M", "seed": 0, "quiet": True}
+    assert ppo.train(CartPoles, **settings).eval_return > 450
+    half = ppo.train(CartPoles, pause_at=500_000, **settings | {"steps": "1M"})
+    twin = ppo.train(resume=shutil.copytree(half.dir, "twin"), compile="off", quiet=True)
+    assert same_weights(ppo.train(resume=half.dir, quiet=True).policy, twin.policy)
 
 
 @pytest.mark.slow
@@ -233,6 +314,21 @@ def test_a_number_that_a_step_changes_in_python_never_goes_stale(gpu, capsys, ma
 
     assert_learns_as_eagerly(carts, make, choice="auto")
     assert f"the {step} step runs eagerly" in capsys.readouterr().err
+
+
+def test_the_checks_come_back(gpu, capsys, monkeypatch):
+    monkeypatch.setattr("ppo.accel.cuda_graph.CHECKED_EVERY", 3)
+    shared = types.SimpleNamespace(weight=0, step=0)
+
+    class Drifting(ppo.PPO):
+        def loss(self, batch, out):
+            shared.weight += shared.step
+            return super().loss(batch, out) | {"odd": shared.weight * out["v"].square().mean()}
+
+    results, learner = learn(carts, stock, "on", Drifting)
+    shared.step = 1
+    learner.update(results[-1][0])
+    assert "gradient step runs eagerly, since its CUDA graph gave" in capsys.readouterr().err
 
 
 def test_a_number_that_is_changed_out_of_sight_is_caught_by_comparing(gpu, capsys):

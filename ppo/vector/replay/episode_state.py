@@ -63,12 +63,15 @@ class EpisodeState:
         returns = _episode_sums(rewards, breaks, self.returns)
         lengths = _episode_sums(~invalid, breaks, self.lengths)
         begun = np.maximum(buffer.length - lengths[-1], 0)  # the step, or 0 if before the first
+        histories = self.histories
+        if buffer.events.starts or any(histories):  # a simulator's thousands of copies have none
+            histories = [self._history(buffer, i, t) for i, t in enumerate(begun.tolist())]
         state = EpisodeState(
             [copy_of(array[-1]) for array in buffer.states],
             buffer.events.masked,
             returns[-1].copy(),
             lengths[-1].copy(),
-            [self._history(buffer, i, t) for i, t in enumerate(begun.tolist())],
+            histories,
             self.step_count + buffer.length,
             buffer.memory_into(buffer.length),
         )
