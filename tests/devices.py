@@ -52,7 +52,7 @@ class PretendGpu(TorchFunctionMode):
         self.sync_mode, self.is_capturing, self.stream = 0, False, None
 
     def __enter__(self):
-        self._patches = mock.patch.multiple(
+        cuda = mock.patch.multiple(
             torch.cuda,
             Stream=PretendStream,
             current_stream=PretendStream,
@@ -61,14 +61,17 @@ class PretendGpu(TorchFunctionMode):
             set_sync_debug_mode=lambda mode: setattr(self, "sync_mode", mode),
             CUDAGraph=lambda: PretendGraph(self),
         )
-        self._patches.start()
-        self._copying = mock.patch.object(torch.nn.Parameter, "__deepcopy__", copy_with_its_mark)
-        self._copying.start()
+        copying = mock.patch.object(torch.nn.Parameter, "__deepcopy__", copy_with_its_mark)
+        # Beside a real GPU, an LSTM would hand its marked weights to cuDNN.
+        cudnn = mock.patch("torch.backends.cudnn.is_acceptable", return_value=False)
+        self._patches = cuda, copying, cudnn
+        for patch in self._patches:
+            patch.start()
         return super().__enter__()
 
     def __exit__(self, *error):
-        self._patches.stop()
-        self._copying.stop()
+        for patch in self._patches:
+            patch.stop()
         return super().__exit__(*error)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -72,7 +72,8 @@ class GradientStep:
             function, around = partial(self._plain, pool, captured=True), variables.for_a_graph
         else:
             max_norm = None if pool else torch.tensor(float(objective.max_grad_norm))
-            given = objective.loss, engine.batch, engine.parameters, max_norm, included
+            packed = cast(PackedOptimizer | None, included)
+            given = objective.loss, engine.batch, engine.parameters, max_norm, packed
             function, around = partial(_whole_step, *given), variables.for_compiling
         state = (engine.parameters, *included.state) if included else ()
         learner, rows_vary = objective.learner, engine.batch.starts is not None

@@ -1,4 +1,4 @@
-"""Adam or Muon, to be compiled or captured with the gradient, where their own Python would be slow."""
+"""Adam or Muon, to be accelerated with the gradient, where their own Python would be slow."""
 
 import contextlib
 import math

@@ -188,7 +188,7 @@ class PPO:
         if not targets.rows:
             return dict.fromkeys([*UPDATE_METRICS, "explained_variance"], math.nan) | {"lr": lr}
 
-        self._value = value = values.value_fit(policy, rollout, self.engine == "compiled")
+        self._value = value = values.value_fit(policy, rollout, self.engine_choice.is_recognized)
         if lr and self.value_coef:
             value.aim(targets.mean_error, targets.return_variance)
         normalize = statistics.normalizer_update(

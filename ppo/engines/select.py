@@ -22,6 +22,7 @@ from ppo.vector.env_info import EnvInfo
 
 # By name, since accelerators lie above the core. Only the second loads numba.
 RECOGNIZER, COMPILED = "ppo.accel.numba.recognize", "ppo.accel.numba.engine"
+ON_A_GPU = "it is on a GPU"  # the last of the reasons, given only where no other holds
 FEW_ROWS = 16
 # Below this many weights, torch's threads cost more than they save.
 THREADED_WEIGHTS = 200_000
@@ -59,6 +60,11 @@ class EngineChoice:
         self.name, self.reason = choose_engine(learner.policy, self.wanted, learner)
         if was_compiled and self.reason:
             notice(f"note: going on with the torch engine, since {self.reason}.")
+
+    @property
+    def is_recognized(self) -> bool:
+        """Whether the policy is known to be the stock network, as it was made."""
+        return self.name == "compiled" or self.reason == ON_A_GPU
 
     def renew(self) -> None:
         """Have `current` make the engine again, with the state that it has."""

@@ -20,6 +20,7 @@ from ppo.algorithm.schedules import Scheduled
 from ppo.algorithm.values import ValueFit
 from ppo.config.settings import DEFAULTS
 from ppo.engines.base import Batch
+from ppo.engines.select import ON_A_GPU
 from ppo.nn.actor_critic import ActorCritic
 from ppo.nn.normalizers import ValueNormalizer
 from ppo.nn.threads import torch_threads
@@ -63,7 +64,8 @@ def unsupported_reason(policy: object, learner: PPO | None = None) -> str | None
         "all modules have hooks": any(getattr(torch_hooks, f"_global{name}") for name in HOOKS),
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
-    return reason or _changed_module(policy) or _changed_weights(policy) or _edited(learner)
+    reason = reason or _changed_module(policy) or _changed_weights(policy) or _edited(learner)
+    return reason or (ON_A_GPU if policy.critic.weight.is_cuda else None)
 
 
 def _changed_module(policy: ActorCritic) -> str | None:
@@ -91,7 +93,8 @@ def _changed_weights(policy: ActorCritic) -> str | None:
     weights: dict[str, nn.Parameter] = dict(policy.named_parameters())
     if {name: p.shape for name, p in weights.items()} != policy.provenance.made_weights:
         return "its layers have other weights than usual"
-    if any(not p.is_cpu or p.dtype != torch.float32 for p in weights.values()):
+    home = policy.critic.weight.device if policy.critic.weight.is_cuda else torch.device("cpu")
+    if any(p.dtype != torch.float32 or p.device != home for p in weights.values()):
         return "it is not in float32 on the CPU"
     if any(not p.requires_grad or p._backward_hooks for p in weights.values()):  # noqa: SLF001
         return "some of its weights are frozen or hooked"
