@@ -22,7 +22,7 @@ from benchmarks.common import ROOT, print_header, print_row, python
 from benchmarks.turns import Contender
 from ppo.utils.machine import available_cores
 
-SECONDS = {"tests": 110, "H": 100, "Pong-64": 160, "Pong": 230}
+SECONDS = {"tests": 140, "H": 90, "Pong-64": 130, "Pong": 240}
 PEERS = {"H": {"rsl_rl": "rsl_rl", "rejax": "rejax"}, "Pong-64": {"sb3": "sb3_contrib"}}
 CONTENDERS = "benchmarks.gpu_contenders"
 ROUNDS, GOAL, GAMES = 10, 18, 100
@@ -87,7 +87,8 @@ def pong(device: str, seconds: float) -> None:
 
 def measure(part: str, device: str, seconds: float) -> None:
     if part == "tests":
-        sys.exit(subprocess.call(python("-m", "pytest", "-q", "-n", "6", "-m", "cuda"), cwd=ROOT))
+        spread = "--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal"
+        sys.exit(subprocess.call(python("-m", "pytest", "-q", "-m", "cuda", *spread), cwd=ROOT))
     elif part == "Pong":
         pong(device, seconds)
     else:

@@ -86,6 +86,8 @@ class PretendGpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "to" and there and ASK_CPP & set(callers()):
             return args[0]
+        if kwargs.pop("pin_memory", False):
+            return func(*args, **kwargs).fill_(77)  # it may hold anything
         if name == "__deepcopy__":  # whose memo holds tensors of any device
             result = func(*args, **kwargs)
             result.on_gpu = is_there(args[0])

@@ -15,6 +15,7 @@ from ppo.engines.base import Batch
 from ppo.interfaces import UserCode
 from ppo.nn.acting import eval_mode
 from ppo.nn.batches import for_statistics, library_of, placed_like, to_numpy
+from ppo.nn.inputs import rows_to_measure
 from ppo.nn.normalizers import Moments, holding_updates
 from ppo.nn.provenance import provenance_of
 from ppo.utils.nested import Nested, map_leaves, walk
@@ -78,14 +79,16 @@ def normalizer_update(
 
     Ranks exchange all that it needs now, so that losing a rank never leaves an update half done.
     """
-    states, returns = (valid_part(rollout, valid, x) for x in (rollout.states, returns.ravel()))
+    states, returns = rollout.states, valid_part(rollout, valid, returns.ravel())
     has_method = hasattr(policy, "update_normalizers")
     if has_method and overridden(policy, ["update_normalizers"]):
         # A user's method may keep any statistics, so it gets a copy of the rows of all ranks.
-        states, returns = _of_all_ranks(states, returns, ranks)
+        states, returns = _of_all_ranks(valid_part(rollout, valid, states), returns, ranks)
         return lambda: policy.update_normalizers(map_leaves(torch.clone, states), returns)
     with holding_updates() as updates:
         if has_method:
+            if len(valid) < math.prod(rollout.valid.shape):
+                states = rows_to_measure(policy.observation_layout, states, valid)
             policy.update_normalizers(states, returns)
         elif value.normalizer is not None and value.layer is not None:
             value.normalizer.update(returns, value.layer)

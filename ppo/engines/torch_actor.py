@@ -1,11 +1,13 @@
 """Acting through a policy's own `act` method."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from ppo.engines.compiler import ACTING_STEP, Compiler
@@ -23,6 +25,7 @@ from ppo.vector.flaws import is_usable
 from ppo.vector.memory import FirstMemory, RolloutMemory
 
 Result = dict[str, Nested]
+PINNED_BYTES = range(2**20, 2**28)  # torch rounds them up to a power of two, and never frees them
 
 
 class TorchActor:
@@ -45,6 +48,13 @@ class TorchActor:
         self._takes_noise = takes_noise(policy)
         self._extras: dict[str, list[Tensor]] = {}
         self._accelerated: Callable[..., Result] = operator.call
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """An array of the buffer. A GPU reads frames from pinned memory with no copy on the way."""
+        is_frames = np.dtype(dtype) == np.uint8 and math.prod(shape) in PINNED_BYTES
+        if not (is_frames and self._device.type == "cuda"):
+            return np.zeros(shape, dtype)
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
 
     def bind(self, buffer: StepBuffer, noise: np.ndarray) -> Callable[[int], bool]:
         self._buffer, self._noise = buffer, buffer.place(noise)

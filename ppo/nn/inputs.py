@@ -100,6 +100,8 @@ class ObservationNormalizer(nn.Module):
         return self.layout.features_of(boxes - self.raw_paths)
 
     def _features(self, arrays: list[Nested]) -> ArrayLike:
+        if not self.layout.leaves[0].num_features:  # it gives only the number of rows
+            arrays = [max(arrays, key=len), *arrays[1:]]
         if not isinstance(arrays[0], Tensor):
             return self.layout.features(arrays)
         offsets = one_hot_offsets(self.layout).to(arrays[0].device)
@@ -144,8 +146,7 @@ class ImageStatistics(RunningStatistics):
 
     def measure(self, batch: Mapping[KeyPath, ArrayLike]) -> Moments:
         rows = batch[self.leaf.path]
-        count = min(len(rows), max(1, SAMPLED_PIXELS // self.leaf.size))
-        sample = torch.as_tensor(rows[np.linspace(0, len(rows) - 1, count).astype(int)])
+        sample = torch.as_tensor(rows[_sampled(self.leaf, len(rows))])
         pixels = _channels_first(sample, self.leaf.shape).movedim(1, -1)
         return Moments.of(for_statistics(pixels.reshape(-1, self.shape[0])))
 
@@ -168,6 +169,20 @@ class ElementStatistics(RunningStatistics):
 def whole_images(layout: ObservationLayout) -> list[Leaf]:
     """Those that are in no set."""
     return [leaf for leaf in layout.leaves if leaf.is_image and not leaf.set_axes]
+
+
+def rows_to_measure(
+    layout: ObservationLayout, states: Observation, rows: np.ndarray
+) -> Observation:
+    """For `update`. Of an image it copies only those that are sampled, so leaves differ in rows."""
+    images, leaves = {leaf.path for leaf in whole_images(layout)}, layout.split(states)
+    own = [rows[_sampled(x, len(rows))] if x.path in images else rows for x in layout.leaves]
+    return nest(layout.space, [x[k] for x, k in zip(leaves, own, strict=True)], batch=True)
+
+
+def _sampled(image: Leaf, rows: int) -> np.ndarray:
+    count = min(rows, max(1, SAMPLED_PIXELS // image.size))
+    return np.linspace(0, rows - 1, count).astype(int)
 
 
 def checked_leaves(

@@ -8,7 +8,7 @@ from ppo.utils.nested import Nested, map_leaves, walk
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The driver takes a copy at once. Pinning one first would take several times as long."""
+    """With no wait for the GPU. Pinning a copy first would take several times as long."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 

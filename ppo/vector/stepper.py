@@ -33,6 +33,7 @@ from ppo.vector.replay.env_copy import OURS
 from ppo.vector.replay.episode_state import EpisodeState, Finished
 
 Seeds: TypeAlias = Sequence[int | None]
+Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 FinishStep: TypeAlias = Callable[[StepBuffer, int], None]  # waits for a step, and writes it at t
 
 
@@ -131,7 +132,8 @@ class Stepper(ABC):
         cuts: Flags = None,
     ) -> Collected:
         """Go on with these episodes, for one step for each row of `noise`, and then `cut` some."""
-        buffer = self.next_buffer(before.states, len(noise), before.masked)
+        allocate = getattr(actor, "allocate", np.zeros)
+        buffer = self.next_buffer(before.states, len(noise), before.masked, allocate)
         # A game says in its infos what each move has earned.
         self.run(buffer, actor, noise, bool(info_keys or self.env_info.agents))
         if cuts is not None and (cuts := cuts & ~(buffer.dones | buffer.invalid)[-1]).any():
@@ -206,14 +208,16 @@ class Stepper(ABC):
         info = self.env_info
         return array_specs(info.observations, info.actions, length, num_envs, action_dtype)
 
-    def new_buffer(self, length: int) -> StepBuffer:
-        buffer = StepBuffer([np.zeros(*spec) for spec in self.specs(length, self.num_envs)])
+    def new_buffer(self, length: int, allocate: Allocate = np.zeros) -> StepBuffer:
+        buffer = StepBuffer([allocate(*spec) for spec in self.specs(length, self.num_envs)])
         buffer.masks[:] = True
         return buffer
 
-    def next_buffer(self, states: Sequence[Array], length: int, masked: int = 0) -> StepBuffer:
+    def next_buffer(
+        self, states: Sequence[Array], length: int, masked: int = 0, allocate: Allocate = np.zeros
+    ) -> StepBuffer:
         """A new buffer whose row 0 holds `states`: the observation's leaves, and then the masks."""
-        buffer = self.new_buffer(length)
+        buffer = self.new_buffer(length, allocate)
         for array, state in zip(buffer.states, states, strict=True):
             array[0] = on_host(state)
         buffer.events.masked = masked

@@ -514,6 +514,15 @@ def test_frames_travel_as_bytes_and_acting_reads_once_a_step():
     assert gpu.uploads.count((frames, False)) == 20 + 1
 
 
+def test_frames_in_pinned_memory_are_those_that_were_seen(gpu):
+    def frames(device):
+        with ppo.parallelEnv(lambda: toys.Picture((96, 96, 3)), 4, seed=0, workers=0) as envs:
+            policy = stock(envs.observation_space, envs.action_space).to(device)
+            return [ppo.collect_trajectories(envs, policy, 12).next_states for _ in range(2)]
+
+    assert_close(frames("cuda"), frames("cpu"))
+
+
 def test_results_of_any_types_come_back_whole(gpu):
     flags, halves = torch.tensor([True, False, True]), torch.ones(3, 2).bfloat16().T
     results = {"a": {"flag": flags, "k": torch.arange(3)}, "x": halves, "one": torch.tensor(2.0)}

@@ -8,6 +8,7 @@ import torch
 import toys
 from conftest import ACTION_SPACES, OBSERVATION_SPACES, SMALL, box, same_weights
 from gymnasium import spaces
+from sims import Samples
 
 import ppo
 from ppo import PPO, ActorCritic, InputError, collect_trajectories, parallelEnv
@@ -216,3 +217,17 @@ def test_the_lstm_stays_fit_for_cudnns_backward_pass_in_eval_mode():
     spaces = OBSERVATION_SPACES["vector"], ACTION_SPACES["box"]
     (trunk,) = ActorCritic(*spaces, recurrent=True, separate_critic=False).eval().trunks
     assert trunk.lstm.training and not trunk.training
+
+
+@pytest.mark.parametrize("keys", ["ab", "ba", "a"])
+def test_an_update_measures_the_valid_rows_alone_whichever_leaf_is_the_image(keys):
+    kinds = spaces.Box(0, 255, (3, 100, 100), np.uint8), spaces.Box(-1, 1, (2,))
+    space = spaces.Dict(dict(zip(keys, kinds, strict=False)))
+    with ppo.parallelEnv(Samples(space, spaces.Discrete(2)), seed=0) as envs:
+        policy = ppo.ActorCritic(space, envs.action_space, seed=0)
+        rollout = ppo.collect_trajectories(envs, policy, 12)
+    rollout.valid[::3, 0] = False
+    twin, rows = copy.deepcopy(policy), rollout.valid.flatten()
+    twin.update_normalizers(rollout.states[rows], rollout.rewards.flatten())
+    ppo.PPO(policy, epochs=1).update(rollout)
+    assert same_weights(policy.inputs, twin.inputs) and policy.inputs.images[0].count == 80_000
