@@ -22,7 +22,7 @@ class CudaGraph:
     """A graph holds the Python values and the tensors' addresses that it was captured with.
 
     So each rollout or update captures its own, and what a callback changes takes effect. That
-    costs less than the one eager step which could tell whether the last graph still holds.
+    costs about one eager step, as it would to find out whether the last graph still holds.
     """
 
     title = "its CUDA graph"
