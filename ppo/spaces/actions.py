@@ -1,7 +1,7 @@
 """Any action space as a row of columns, each a categorical choice or a Gaussian number."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,15 @@ class ActionLayout:
             for leaf, batch in zip(self.leaves, self.to_leaves(flat), strict=True)
         ]
         return [nested.nest(space, row) for row in zip(*batches, strict=True)]
+
+    def listing(self, steps: np.ndarray) -> Callable[[int], Action]:
+        """From t to the `to_list` of the bounded `steps[t]`, as they are at the call."""
+        space, rows = self.space, steps.shape[1]
+        if type(space) is not spaces.Discrete:
+            bound = self.bounding(rows)
+            return lambda t: self.to_list(bound(steps[t]))
+        choices, scalar = tree.end_to_end(steps), cache(space.dtype.type)
+        return lambda t: [*map(scalar, choices[t * rows : (t + 1) * rows])]
 
     def split(self, actions: Action) -> list[Action]:
         return [nested.pick(actions, "action", path) for path in self.paths]

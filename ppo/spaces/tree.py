@@ -1,5 +1,6 @@
 """Rebuild a space from Gymnasium's own classes, and check the numbers that go in one."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -135,3 +136,14 @@ def first_offender(values: np.ndarray, fine: np.ndarray, name: str) -> str:
 def is_finite(values: np.ndarray) -> np.ndarray:
     """Finite in float32, in which the networks compute."""
     return np.abs(values) <= LARGEST_FLOAT32
+
+
+def end_to_end(steps: np.ndarray) -> Any:
+    """A view with up to three first axes as one. Numbers alone come as a memoryview.
+
+    Between an environment's steps, that is indexed several times as quickly as an array.
+    """
+    assert steps.flags.c_contiguous  # or else it would be a copy
+    if steps.ndim <= 3:
+        return steps.reshape(-1).data
+    return steps.reshape(math.prod(steps.shape[:3]), *steps.shape[3:])

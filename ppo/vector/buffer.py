@@ -5,7 +5,8 @@ import itertools
 import math
 import mmap
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias, TypedDict
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike
 from ppo.interfaces import Array, Info, Numbers, State
 from ppo.spaces.actions import ActionLayout
 from ppo.spaces.observations import ObservationLayout
+from ppo.spaces.tree import end_to_end
 
 NUMBER = (float, int, np.floating, np.integer, np.bool_)
 PLAIN = frozenset({float, int, bool, np.float64, np.float32})
@@ -100,6 +102,7 @@ class StepBuffer:
         self.length, self.num_envs = self.rewards.shape
         self.holds_tensors = not isinstance(self.rewards, np.ndarray)
         self.events = Events()
+        self.keeps_starts = True  # of new episodes, without which they can't be replayed
         self.step_seconds = [0.0] * self.length  # for which each step kept the policy waiting
         # If set, only these environments are run, and each stops when its episode ends.
         self.playing: Flags = None
@@ -126,6 +129,13 @@ class StepBuffer:
     def zeros(self, *shape: int) -> Array:
         """In float32, of this buffer's kind and on its device."""
         return self.values.new_zeros(shape) if self.holds_tensors else np.zeros(shape, np.float32)
+
+    @cached_property
+    def end_to_end(self) -> tuple[Any, Any, int]:
+        """The rewards, the first leaf from row 1 on, and the length that each copy has in that."""
+        rows = self.obs[0][1:]
+        rows = rows if rows.ndim > 2 else rows[..., None, None]
+        return end_to_end(self.rewards), end_to_end(rows), rows.shape[2]
 
     @property
     def dones(self) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppo.errors import InputError, RunError, blame, describe, notice
-from ppo.interfaces import Info, Observation
+from ppo.interfaces import Action, Info, Observation
 from ppo.spaces.tree import as_numbers
 from ppo.utils.seeds import derive_seed
 from ppo.vector.adapter import Adapter
@@ -92,26 +92,35 @@ class EnvGroup(Stepper):
     def step(
         self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
-        status, copies = self.status, self.copies
+        self._step(self.env_info.actions.to_list(actions), actions, buffer, t, infos, only)
+
+    def stepping(self, buffer: StepBuffer, infos: bool) -> Callable[[int], None]:
+        listed = self.env_info.actions.listing(buffer.actions)
+        return lambda t: self._step(listed(t), None, buffer, t, infos, None)
+
+    def _step(
+        self,
+        each: Sequence[Action],
+        actions: NDArray | None,
+        buffer: StepBuffer,
+        t: int,
+        infos: bool,
+        only: Flags,
+    ) -> None:
+        """`each` copy's action. For a message they are also flat, or else the buffer's own."""
+        status, copies, first = self.status, self.copies, t * self.num_envs
         if status.stop:
             raise RunError("stopped by the parent")
         status.step = self.step_count = self.step_count + 1
-        each = self.env_info.actions.to_list(actions)
-        rewards, observations = buffer.rewards[t], buffer.obs[0][t + 1]
+        rewards, observations, size = buffer.end_to_end
         shape, dtype = (None, None) if self._masks.found else self._usual
-        keeps_blanks = buffer.length > 1 or only is not None  # in a lone step, none counts as blank
         status.phase = STEP
         for i in self._everyone if only is None else self._chosen(only):
             status.env = i
             try:
                 result = copies[i].step(each[i])
             except (Exception, SystemExit) as error:
-                crash = self._crash(
-                    i, error, f"at {self.describe_step(self.step_count, actions[i])}"
-                )
-                crash.__cause__ = error
-                self._restart(i, crash, buffer, t)
-                status.phase = STEP
+                self._recover(i, error, self._action(i, actions, buffer, t), buffer, t)
                 continue
             # Nearly every step is tidy and in mid-episode. A function call here would cost a
             # tenth of a CartPole step, so that case is written out.
@@ -124,21 +133,35 @@ class EnvGroup(Stepper):
                     and type(reward) in PLAIN_REWARDS
                     and not (info and (SINGULAR in info or PLURAL in info))
                 ):
-                    rewards[i] = reward
-                    observations[i] = obs
-                    if infos and (info or keeps_blanks):
+                    rewards[first + i], at = reward, (first + i) * size
+                    observations[at : at + size] = obs
+                    # In a lone step, no info counts as a blank one.
+                    if infos and (info or buffer.length > 1 or only is not None):
                         buffer.events.keep_info(i, info)
                     continue
-            except (TypeError, ValueError, AttributeError):
+            except (TypeError, ValueError, AttributeError, NotImplementedError):
                 pass
             try:
                 self._record(i, result, buffer, t, infos, only is None)
             except InputError as error:
-                raise self.bad_data(i, error, self.step_count, actions[i]) from None
+                raise self.bad_data(
+                    i, error, self.step_count, self._action(i, actions, buffer, t)
+                ) from None
             except CrashError as crash:
                 self._restart(i, crash, buffer, t)
             status.phase = STEP
         buffer.events.masked = self._masks.found
+
+    def _action(self, i: int, actions: NDArray | None, buffer: StepBuffer, t: int) -> NDArray:
+        return (self.env_info.actions.bound(buffer.actions[t]) if actions is None else actions)[i]
+
+    def _recover(
+        self, i: int, error: BaseException, action: NDArray, buffer: StepBuffer, t: int
+    ) -> None:
+        crash = self._crash(i, error, f"at {self.describe_step(self.step_count, action)}")
+        crash.__cause__ = error
+        self._restart(i, crash, buffer, t)
+        self.status.phase = STEP
 
     def _record(
         self, i: int, result: object, buffer: StepBuffer, t: int, infos: bool, restart: bool
@@ -197,7 +220,9 @@ class EnvGroup(Stepper):
     ) -> object:
         self.status.env, self.status.phase = i, RESET
         try:  # not `_watching`, which costs as much as a CartPole's reset
-            obs, info, buffer.events.starts[i] = self.copies[i].reset(seed, options)
+            obs, info, buffer.events.starts[i] = self.copies[i].reset(
+                seed, options, buffer.keeps_starts
+            )
         except (Exception, SystemExit) as error:
             raise self._crash(i, error, f"in reset(){self._since()}") from error
         if obs is None:

@@ -16,6 +16,7 @@ class SingleSteps:
     def __init__(self, stepper: Stepper, first: EpisodeState) -> None:
         self._stepper, self._first, self._taken = stepper, first, 0
         self.buffer = stepper.next_buffer(first.states, 1, first.masked)
+        self.buffer.keeps_starts = False
         self._rows = [(array[0], array[1]) for array in self.buffer.states]
         for before, after in self._rows:
             after[...] = before

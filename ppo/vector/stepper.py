@@ -151,8 +151,8 @@ class Stepper(ABC):
         self, buffer: StepBuffer, actor: Actor[StepBuffer], noise: np.ndarray, infos: bool = False
     ) -> int:
         """The loop. Returns the number of steps taken."""
-        act = bind(actor, buffer, noise)
-        bound, playing = self.env_info.actions.bounding(buffer.num_envs), buffer.playing
+        act, step = bind(actor, buffer, noise), self.stepping(buffer, infos)
+        bound, playing = self._bounding(buffer), buffer.playing
         for t in range(buffer.length):
             if playing is not None and not np.count_nonzero(playing):
                 return t
@@ -162,18 +162,26 @@ class Stepper(ABC):
             except Exception:
                 self.check(buffer, t)  # a bad observation may be the cause
                 raise
-            # Tensors are bounded on their device, by whoever steps on them.
-            actions = buffer.actions[t] if buffer.holds_tensors else bound(buffer.actions[t])
             if playing is None:
                 began = perf_counter()
-                self.step(actions, buffer, t, infos)
+                step(t)
                 buffer.step_seconds[t] = perf_counter() - began
                 continue
             for array in buffer.states:  # those that sit out keep a state that is fit to act on
                 array[t + 1] = array[t]
-            self.step(actions, buffer, t, infos, playing)
+            self.step(bound(buffer.actions[t]), buffer, t, infos, playing)
             playing &= ~(buffer.terminated[t] | buffer.truncated[t])
         return buffer.length
+
+    def stepping(self, buffer: StepBuffer, infos: bool) -> Callable[[int], None]:
+        """A function of t that steps all copies with the buffer's actions."""
+        actions, bound = buffer.actions, self._bounding(buffer)
+        return lambda t: self.step(bound(actions[t]), buffer, t, infos)
+
+    def _bounding(self, buffer: StepBuffer) -> Callable[[Array], Array]:
+        if buffer.holds_tensors:  # which are bounded on their device, by whoever steps on them
+            return lambda actions: actions
+        return self.env_info.actions.bounding(buffer.num_envs)
 
     def collected(
         self,
@@ -199,7 +207,7 @@ class Stepper(ABC):
         return Collected(*steps, finished, numbers, infos, before, after)
 
     def begin_step(self, actions: np.ndarray, infos: bool, only: Flags) -> FinishStep:
-        """Start a step, and return the function that waits for it."""
+        """Start a step of a user's own loop, and return the function that waits for it."""
         return partial(self.step, actions, infos=infos, only=only)
 
     # Buffers on the host

@@ -50,25 +50,30 @@ class EnvCopy:
         self.action_masks: Callable[[], object] | None = None
 
     def reset(
-        self, seed: int | None = None, options: Info | None = None
+        self, seed: int | None = None, options: Info | None = None, keeps_start: bool = True
     ) -> tuple[Observation, Info, Start | None]:
         """Returns the observation, the info, and the start from which `replay` can repeat them."""
-        if seed is None:
-            own = [get_state(getattr(*slot)) for slot in self._slots]
-            start: Start = {"seed": self._seed, "own": own, "global": self._globals.state()}
-        else:
+        if seed is not None:
             self._seed_everything(seed)
-            start = {"seed": seed}
-        if self._nested:
-            start["nested"] = {name: get_state(g) for name, g in follow(self.env, self._nested)}
         if self.learns:
             self.wrappers.rewind()
-            start["wrappers"] = self.wrappers.state()
+        start = self._start(seed) if keeps_start and not options else None
         result = self._globals.call(self.env.reset, seed=seed, options=options)
         obs, info = two_values(result, self._space)
         if seed is not None or self._seed is None:
             self._inspect(thoroughly=seed is not None or self._is_new)
-        return obs, info, None if options else start
+        return obs, info, start
+
+    def _start(self, seed: int | None) -> Start:
+        start: Start = {"seed": self._seed}
+        if seed is None:
+            start["own"] = [get_state(getattr(*slot)) for slot in self._slots]
+            start["global"] = self._globals.state()
+        if self._nested:
+            start["nested"] = {name: get_state(g) for name, g in follow(self.env, self._nested)}
+        if self.learns:
+            start["wrappers"] = self.wrappers.state()
+        return start
 
     def replay(self, start: Start) -> tuple[Observation, Info]:
         """Begin the same episode as the `reset` that returned `start`."""

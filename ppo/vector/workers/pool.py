@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,10 @@ from ppo.vector.workers.sizing import WATCHED_STEPS, TooFewWorkersError
 from ppo.vector.workers.waiting import WorkerLostError
 from ppo.vector.workers.worker import Request, Service, request
 
-WHOLE_STEPS = [dumps(request(Service.step, infos=infos, only=None)) for infos in (False, True)]
+
+@cache
+def _whole_step(infos: bool, keeps_starts: bool) -> bytes:
+    return dumps(request(Service.step, infos=infos, only=None, keeps_starts=keeps_starts))
 
 
 class WorkerPool(Stepper):
@@ -74,9 +77,11 @@ class WorkerPool(Stepper):
     def step(
         self, actions: NDArray, buffer: StepBuffer, t: int, infos: bool = False, only: Flags = None
     ) -> None:
-        self.begin_step(actions, infos, only)(buffer, t)
+        self.begin_step(actions, infos, only, buffer.keeps_starts)(buffer, t)
 
-    def begin_step(self, actions: NDArray, infos: bool, only: Flags) -> FinishStep:
+    def begin_step(
+        self, actions: NDArray, infos: bool, only: Flags, keeps_starts: bool = False
+    ) -> FinishStep:
         self.settle()
         if only is not None:  # an evaluation, which is too short to repay new workers
             self._so_far = None
@@ -88,7 +93,7 @@ class WorkerPool(Stepper):
         self._crew.set_clocks(self.step_count)
         for worker in self.processes:
             worker.send(
-                WHOLE_STEPS[infos]
+                _whole_step(infos, keeps_starts)
                 if only is None
                 else dumps(request(Service.step, infos=infos, only=only[worker.envs]))
             )

@@ -3,12 +3,13 @@
 import math
 import sys
 import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ppo.errors import RunError
 from ppo.utils.machine import total_memory
 from ppo.vector.status import Status
+from ppo.vector.stepper import Stepper
 
 WATCHED_STEPS, LEAST_STEPS, LEAST_SECONDS = 256, 4, 0.25
 MOST_WORKERS, SHARE_OF_MEMORY = 64, 0.25
@@ -24,13 +25,13 @@ class WaitMeter:
 
     def __init__(self, group: Any, status: Status, workers: int) -> None:
         self._group, self._status, self._workers = group, status, workers
-        self._step: Callable[..., None] = group.step
+        self._step, self._stepping = group.step, group.stepping
         self._steps, self._seconds, self._waited = 0, 0.0, 0.0
         self.ends_rollout = False
-        group.step = self._timed_step
+        group.step, group.stepping = self._timed_step, partial(Stepper.stepping, group)
 
     def stop(self) -> None:
-        self._group.step = self._step
+        self._group.step, self._group.stepping = self._step, self._stepping
 
     def _timed_step(self, *args: object) -> None:
         began, used, sleeps = time.perf_counter(), time.process_time(), _usage().ru_nvcsw

@@ -63,8 +63,8 @@ class Service:
         """Ours of the shared step, which the parent sizes once it knows the spaces."""
         return shared_step(self.group, self.step_file).columns(self.group.shard.envs)
 
-    def _buffer(self) -> StepBuffer:
-        self._columns.events = self.events
+    def _buffer(self, keeps_starts: bool = True) -> StepBuffer:
+        self._columns.events, self._columns.keeps_starts = self.events, keeps_starts
         return self._columns
 
     def build(self, shard: EnvShard, open_count: int) -> EnvInfo:
@@ -85,9 +85,9 @@ class Service:
         self.group.reset(self._buffer(), seeds, options, only)
         return self.events
 
-    def step(self, infos: bool, only: Flags) -> Events | None:
+    def step(self, infos: bool, only: Flags, keeps_starts: bool = True) -> Events | None:
         self.group.step_count = self.status.step
-        buffer, events = self._buffer(), self.events
+        buffer, events = self._buffer(keeps_starts), self.events
         self.group.step(buffer.actions[0], buffer, 0, infos, only)
         eventful = only is not None or events.starts or events.masked or events.infos
         return events if eventful else None
