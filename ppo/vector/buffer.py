@@ -137,6 +137,10 @@ class StepBuffer:
         rows = rows if rows.ndim > 2 else rows[..., None, None]
         return end_to_end(self.rewards), end_to_end(rows), rows.shape[2]
 
+    def __getstate__(self) -> State:
+        """A memoryview can't be pickled or copied."""
+        return {name: value for name, value in vars(self).items() if name != "end_to_end"}
+
     @property
     def dones(self) -> Array:
         return self.terminated | self.truncated

@@ -1,5 +1,8 @@
 """The written-out case of a tidy step, for each layout of an observation in the buffer."""
 
+import copy
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -46,6 +49,7 @@ def test_each_number_lands_in_its_own_row(space):
         policy = ppo.ActorCritic(space, envs.action_space, seed=0)
         rollout = ppo.collect_trajectories(envs, policy, 5, engine="torch")
         obs, rewards, *_ = envs.step(np.array([1, -1, 0]))
+    rollout = pickle.loads(pickle.dumps(copy.deepcopy(rollout)))
     counts = np.arange(1, 7)[:, None] + [0, 10, 20]
     assert (rollout.next_states.reshape(5, 3, -1).numpy() == counts[:5, :, None]).all()
     assert rollout.rewards.ravel().tolist() == rollout.actions.tolist()
