@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import ppo
-from benchmarks.common import keep, load_kept, print_header, print_row
+from benchmarks.common import keep, load_kept, print_header, print_row, ratio_cells
 from benchmarks.speed import best_setup
 from benchmarks.turns import Clock, Contender
 from ppo.utils.machine import available_cores
@@ -164,7 +164,7 @@ def speed(rounds: int) -> None:
     print_header("Trainer", "Processes, threads", "Steps/s", "Ours / it", "By round")
     for k, one in enumerate(finalists):
         rate, ratios = median(turn[k] for turn in turns), [turn[0] / turn[k] for turn in turns]
-        compared = f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        compared = ratio_cells(ratios)
         print_row(one.who, ", ".join(one.options), f"{rate:,.0f}", *compared)
 
 

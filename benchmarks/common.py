@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from ppo.utils.files import write_atomically
@@ -81,6 +82,11 @@ def keep(name: str, results: list[Any]) -> None:
     lines = ",\n".join(map(json.dumps, results))
     RESULTS.mkdir(exist_ok=True)
     write_atomically(RESULTS / f"{name}.json", f"[\n{lines}\n]\n".encode())
+
+
+def ratio_cells(ratios: list[float]) -> tuple[str, str]:
+    """The median of the rounds, and their range."""
+    return f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
 def print_row(*cells: object) -> None:

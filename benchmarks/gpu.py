@@ -18,7 +18,7 @@ from statistics import mean, median
 from typing import Any
 
 import ppo
-from benchmarks.common import ROOT, print_header, print_row, python
+from benchmarks.common import ROOT, print_header, print_row, python, ratio_cells
 from benchmarks.turns import Contender
 from ppo.utils.machine import available_cores
 
@@ -45,7 +45,7 @@ def speeds(name: str, device: str) -> None:
     print_header("Case", "Trainer", "Steps/s", "Ours / it", "By round")
     for who, rates in zip(names, zip(*turns, strict=True), strict=True):
         ratios = [turn[0] / rate for turn, rate in zip(turns, rates, strict=True)]
-        compared = f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        compared = ratio_cells(ratios)
         print_row(name, who, f"{median(rates):,.0f}", *compared)
 
 

@@ -21,7 +21,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 import ppo
-from benchmarks.common import PLAIN_DEFAULTS, print_header, print_row, run_json
+from benchmarks.common import PLAIN_DEFAULTS, print_header, print_row, ratio_cells, run_json
 from envs import from_mjlab
 from envs.cartpoles import CartPoles
 from ppo.utils.machine import available_cores
@@ -185,7 +185,7 @@ def compare_speeds(rounds: int) -> None:
     print_header("Trainer", "Set-up", "Steps/s", "Ours / it", "By round")
     for (name, *words), rates in zip(setups, zip(*turns, strict=True), strict=True):
         ratios = [turn[0] / rate for turn, rate in zip(turns, rates, strict=True)]
-        compared = f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"
+        compared = ratio_cells(ratios)
         print_row(name, " ".join(map(str, words)), f"{median(rates):,.0f}", *compared)
 
 

@@ -1,7 +1,6 @@
 """Replay a step on a GPU as a CUDA graph, which launches all its kernels in one call."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ppo.accel.effects import Effects
 from ppo.accel.failures import UncheckedError
 from ppo.nn.tracing import tracing
+from ppo.utils.importing import without_collecting
 from ppo.utils.nested import Nested, map_leaves, walk
 
 CHECKED_FIRST, CHECKED_EVERY = 2, 64  # rollouts or updates
@@ -89,7 +89,8 @@ class CudaGraph:
         if torch.__version__ < "2.14":  # later ones find the generators by themselves
             for generator in self._generators:
                 graph.register_generator_state(generator)
-        with self._on_own_stream(), _without_collecting():
+        # An earlier run's graph may be among the garbage, and can't be destroyed during a capture.
+        with self._on_own_stream(), without_collecting():
             try:  # from here, since a Ctrl-C that left the capture open would prevent saving
                 # Other threads, such as nccl's, go on using the GPU.
                 graph.capture_begin(self._first and self._first.pool(), "thread_local")
@@ -109,16 +110,6 @@ class CudaGraph:
                 yield
         finally:
             usual.wait_stream(self._stream)
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """An earlier run's graph may be among the garbage, and can't be destroyed during a capture."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-        gc.disable()
-        yield
 
 
 @contextlib.contextmanager

@@ -201,12 +201,20 @@ def loading_libraries(for_good: bool = False) -> Iterator[None]:
 
     `for_good` spares later collections all the objects that there are by the end.
     """
+    with without_collecting():
+        try:
+            yield
+        finally:
+            if for_good:
+                gc.freeze()
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if for_good:
-            gc.freeze()
         if was_enabled:
             gc.enable()
